@@ -1,0 +1,188 @@
+"""Matching new data to the lattice and features that a model was trained on, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from data_modules.info import SourceInfo
+from td_core.lattice import Label, Lattice
+
+SIGNATURE_VERSION = 1
+_ROLES = {"targets": "features", "past": "past-only covariates", "known": "known-ahead covariates"}
+
+
+def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
+    """What new data must be matched to, as plain values."""
+    return {
+        "version": SIGNATURE_VERSION,
+        "lattice": lattice.to_dict(),
+        "features": {role: list(getattr(info, role)) for role in _ROLES},
+        "categories": {name: list(words) for name, words in info.categories.items()},
+        "step": info.timeline.step if info.timeline else None,
+    }
+
+
+class Alignment:
+    """Moves packed rows from the data's own cells and features to those of a signature.
+
+    Attributes:
+        lattice: The stored lattice.
+        info: The data's ``info`` with the stored features, and a note on each difference.
+        notes: Those notes alone.
+    """
+
+    def __init__(
+        self, lattice: Lattice, info: SourceInfo, signature: Mapping[str, Any], drop_new: bool
+    ) -> None:
+        if signature.get("version") != SIGNATURE_VERSION:
+            raise ValueError(
+                f"The checkpoint describes its data in format {signature.get('version')}, and this "
+                f"td-lightning reads format {SIGNATURE_VERSION}. Upgrade td-lightning."
+            )
+        self.lattice = Lattice.from_dict(signature["lattice"])
+        if self.lattice.time != lattice.time:
+            needed = "SeriesDataModule" if self.lattice.time else "SampleDataModule"
+            raise ValueError(f"The checkpoint was trained on a {needed}'s data; use one here too.")
+        _check_step(info.timeline.step if info.timeline else None, signature["step"])
+        self.notes: list[str] = []
+        self._cells = self._match_cells(lattice, drop_new, info.missing_is_zero)
+
+        stored = {role: tuple(signature["features"][role]) for role in _ROLES}
+        for role, names in stored.items():
+            check_same(_ROLES[role], getattr(info, role), names)
+        check_same("text covariates", list(info.categories), list(signature["categories"]))
+        categories = {name: tuple(words) for name, words in signature["categories"].items()}
+        features = [name for names in stored.values() for name in names]
+        self._features = torch.tensor([info.features.index(name) for name in features])
+        self._words = {
+            features.index(name): self._match_words(name, info.categories[name], words)
+            for name, words in categories.items()
+        }
+        self._fill = torch.full((len(features),), torch.nan)
+        if info.missing_is_zero:
+            self._fill[: len(info.targets)] = 0
+        self.info = replace(
+            info,
+            targets=stored["targets"],
+            past=stored["past"],
+            known=stored["known"],
+            categories=categories,
+            notes=(*info.notes, *self.notes),
+        )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """``(n, the data's cells, F)`` to ``(n, the stored cells, F)``."""
+        rows = rows.index_select(2, self._features).index_select(1, self._cells.clamp(min=0))
+        rows = torch.where(self._cells[:, None] >= 0, rows, self._fill)
+        for feature, codes in self._words.items():
+            rows[..., feature] = codes[rows[..., feature].nan_to_num(-1).long()]
+        return rows
+
+    def _match_cells(self, given: Lattice, drop_new: bool, zero: bool) -> Tensor:
+        """For each stored cell, its packed position in the data, or -1."""
+        stored = self.lattice
+        check_same("axes", given.names, stored.names)
+        coords = given.coords[:, [given.names.index(name) for name in stored.names]]
+        new = []
+        for i, name in enumerate(stored.names):
+            positions, unknown = _match_axis(name, given, stored)
+            coords[:, i] = positions[coords[:, i]]
+            if unknown:
+                new.append(f"{len(unknown)} label(s) of {name!r} ({listed(unknown)})")
+        labelled = (coords >= 0).all(1)
+        place = torch.where(labelled, stored.locate(coords.clamp(min=0)), -1)
+        if (unseen := labelled & (place < 0)).any():
+            new.append(_some_cells(given, unseen))
+        if (place < 0).all():
+            raise ValueError(
+                f"The data shares no cell with the checkpoint: it has {' and '.join(new)} that "
+                "the model never saw. Check the path and the labels' spelling, or train on it."
+            )
+        if (place < 0).any():
+            found = f"The data has {' and '.join(new)} that the model was not trained on"
+            if not drop_new:
+                raise ValueError(
+                    f"{found}. Train again, or leave them out with the data module's "
+                    "new_cells: drop."
+                )
+            self.notes.append(f"{found}. They are left out.")
+        cells = torch.full((stored.n_valid,), -1)
+        cells[place[place >= 0]] = (place >= 0).nonzero()[:, 0]
+        if (cells < 0).any():
+            self.notes.append(
+                f"The data lacks {_some_cells(stored, cells < 0)} that the model was trained on. "
+                f"They count as {'zero' if zero else 'unobserved'}."
+            )
+        return cells
+
+    def _match_words(self, name: str, given: Sequence[str], stored: Sequence[str]) -> Tensor:
+        """Each given word's stored index or NaN, and a last NaN for "no word"."""
+        codes = {word: float(i) for i, word in enumerate(stored)}
+        if unknown := [word for word in given if word not in codes]:
+            self.notes.append(
+                f"Covariate {name!r} has words that the model never saw ({listed(unknown)}). "
+                "They count as unobserved."
+            )
+        return torch.tensor([*(codes.get(word, torch.nan) for word in given), torch.nan])
+
+
+def check_same(what: str, given: Sequence[str], stored: Sequence[str]) -> None:
+    """Refuse names that differ from the stored ones in more than their order."""
+    if set(given) != set(stored):
+        raise ValueError(
+            f"The model was trained with the {what} [{listed(stored, 20)}], and the data has "
+            f"[{listed(given, 20)}]. Give it the same {what}, or train a new model."
+        )
+
+
+def listed(things: Iterable[object], limit: int = 5) -> str:
+    """The first few, for a message."""
+    things = list(things)
+    return ", ".join(map(repr, things[:limit])) + (", ..." if len(things) > limit else "")
+
+
+def _check_step(given: str | None, stored: str | None) -> None:
+    if given != stored:
+        raise ValueError(
+            f"The model was trained on time steps of {stored!r}, and the data's are {given!r}. "
+            "Resample the data or set its source's step, or train a new model."
+        )
+
+
+def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, list[Label]]:
+    """Each given position's stored position or -1, and the labels that have none."""
+    labels, known = given.labels.get(name), stored.labels.get(name)
+    if labels is not None and known is not None:
+        # As text, since one file format gives the label 7 as a number and another does not.
+        index = {str(label): i for i, label in enumerate(known)}
+        exact = {label: i for i, label in enumerate(known)}
+        positions = [exact.get(label, index.get(str(label), -1)) for label in labels]
+        unknown = [label for label, at in zip(labels, positions, strict=True) if at < 0]
+        return torch.tensor(positions), unknown
+    if labels is not None or known is not None:
+        has, lacks = ("data", "checkpoint") if known is None else ("checkpoint", "data")
+        raise ValueError(
+            f"Axis {name!r} has labels in the {has} and none in the {lacks}, so its entries "
+            "cannot be matched. Label it as it was in training."
+        )
+    size, trained = (lattice.shape[lattice.names.index(name)] for lattice in (given, stored))
+    if size != trained:
+        raise ValueError(
+            f"Axis {name!r} has size {size} in the data and {trained} in the checkpoint, and no "
+            "labels to match its entries by. Give data of the trained size, or train a new model."
+        )
+    return torch.arange(size), []
+
+
+def _some_cells(lattice: Lattice, chosen: Tensor) -> str:
+    labels = lattice.labels
+    cells = [
+        {n: labels[n][i] if n in labels else i for n, i in zip(lattice.names, at, strict=True)}
+        for at in lattice.coords[chosen][:4].tolist()
+    ]
+    return f"{int(chosen.sum()):,} cell(s) ({listed(cells, 3)})"

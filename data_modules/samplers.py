@@ -1,0 +1,135 @@
+"""Which samples each rank sees, in what order, and the loaders that serve them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from lightning.pytorch import Trainer
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+Batch = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class Shards:
+    """Cuts an order of ``n`` samples into global batches, and gives one rank its part of each.
+
+    No sample is repeated or dropped, and all ranks get as many parts, so that their collectives
+    pair up. A part of the last batch may therefore be empty.
+    """
+
+    n: int
+    batch_size: int
+    rank: int = 0
+    world_size: int = 1
+
+    def __len__(self) -> int:
+        return math.ceil(self.n / (self.batch_size * self.world_size))
+
+    def cut(self, order: Tensor) -> list[Tensor]:
+        """This rank's batches."""
+        whole = order.split(self.batch_size * self.world_size) if self.n else ()
+        return [batch.tensor_split(self.world_size)[self.rank] for batch in whole]
+
+
+def epoch_order(n: int, seed: int, epoch: int) -> Tensor:
+    """A permutation that depends on its arguments alone, and draws on no global generator."""
+    return torch.from_numpy(np.random.default_rng([seed, epoch]).permutation(n))
+
+
+@dataclass
+class _Batches(Dataset[Batch]):
+    """Whole batches as a dataset's items, for worker processes."""
+
+    fetch: Callable[[Tensor], Batch]
+    parts: list[list[int]]
+
+    def __len__(self) -> int:
+        return len(self.parts)
+
+    def __getitem__(self, i: int) -> Batch:
+        return self.fetch(torch.tensor(self.parts[i], dtype=torch.long))
+
+
+class Loader:
+    """Serves one rank's batches in order, each from a single call of ``fetch(indices)``.
+
+    It is no ``DataLoader``, so Lightning neither wraps it in a padding sampler nor rebuilds it.
+    """
+
+    def __init__(self, fetch: Callable[[Tensor], Batch], shards: Shards, num_workers: int) -> None:
+        self.fetch, self.shards, self.num_workers = fetch, shards, num_workers
+
+    def __len__(self) -> int:
+        return len(self.shards)
+
+    def __iter__(self) -> Iterator[Batch]:
+        yield from self._serve(self.shards.cut(torch.arange(self.shards.n)))
+
+    def _serve(self, parts: list[Tensor]) -> Iterator[Batch]:
+        if not self.num_workers:
+            return map(self.fetch, parts)
+        workers = DataLoader(
+            _Batches(self.fetch, [part.tolist() for part in parts]),
+            batch_size=None,
+            num_workers=self.num_workers,
+            pin_memory=torch.cuda.is_initialized(),
+            # Its own, or starting the workers would advance the generator that dropout uses.
+            generator=torch.Generator(),
+        )
+        return iter(workers)
+
+
+class TrainingLoader(Loader):
+    """Serves a new order on each pass, and can take up a pass where it was left."""
+
+    def __init__(
+        self,
+        fetch: Callable[[Tensor], Batch],
+        shards: Shards,
+        num_workers: int,
+        seed: int,
+        trainer: Trainer | None = None,
+    ) -> None:
+        super().__init__(fetch, shards, num_workers)
+        self.seed, self.trainer = seed, trainer
+        self.epoch, self.served = 0, 0
+        self._restored = False
+
+    def __iter__(self) -> Iterator[Batch]:
+        # A generator, so this runs at the first batch: Lightning calls iter() before it has
+        # restored its counters.
+        self.epoch, self.served = self._position()
+        self._restored = False
+        parts = self.shards.cut(epoch_order(self.shards.n, self.seed, self.epoch))
+        for batch in self._serve(parts[self.served :]):
+            self.served += 1
+            yield batch
+
+    def _position(self) -> tuple[int, int]:
+        """The epoch of the pass that begins, and how many of its batches are already done."""
+        trainer = self.trainer
+        if trainer is not None and trainer.train_dataloader is self and trainer.training:
+            # Lightning's count decides when the epoch ends, so the order follows it. Its epoch
+            # number does not serve: that also advances when max_steps stops a run mid-epoch.
+            batches = trainer.fit_loop.epoch_loop.batch_progress
+            done = batches.current.ready
+            return (batches.total.ready - done) // int(trainer.num_training_batches), done
+        if self._restored and self.served < len(self):
+            return self.epoch, self.served
+        return self.epoch + (self.served > 0), 0
+
+    def state_dict(self) -> dict[str, Any]:
+        """The seed of the order, and the place in it."""
+        return {"seed": self.seed, "epoch": self.epoch, "served": self.served}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        """Make the next pass continue from ``state``."""
+        self.seed, self.epoch, self.served = state["seed"], state["epoch"], state["served"]
+        self._restored = True
