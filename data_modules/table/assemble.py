@@ -1,0 +1,240 @@
+"""Rows to a lattice."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from data_modules.info import SourceInfo
+from data_modules.table.files import with_targets
+from data_modules.table.labels import read_axis, read_categories
+from data_modules.table.numbers import is_text, read_numbers
+from data_modules.table.options import MAX_VALUES, Options
+from data_modules.table.part import Part, brief, fold, refuse
+from data_modules.table.stamps import read_time
+from data_modules.table.table import Table
+from data_modules.timeline import Timeline
+from td_core.lattice import Lattice
+
+WIDE_TARGET = "value"  # the one target's name, once the target columns have become an axis
+
+
+def assemble(parts: Sequence[Part], options: Options) -> Table:
+    """Give the parts' columns their meaning, and order their rows by step and cell."""
+    options = with_targets(options, parts[0])
+    name = parts[0].name + f" (and {len(parts) - 1} more)" * (len(parts) > 1)
+    facts = _facts(parts, options)
+    if not (parts := [part for part in parts if len(part)]):
+        raise ValueError(f"{name} has no rows below its header.")
+    lattice, cells = _place(parts, options)
+    timeline, steps, time_notes = read_time(parts, options)
+    _check_size(name, int(steps.max()) + 1, lattice, timeline, options)
+    features, categories, notes = _features(parts, options)
+    notes = [*time_notes, *notes, *_lookalikes(lattice)]
+
+    keys = steps * lattice.n_valid + cells
+    del steps, cells
+    order = np.argsort(keys)
+    ordered = keys[order]
+    if n_repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
+        if options.duplicates == "error":
+            raise _duplicate_error(parts, keys, lattice, timeline)
+        ordered, values = _merged(keys, features, categories, options)
+        notes.append(f"{n_repeats:,} duplicate rows were merged ({options.duplicates}).")
+    else:
+        values = np.empty((len(keys), len(features)), np.float32)
+        for i, column in enumerate(features.values()):
+            values[:, i] = column[order]
+
+    unobserved = np.isnan(values[:, : len(options.targets)])
+    empty = [t for t, none in zip(options.targets, unobserved.all(0), strict=True) if none]
+    if empty and (not options.targets_axis or len(empty) == len(options.targets)):
+        raise ValueError(
+            f"{name}, column {empty[0]!r}: it has no value at all. Leave it out of `targets`."
+        )
+    table = Table(
+        lattice=lattice,
+        info=SourceInfo(
+            targets=options.targets,
+            past=options.covariates,
+            known=options.known_covariates,
+            categories=categories,
+            timeline=timeline,
+            categorical_axes=True,
+            missing_is_zero=options.missing_rows == "zero",
+        ),
+        keys=ordered,
+        values=values,
+        length=int(ordered[~unobserved.all(1)][-1]) // lattice.n_valid + 1,
+        facts=facts,
+    )
+    if options.targets_axis:
+        table = _widened(table, options.targets_axis)
+    return replace(table, info=replace(table.info, notes=(*notes, *_gaps(table, timeline))))
+
+
+def _place(parts: Sequence[Part], options: Options) -> tuple[Lattice, np.ndarray]:
+    """The lattice of the label combinations that occur, and each row's packed cell."""
+    axes = {axis: read_axis(parts, axis, options) for axis in options.axes}
+    labels = {axis: words for axis, (words, _) in axes.items()}
+    grid = Lattice([len(words) for words in labels.values()], options.axes, None, True, labels)
+    flat = np.zeros(sum(map(len, parts)), np.int64)
+    for words, positions in axes.values():
+        flat *= len(words)
+        flat += positions
+    cells, valid = pd.factorize(flat, sort=True)
+    return Lattice.from_dict(grid.to_dict() | {"cells": valid}), cells
+
+
+def _check_size(
+    name: str, n_steps: int, lattice: Lattice, timeline: Timeline, options: Options
+) -> None:
+    n_features = len(options.targets) + len(options.all_covariates) * (
+        len(options.targets) if options.targets_axis else 1
+    )
+    if n_steps * lattice.n_valid * n_features > MAX_VALUES:
+        raise ValueError(
+            f"{name} spans {n_steps:,} steps ({timeline.step}, from {timeline.label(0)} to "
+            f"{timeline.label(n_steps - 1)}) x {lattice.n_valid:,} valid cells x {n_features} "
+            f"features, and the limit is {MAX_VALUES:,} values. Set a longer `step` with "
+            "`duplicates: sum` or `mean`, or use fewer rows or axes."
+        )
+
+
+def _features(
+    parts: Sequence[Part], options: Options
+) -> tuple[dict[str, np.ndarray], dict[str, tuple[str, ...]], list[str]]:
+    """Targets and covariates as numbers, the words of the text covariates, and notes."""
+    names = options.targets + options.all_covariates
+    text = [c for c in options.all_covariates if c in options.order or is_text(parts, c)]
+    read = [read_numbers(part, [c for c in names if c not in text], options) for part in parts]
+    features, categories = {}, {}
+    for column in names:
+        if column in text:
+            categories[column], features[column] = read_categories(parts, column, options)
+        else:
+            features[column] = np.concatenate([numbers.pop(column) for numbers, _ in read])
+    guessed = options.decimal is None and any(commas for _, commas in read)
+    return features, categories, ["Numbers were read with a decimal comma."] * guessed
+
+
+def _duplicate_error(
+    parts: Sequence[Part], keys: np.ndarray, lattice: Lattice, timeline: Timeline
+) -> ValueError:
+    repeats = np.flatnonzero(pd.Series(keys).duplicated())
+    repeated = pd.unique(keys[repeats])
+    shown = []
+    for key in repeated[:3]:
+        step, cell = divmod(int(key), lattice.n_valid)
+        coords = zip(lattice.labels.items(), lattice.coords[cell].tolist(), strict=True)
+        words = [f"{axis}={brief(str(labels[i]))}" for (axis, labels), i in coords]
+        shown.append(f"({', '.join([*words, timeline.label(step)])})")
+    problem = (
+        f"{len(repeats):,} duplicate row{'s' * (len(repeats) > 1)}, with the labels and time of "
+        f"an earlier one: {', '.join(shown)}{', ...' * (len(repeated) > 3)}. Add the column that "
+        "tells them apart to `axes`, or set `duplicates` to sum, mean or last."
+    )
+    if timeline.step.endswith(("hour", "minute", "minutes")) and not timeline.utc:
+        problem += " If a clock change repeats local hours, write the times with their offsets."
+    return refuse(parts, int(repeats[0]), None, problem)
+
+
+def _merged(
+    keys: np.ndarray,
+    features: dict[str, np.ndarray],
+    categories: dict[str, tuple[str, ...]],
+    options: Options,
+) -> tuple[np.ndarray, np.ndarray]:
+    """One row per key. Only targets are summed: the price of two sales is not twice as high."""
+    groups = pd.DataFrame(features).groupby(keys)
+    if options.duplicates == "last":
+        merged = groups.last(skipna=False)
+    else:
+        merged = groups.agg({c: "last" if c in categories else "mean" for c in features})
+        if options.duplicates == "sum":
+            merged[list(options.targets)] = groups[list(options.targets)].sum(min_count=1)
+    return merged.index.to_numpy(), np.ascontiguousarray(merged.to_numpy(np.float32))
+
+
+def _widened(table: Table, axis: str) -> Table:
+    """The table with its targets as a last axis, on which a series with no value is absent."""
+    lattice, targets = table.lattice, table.info.targets
+    steps, cells = np.divmod(table.keys, lattice.n_valid)
+    exists = np.zeros((lattice.n_valid, len(targets)), bool)
+    for i in range(len(targets)):
+        exists[cells[~np.isnan(table.values[:, i])], i] = True
+    old, column = np.nonzero(exists)
+    wide = Lattice.from_coords(
+        np.column_stack([lattice.coords.numpy()[old], column]),
+        (*lattice.shape, len(targets)),
+        (*lattice.names, axis),
+        time=True,
+        labels=lattice.labels | {axis: targets},
+    )
+    packed = exists.cumsum().reshape(exists.shape) - 1
+    row, column = np.nonzero(exists[cells])
+    return replace(
+        table,
+        lattice=wide,
+        info=replace(table.info, targets=(WIDE_TARGET,), targets_axis=axis),
+        keys=steps[row] * wide.n_valid + packed[cells[row], column],
+        values=np.column_stack([table.values[row, column], table.values[row, len(targets) :]]),
+    )
+
+
+def _gaps(table: Table, timeline: Timeline) -> list[str]:
+    """Notes on the steps and values that the rows leave out."""
+    n_valid, n_targets = table.lattice.n_valid, len(table.info.targets)
+    zero_fill = table.info.missing_is_zero
+    inside = int(np.searchsorted(table.keys, table.length * n_valid))
+    steps, observed = table.keys[:inside] // n_valid, ~np.isnan(table.values[:inside, :n_targets])
+    seen = pd.unique(steps if zero_fill else steps[observed.any(1)])
+    notes = []
+    if n_empty := table.length - len(seen):
+        # The first three gaps lie among this many steps, however long the axis is.
+        first = np.setdiff1d(np.arange(min(table.length, len(seen) + 3)), seen)[:3]
+        fate = "with no rows, filled with zeros" if zero_fill else "unobserved in every cell"
+        notes.append(
+            f"{n_empty:,} of {table.length:,} steps {'is' if n_empty == 1 else 'are'} {fate}: "
+            f"{', '.join(map(timeline.label, first))}{', ...' * (n_empty > 3)}."
+        )
+    n_missing = len(seen) * n_valid - np.count_nonzero(np.isin(steps, seen))
+    if n_missing and not zero_fill:
+        notes.append(
+            f"{n_missing:,} of {len(seen) * n_valid:,} rows are missing, and count as unobserved. "
+            "If no row means none sold or none happened, set `missing_rows: zero`."
+        )
+    if inside < len(table.keys):
+        last = timeline.label(int(table.keys[-1]) // n_valid)
+        notes.append(
+            f"The targets end at {timeline.label(table.length - 1)}. The rows from there to {last} "
+            "serve only for the covariates known ahead."
+        )
+    return notes
+
+
+def _lookalikes(lattice: Lattice) -> list[str]:
+    notes = []
+    for axis, labels in lattice.labels.items():
+        spelling, count = Counter(fold(str(label)) for label in labels).most_common(1)[0]
+        if count > 1:
+            alike = [brief(str(label)) for label in labels if fold(str(label)) == spelling]
+            notes.append(f"On {axis!r}, {' and '.join(alike[:3])} are kept as different labels.")
+    return notes
+
+
+def _facts(parts: Sequence[Part], options: Options) -> dict[str, str]:
+    used = set(map(fold, options.columns))
+    ignored = [cell.strip() for cell in parts[0].header if cell.strip() and fold(cell) not in used]
+    facts = {
+        "read from": parts[0].name + f" and {len(parts) - 1} more files" * (len(parts) > 1),
+        "layout": "; ".join(dict.fromkeys(part.layout for part in parts if part.layout)),
+        "rows": f"{sum(map(len, parts)):,}",
+        "columns not used": ", ".join(ignored),
+        "missing rows": options.missing_rows,
+    }
+    return {name: fact for name, fact in facts.items() if fact}

@@ -1,0 +1,197 @@
+"""Dates as people spell them, to datetime64. Only distinct texts come here."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_modules.table.part import brief
+from data_modules.timeline import DAY, HOUR, SECOND, StampError
+
+_TIME_OF_DAY = (
+    r"(?i)^(?P<date>.*?)(?:(?:t|[\s,]+(?:at )?)"
+    r"(?P<clock>\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?:\s*[ap]\.?m\.?)?|\d{1,2}\s*[ap]m)"
+    r"\s*(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)?)?$"
+)
+_WEEKDAY = r"^(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?\b"
+# Spellings with one reading, once `_words` has put spaces for punctuation and cut month names.
+_PLAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
+_MONTHS = ("%Y %m", "%m %Y", "%b %Y", "%Y %b", "%b %y")
+_ORDERS = {"day first": "%d %m %Y", "month first": "%m %d %Y", "year first": "%y %m %d"}
+_NAMES = "january|february|march|april|june|july|august|september|sept|october|november|december"
+
+
+@dataclass
+class Parsed:
+    """One stamp per text, datetime64 or integer, with what was decided about them."""
+
+    stamps: np.ndarray
+    utc: bool = False
+    notes: tuple[str, ...] = ()
+
+
+def parse_times(texts: pa.Array, date_format: str | None) -> Parsed:
+    """Read time stamps, or raise a ``StampError`` with the position of one that cannot be read."""
+    if date_format is None:
+        whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
+        if whole.mean() >= 0.5:
+            _require(texts, whole, "is not a whole number, as the other times are. Correct it")
+            return _numbered(pc.replace_substring_regex(texts, r"^\+|\.0*$", ""))
+        try:
+            return Parsed(texts.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False))
+        except pa.ArrowInvalid:
+            pass  # not all are plain ISO, which is only the quickest case of what follows
+    elif re.search("%[HI]", date_format):
+        whole_stamps = _strptime(texts.to_pandas(), date_format)
+        _require(texts, ~np.isnat(whole_stamps), _unfit(date_format))
+        return Parsed(whole_stamps, utc="%z" in date_format.lower())
+
+    pieces = pc.extract_regex(pc.replace_substring(texts, "\n", " "), _TIME_OF_DAY)
+    date, clock, zone = (pieces.field(i).dictionary_encode() for i in range(3))
+    spelt, on_date = date.dictionary.to_pandas(), date.indices.to_numpy()
+    try:
+        days, notes = (_strptime(spelt, date_format), ()) if date_format else _days(spelt)
+    except StampError as error:
+        raise StampError(str(error), int(np.argmax(on_date == error.position))) from None
+    clocks = np.array([_clock(text) for text in clock.dictionary.to_pylist()])[clock.indices]
+    _require(texts, ~np.isnat(days[on_date]) & (clocks >= 0), _unfit(date_format))
+    local = days[on_date] + clocks.astype("timedelta64[us]")
+    zoned = np.asarray(pc.not_equal(pieces.field(2), ""))
+    if not zoned.any():
+        return Parsed(local, notes=notes)
+    _require(
+        texts,
+        zoned == (zoned.mean() >= 0.5),
+        "differs from the other times in having a time zone or none. Give a zone to all or none",
+    )
+    offsets = np.array([_offset(text) for text in zone.dictionary.to_pylist()])[zone.indices]
+    # Daily data is stamped by the local calendar: in UTC it would change its date or its step.
+    daily = not np.ptp(clocks) and (not clocks[0] or np.ptp(offsets) > 0)
+    if daily and offsets.any():
+        note = "All stamps have one local time of day, so they keep their local dates."
+        return Parsed(local, notes=(*notes, note))
+    notes += ("Stamps with a time zone were converted to UTC.",) * bool(offsets.any())
+    return Parsed(local - offsets.astype("timedelta64[us]"), True, notes)
+
+
+def _require(texts: pa.Array, good: np.ndarray, problem: str) -> None:
+    if not good.all():
+        position = int(good.argmin())
+        raise StampError(f"{brief(texts[position].as_py())} {problem}.", position)
+
+
+def _unfit(date_format: str | None) -> str:
+    if date_format:
+        return f"does not fit the date_format {date_format!r}. Correct the one or the other"
+    return (
+        "is not a date, or not in the others' spelling. Correct or remove the row, or give the "
+        'spelling as `date_format`, such as "%d.%m.%Y"'
+    )
+
+
+def _strptime(texts: pd.Series, form: str) -> np.ndarray:
+    stamps = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    # pandas takes the words "now" and "today" for dates, under any format.
+    stamps = stamps.where(texts.str.contains(r"\d"))
+    return stamps.dt.tz_localize(None).to_numpy("datetime64[us]", copy=True)
+
+
+def _numbered(texts: pa.Array) -> Parsed:
+    """Whole numbers are steps, unless nearly all spell dates, as 20240131 and 202401 do."""
+    numbers = texts.cast(pa.int64()).to_numpy()
+    for form, size, name in (("%Y%m%d", 10_000, "YYYYMMDD"), ("%Y%m", 100, "YYYYMM")):
+        if 1800 <= np.median(numbers) // size < 2200:
+            days = _strptime(texts.to_pandas(), form)
+            dated = ~np.isnat(days) & (numbers >= 1000 * size)
+            if dated.mean() >= 0.9:
+                _require(texts, dated, f"is not a date, as the others are ({name}). Correct it")
+                return Parsed(days, notes=(f"The time's numbers were read as dates, {name}.",))
+    return Parsed(numbers)
+
+
+def _words(dates: pd.Series) -> pd.Series:
+    """Dates in lower case, as numbers and short month names with one space between them."""
+    words = dates.str.lower()
+    for pattern, replacement in (
+        (_WEEKDAY, ""),
+        (r"(\d)(st|nd|rd|th)\b( of)?", r"\1"),
+        (rf"({_NAMES})", lambda found: found[1][:3]),
+        (r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3"),
+        (r"^(\d{4})m(\d\d?)$", r"\1 \2"),
+        (r"([a-z]+)", r" \1 "),
+        (r"[-/.,\s年月日]+", " "),
+    ):
+        words = words.str.replace(pattern, replacement, regex=True)
+    return words.str.strip()
+
+
+def _days(dates: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each date's midnight, NaT where it is no date, and what was decided."""
+    words = _words(dates)
+    words = words.str.replace(r"^q ([1-4]) (\d{4})$", r"\2 q \1", regex=True)
+    words = words.str.replace(r" q ([1-4])$", lambda q: f" {3 * int(q[1]) - 2}", regex=True)
+    # Jan-01, Jan-02 are more likely days without a year than the months of 2001 and 2002.
+    yearless = words.str.fullmatch(r"[a-z]{3} 0?1").any()
+    days = _strptime(words + " 1", "%G w %V %u")
+    for form in _PLAIN + _MONTHS[: -1 if yearless else None]:
+        if (open_ := np.isnat(days)).any():
+            days[open_] = _strptime(words[open_], form)
+    numeric = words.str.fullmatch(r"\d\d? \d\d? (\d\d|\d{4})").to_numpy(bool)
+    if not numeric.any():
+        return days, ()
+
+    short = words[numeric].str.contains(r" \d\d$").to_numpy(bool)
+    forms = {k: f.replace("%Y", "%y") if short.all() else f for k, f in _ORDERS.items()}
+    readings = {order: _strptime(words[numeric], form) for order, form in forms.items()}
+    fewest = min(np.isnat(reading).sum() for reading in readings.values())
+    readings = {order: r for order, r in readings.items() if np.isnat(r).sum() == fewest}
+    if not fewest and "year first" in readings:
+        # With days taken for years, a few months of data would spread over decades.
+        spans = {order: np.ptp(reading).astype(np.int64) for order, reading in readings.items()}
+        others = max(spans.get("day first", 0), spans.get("month first", 0))
+        if others > 10 * max(spans["year first"], 366 * DAY):
+            readings = {"year first": readings["year first"]}
+        elif spans["year first"] > 3 * max(others, 366 * DAY) and others:
+            del readings["year first"]
+    (order, chosen), *rivals = readings.items()
+    for rival, other in rivals:
+        if not fewest and (differ := chosen != other).any():
+            i = int(differ.argmax())
+            position = int(np.flatnonzero(numeric)[i])
+            mark = re.findall(r"\d(\D+)\d", text := dates.iloc[position])[0]
+            ways = [
+                f'"{forms[way].replace(" ", mark)}" for {reading[i].astype("datetime64[D]")}'
+                for way, reading in ((order, chosen), (rival, other))
+            ]
+            raise StampError(
+                f"{text!r} can be read two ways, {order} or {rival}, and no other date settles "
+                f"it. Set `date_format` to {ways[0]}, or to {ways[1]}.",
+                position,
+            )
+    days[numeric] = chosen
+    return days, (f"Dates such as {dates[numeric].iloc[0]} were read {order}.",)
+
+
+def _clock(text: str) -> int:
+    """Microseconds past midnight, or -1 for an impossible time. 24:00 is the next midnight."""
+    numbers = re.findall(r"\d+(?:\.\d+)?", text.replace(",", "."))
+    hour, minute, second = map(float, [*numbers, 0, 0, 0][:3])
+    if half := re.search("[ap]", text.lower()):
+        if hour > 12:
+            return -1
+        hour = hour % 12 + 12 * (half[0] == "p")
+    ticks = round((hour * 3600 + minute * 60 + second) * SECOND)
+    return ticks if minute < 60 and second < 60 and ticks <= DAY else -1
+
+
+def _offset(zone: str) -> int:
+    """Microseconds ahead of UTC."""
+    found = re.search(r"([+-])(\d\d?):?(\d\d)?$", zone)
+    if not found:
+        return 0
+    return int(found[1] + "1") * (int(found[2]) * HOUR + int(found[3] or 0) * 60 * SECOND)

@@ -1,0 +1,150 @@
+"""Columns of numbers, with a decimal point or a decimal comma, and never a guess between them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_modules.table.options import Options
+from data_modules.table.part import Part, brief
+
+_MISSING = pa.array(["na", "nan", "-nan", "n/a", "#n/a", "<na>", "null", "none", r"\n"])
+_SPACES = " '’\u00a0\u202f\u2009"  # these only ever group thousands
+
+
+def _pattern(point: str, comma: str) -> str:
+    # Groups of two are Indian lakhs and crores.
+    grouped = rf"[1-9]\d{{0,2}}(?:[{comma}{_SPACES}]\d{{2,3}})*[{comma}{_SPACES}]\d{{3}}"
+    return rf"^[+-]?(?:(?:\d+|{grouped})(?:[{point}]\d*)?|[{point}]\d+)(?:e[+-]?\d+)?$"
+
+
+_PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+
+
+@dataclass
+class _Spelt:
+    """A column's distinct texts, and which of them are numbers under each decimal mark."""
+
+    texts: pa.Array  # null for a missing value
+    codes: np.ndarray
+    fits: dict[str, np.ndarray]
+
+    @classmethod
+    def of(cls, text: pa.Array) -> _Spelt:
+        encoded = text.dictionary_encode(null_encoding="encode")
+        texts = pc.replace_substring(pc.utf8_lower(encoded.dictionary), "−", "-")
+        texts = pc.if_else(pc.is_in(texts, _MISSING), None, texts)
+        for word, digit in (("true", "1"), ("false", "0")):
+            texts = pc.if_else(pc.equal(texts, word), digit, texts)
+        fits = {mark: _matches(texts, pattern, True) for mark, pattern in _PATTERNS.items()}
+        return cls(texts, encoded.indices.to_numpy(), fits)
+
+    def votes(self) -> dict[str, int]:
+        """For each mark, how many rows make sense under it alone."""
+        point, comma = self.fits["."], self.fits[","]
+        alone = {".": point & ~comma, ",": comma & ~point}
+        return {mark: int(only[self.codes].sum()) for mark, only in alone.items() if only.any()}
+
+    def first_row(self, chosen: np.ndarray) -> int:
+        return int(chosen[self.codes].argmax())
+
+
+def is_text(parts: Sequence[Part], column: str) -> bool:
+    """Whether a covariate holds words: whether most of its distinct values are not numbers.
+
+    Among mostly numbers, a word is a mistake, which ``read_numbers`` reports.
+    """
+    words = numbers = 0
+    for part in parts:
+        if _is_numeric(part.columns[column]):
+            return False
+        spelt = _Spelt.of(part.text(column))
+        number = spelt.fits["."] | spelt.fits[","]
+        words += int((~number).sum())
+        numbers += int((number & np.asarray(spelt.texts.is_valid())).sum())
+    return words > numbers
+
+
+def read_numbers(
+    part: Part, columns: Sequence[str], options: Options
+) -> tuple[dict[str, np.ndarray], bool]:
+    """Each column as float64, NaN where missing, and whether decimal commas were read."""
+    numbers, spelt = {}, {}
+    for column in columns:
+        array = part.columns[column]
+        if _is_numeric(array):
+            numbers[column] = _floats(array)
+        elif column in part.typed:
+            spelt[column] = _Spelt.of(
+                pc.if_else(np.isnan(part.typed[column]), part.text(column), None)
+            )
+        else:
+            spelt[column] = _Spelt.of(part.text(column))
+    # One program wrote the file, so a column that is in doubt follows the others if they agree.
+    votes = {column: spelling.votes() for column, spelling in spelt.items()}
+    marks = {mark for cast in votes.values() for mark in cast}
+    agreed = marks.pop() if len(marks) == 1 else None
+    commas = False
+    for column, spelling in spelt.items():
+        own = max(votes[column], key=votes[column].__getitem__, default=None)
+        mark = options.decimal or own or agreed or _unopposed(part, column, spelling)
+        commas |= mark == ","
+        numbers[column] = _parsed(part, column, spelling, mark, options)
+    for column, values in numbers.items():
+        if (huge := np.abs(values) > np.finfo(np.float32).max).any():
+            problem = "the value is infinite, or too large for float32. Correct it, or empty it."
+            raise part.refuse(int(huge.argmax()), column, problem)
+    return numbers, commas
+
+
+def _is_numeric(array: pa.Array) -> bool:
+    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
+    return any(kind(array.type) for kind in kinds)
+
+
+def _floats(array: pa.Array) -> np.ndarray:
+    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+
+
+def _matches(texts: pa.Array, pattern: str, if_missing: bool = False) -> np.ndarray:
+    return np.asarray(pc.match_substring_regex(texts, pattern).fill_null(if_missing))
+
+
+def _unopposed(part: Part, column: str, spelt: _Spelt) -> str:
+    """The point, unless the column has a number like 1,234 and nothing in the file settles it."""
+    both = spelt.fits["."] & spelt.fits[","]
+    doubtful = both & _matches(spelt.texts, ",")
+    # Where semicolons separate, 1.234 beside a bare 987 is as likely to be a count.
+    if part.separator == ";" and _matches(spelt.texts, r"^[+-]?\d{1,3}$").any():
+        doubtful |= both & _matches(spelt.texts, r"\.\d")
+    if not doubtful.any():
+        return "."
+    row = spelt.first_row(doubtful)
+    text = spelt.texts[spelt.codes[row]].as_py()
+    raise part.refuse(
+        row,
+        column,
+        f"{text!r} can be read two ways, as {text.replace(',', '').replace('.', '')} or as "
+        f'{text.replace(",", ".")}. Set `decimal` to the file\'s decimal mark, "." or ",".',
+    )
+
+
+def _parsed(part: Part, column: str, spelt: _Spelt, mark: str, options: Options) -> np.ndarray:
+    if not spelt.fits[mark].all():
+        row = spelt.first_row(~spelt.fits[mark])
+        problem = f"{brief(part.text(column)[row].as_py())} is not a number"
+        if spelt.fits["." if mark == "," else ","][spelt.codes[row]]:
+            problem += f' with the decimal mark "{mark}". Use one mark, and name it in `decimal`.'
+        else:
+            problem += ". Correct it, or leave it empty or NA if it is unknown."
+            if column in options.all_covariates:
+                problem += " If this covariate holds categories, list them in `order`."
+        raise part.refuse(row, column, problem)
+    bare = pc.replace_substring_regex(spelt.texts, f"[{'.' if mark == ',' else ','}{_SPACES}]", "")
+    values = _floats(pc.replace_substring(bare, ",", "."))[spelt.codes]
+    typed = part.typed.get(column)
+    return values if typed is None else np.where(np.isnan(typed), values, typed)

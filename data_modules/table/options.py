@@ -1,0 +1,90 @@
+"""What the user said about a table, checked before any file is opened."""
+
+from __future__ import annotations
+
+import codecs
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from data_modules.timeline import parse_step
+from td_core.checks import one_of
+from td_core.lattice import TIME
+
+# The size limits. Reading holds the fields in memory; scaling and scoring pass over the values.
+MAX_FIELDS = 500_000_000  # rows x columns read
+MAX_VALUES = 4_000_000_000  # steps x valid cells x features
+MAX_WORDS = 10_000  # in one text covariate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """``TableSource``'s arguments, less the path. No ``targets`` means every other column."""
+
+    axes: tuple[str, ...]
+    time: tuple[str, ...]
+    targets: tuple[str, ...]
+    covariates: tuple[str, ...]
+    known_covariates: tuple[str, ...]
+    targets_axis: str | None
+    missing_rows: str
+    duplicates: str
+    order: Mapping[str, tuple[str, ...]]
+    step: str | int | None
+    date_format: str | None
+    decimal: str | None
+    encoding: str
+    sheet: str | None
+
+    def __post_init__(self) -> None:
+        one_of("missing_rows", self.missing_rows, ("unobserved", "zero"))
+        one_of("duplicates", self.duplicates, ("error", "sum", "mean", "last"))
+        if not self.time:
+            raise ValueError("A table needs `time`: the column, or columns, of its time stamps.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}.')
+        if self.step is not None:
+            parse_step(self.step)
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise ValueError(
+                f"Unknown encoding {self.encoding!r}. Try utf-8, cp1252 or utf-16."
+            ) from None
+        new_axis = (self.targets_axis,) if self.targets_axis else ()
+        name, count = Counter(self.columns + new_axis).most_common(1)[0]
+        if count > 1:
+            raise ValueError(
+                f"{name!r} is named {count} times among axes, time, targets, targets_axis, "
+                "covariates and known_covariates. Give each column one role."
+            )
+        if TIME in self.axes + new_axis:
+            raise ValueError(
+                "No axis can be called 'time'. Give that column as `time`, or rename it."
+            )
+        for name, labels in self.order.items():
+            one_of("axis or covariate in `order`", name, self.axes + self.all_covariates)
+            if len(set(labels)) < len(labels):
+                raise ValueError(
+                    f"order lists a label of {name!r} twice: {list(labels)}. In YAML, quote "
+                    'labels such as "007".'
+                )
+
+    @property
+    def all_covariates(self) -> tuple[str, ...]:
+        """The past-only covariates, then those known ahead."""
+        return self.covariates + self.known_covariates
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Every column that was named."""
+        return self.axes + self.time + self.targets + self.all_covariates
+
+
+def check_fields(name: str, n_fields: int) -> None:
+    """Refuse to read a table past the limit."""
+    if n_fields > MAX_FIELDS:
+        raise ValueError(
+            f"{name} takes the table past the limit of {MAX_FIELDS:,} fields (rows x columns "
+            "read). Use fewer rows or columns, or write a .npy array for ArraySource."
+        )
