@@ -5,6 +5,7 @@ from data_modules.info import SourceInfo
 from data_modules.samples import SampleDataModule
 from data_modules.scaling import Scaling
 from data_modules.series import SeriesDataModule
+from data_modules.table import TableSource
 from data_modules.timeline import Timeline
 
 __all__ = [
@@ -13,5 +14,6 @@ __all__ = [
     "Scaling",
     "SeriesDataModule",
     "SourceInfo",
+    "TableSource",
     "Timeline",
 ]

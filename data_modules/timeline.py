@@ -278,8 +278,8 @@ def _stride(units: np.ndarray) -> tuple[int, int | None]:
 
 def _stray(ticks: np.ndarray, timeline: Timeline) -> int | None:
     """The position of an outer tick cut off by a gap of several times the others' whole span."""
-    steps, outer = timeline._locate(ticks), max(1, len(ticks) // 20)
-    if len(steps) < 4:
+    steps, outer = timeline._locate(ticks), max(1, len(ticks) // 10)
+    if len(steps) < 3:
         return None
     far = np.diff(steps) > max(100, 3 * (steps[-1 - outer] - steps[outer]))
     return 0 if far[:outer].any() else len(steps) - 1 if far[-outer:].any() else None

@@ -16,7 +16,7 @@ _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)\s*[=+\-@].", re.DOTALL)
 
 
 def check_table_path(path: str | os.PathLike[str]) -> None:
-    """Refuse a path whose format ``write_table`` lacks, so that a caller can ask before it works."""
+    """Refuse a path whose format ``write_table`` lacks, for a caller to ask before it works."""
     if not Path(path).name.lower().endswith(SUFFIXES):
         raise ValueError(f"Cannot write a table to {path}. End the name in {', '.join(SUFFIXES)}.")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -118,8 +119,7 @@ def _features(
             categories[column], features[column] = read_categories(parts, column, options)
         else:
             features[column] = np.concatenate([numbers.pop(column) for numbers, _ in read])
-    guessed = options.decimal is None and any(commas for _, commas in read)
-    return features, categories, ["Numbers were read with a decimal comma."] * guessed
+    return features, categories, list(dict.fromkeys(note for _, notes in read for note in notes))
 
 
 def _duplicate_error(
@@ -135,7 +135,7 @@ def _duplicate_error(
         shown.append(f"({', '.join([*words, timeline.label(step)])})")
     problem = (
         f"{len(repeats):,} duplicate row{'s' * (len(repeats) > 1)}, with the labels and time of "
-        f"an earlier one: {', '.join(shown)}{', ...' * (len(repeated) > 3)}. Add the column that "
+        f"an earlier one: {', '.join(shown)}{' and more' * (len(repeated) > 3)}. Add the column that "
         "tells them apart to `axes`, or set `duplicates` to sum, mean or last."
     )
     if timeline.step.endswith(("hour", "minute", "minutes")) and not timeline.utc:
@@ -200,12 +200,12 @@ def _gaps(table: Table, timeline: Timeline) -> list[str]:
         fate = "with no rows, filled with zeros" if zero_fill else "unobserved in every cell"
         notes.append(
             f"{n_empty:,} of {table.length:,} steps {'is' if n_empty == 1 else 'are'} {fate}: "
-            f"{', '.join(map(timeline.label, first))}{', ...' * (n_empty > 3)}."
+            f"{', '.join(map(timeline.label, first))}{' and more' * (n_empty > 3)}."
         )
-    n_missing = len(seen) * n_valid - np.count_nonzero(np.isin(steps, seen))
-    if n_missing and not zero_fill:
+    n_missing = table.length * n_valid - inside
+    if n_missing > n_empty * n_valid and not zero_fill:
         notes.append(
-            f"{n_missing:,} of {len(seen) * n_valid:,} rows are missing, and count as unobserved. "
+            f"{n_missing:,} of {table.length * n_valid:,} rows are missing, and count as unobserved. "
             "If no row means none sold or none happened, set `missing_rows: zero`."
         )
     if inside < len(table.keys):
@@ -220,9 +220,12 @@ def _gaps(table: Table, timeline: Timeline) -> list[str]:
 def _lookalikes(lattice: Lattice) -> list[str]:
     notes = []
     for axis, labels in lattice.labels.items():
-        spelling, count = Counter(fold(str(label)) for label in labels).most_common(1)[0]
+        plain = {
+            word: fold(unicodedata.normalize("NFKC", word)).rstrip(".\0") for word in map(str, labels)
+        }
+        spelling, count = Counter(plain.values()).most_common(1)[0]
         if count > 1:
-            alike = [brief(str(label)) for label in labels if fold(str(label)) == spelling]
+            alike = [brief(word) for word in plain if plain[word] == spelling]
             notes.append(f"On {axis!r}, {' and '.join(alike[:3])} are kept as different labels.")
     return notes
 

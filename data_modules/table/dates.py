@@ -23,6 +23,8 @@ _WEEKDAY = r"^(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?\b"
 _PLAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
 _MONTHS = ("%Y %m", "%m %Y", "%b %Y", "%Y %b", "%b %y")
 _ORDERS = {"day first": "%d %m %Y", "month first": "%m %d %Y", "year first": "%y %m %d"}
+# Times as a count: its start, and its unit in milliseconds.
+_EPOCHS = {"unix": ("1970", 1000), "unix_ms": ("1970", 1), "excel": ("1899-12-30", 86_400_000)}
 _NAMES = "january|february|march|april|june|july|august|september|sept|october|november|december"
 
 
@@ -37,6 +39,8 @@ class Parsed:
 
 def parse_times(texts: pa.Array, date_format: str | None) -> Parsed:
     """Read time stamps, or raise a ``StampError`` with the position of one that cannot be read."""
+    if date_format in _EPOCHS:
+        return _counted(texts, date_format)
     if date_format is None:
         whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
         if whole.mean() >= 0.5:
@@ -111,7 +115,21 @@ def _numbered(texts: pa.Array) -> Parsed:
             if dated.mean() >= 0.9:
                 _require(texts, dated, f"is not a date, as the others are ({name}). Correct it")
                 return Parsed(days, notes=(f"The time's numbers were read as dates, {name}.",))
+    for name, (start, unit) in _EPOCHS.items():
+        year = int(start[:4]) + np.median(numbers) * unit / (365.25 * 86_400_000)
+        if 1990 < year < 2050:
+            note = f"The times count as bare steps. If they are dates, set `date_format: {name}`."
+            return Parsed(numbers, notes=(note,))
     return Parsed(numbers)
+
+
+def _counted(texts: pa.Array, epoch: str) -> Parsed:
+    start, unit = _EPOCHS[epoch]
+    milliseconds = pd.to_numeric(texts.to_pandas(), errors="coerce").to_numpy(float) * unit
+    _require(texts, np.abs(milliseconds) < 1e15, _unfit(epoch))
+    # A fraction of a day has too few digits for anything finer than a second.
+    milliseconds = milliseconds.round(-3 if epoch == "excel" else 0).astype(np.int64)
+    return Parsed(np.datetime64(start, "ms") + milliseconds, utc=epoch != "excel")
 
 
 def _words(dates: pd.Series) -> pd.Series:

@@ -6,6 +6,7 @@ import csv
 import glob
 import gzip
 import os
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ import pyarrow.parquet as pq
 from data_modules.table.delimited import open_text, plain_copy, query, read_delimited
 from data_modules.table.options import Options, check_fields
 from data_modules.table.part import HEADER_ROWS, Part, find_columns, header_score
+from data_modules.table.pivoted import unpivoted
 from td_core.checks import one_of
 
 _EXAMPLES = Path(__file__).parent / "examples"
@@ -66,12 +68,14 @@ def read_files(files: Sequence[Path], options: Options) -> list[Part]:
     parts: list[Part] = []
     for file in files:
         try:
-            parts.append(_READERS.get(_format(file), read_delimited)(file, options))
+            part = _READERS.get(_format(file), read_delimited)(file, options)
         except _DAMAGE as error:
+            cause = re.sub(r' in file ".*?"', "", str(error).splitlines()[0])  # names our copy
             raise ValueError(
                 f"{file} is damaged, or is not in the format that its name says "
-                f"({str(error).splitlines()[0]}). Save it again, or correct its suffix."
+                f"({cause}). Save it again, or correct its suffix."
             ) from None
+        parts.append(unpivoted(part, options))
         options = with_targets(options, parts[0])
         check_fields(str(file), sum(map(len, parts)) * len(options.columns))
     return parts
@@ -85,13 +89,22 @@ def with_targets(options: Options, part: Part) -> Options:
 
 def read_frame(frame: Any, options: Options) -> Part:
     """Read a DataFrame or a ``datasets.Dataset``."""
-    if isinstance(frame, pd.DataFrame):
-        named = [name for name in frame.index.names if name is not None and name not in frame]
-        frame = frame.reset_index(named) if named else frame
-        name, header = "The DataFrame", [str(column) for column in frame.columns]
-        positions = find_columns(name, header, options)
-        check_fields(name, len(frame) * len(positions))
-        return _of_cells(name, header, {c: frame.iloc[:, i] for c, i in positions.items()}, 0)
+    read = _read_pandas if isinstance(frame, pd.DataFrame) else _read_dataset
+    return unpivoted(read(frame, options), options)
+
+
+def _read_pandas(frame: pd.DataFrame, options: Options) -> Part:
+    if isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex) and frame.index.name is None:
+        frame = frame.rename_axis(options.time[0])
+    named = [name for name in frame.index.names if name is not None and name not in frame]
+    frame = frame.reset_index(named) if named else frame
+    name, header = "The DataFrame", [str(column) for column in frame.columns]
+    positions = find_columns(name, header, options)
+    check_fields(name, len(frame) * len(positions))
+    return _of_cells(name, header, {c: frame.iloc[:, i] for c, i in positions.items()}, 0)
+
+
+def _read_dataset(frame: Any, options: Options) -> Part:
     name, header = "The Dataset", frame.column_names
     positions = find_columns(name, header, options)
     check_fields(name, len(frame) * len(positions))
@@ -134,7 +147,7 @@ def _of_cells(name: str, header: Sequence[str], cells: dict[str, pd.Series], fir
     for column, series in cells.items():
         if isinstance(series.dtype, pd.PeriodDtype):
             series = series.dt.to_timestamp()
-        if series.dtype == object or isinstance(series.dtype, pd.CategoricalDtype):
+        if getattr(series.dtype, "categories", series).dtype == object:
             values = series.astype(object).where(series.notna(), None).tolist()
             numbers[column] = np.array([v if isinstance(v, float) else np.nan for v in values])
             series = [
@@ -165,7 +178,8 @@ def _read_json(path: Path, options: Options) -> Part:
     ):
         keys = "SELECT DISTINCT json_keys(json) AS keys FROM read_json_objects(?) ORDER BY 1"
         records = query(keys, [copy])["keys"].to_pylist()
-        header = list(dict.fromkeys(key for record in records for key in record or ()))
+        if not (header := list(dict.fromkeys(key for record in records for key in record or ()))):
+            raise ValueError(f"{path} has no records. Write one JSON object on each line.")
         positions = find_columns(str(path), header, options)
         # Taken as JSON, a value is text as typed, and a number only where it has no quotes.
         names = [f"c{i}" for i in positions.values()]

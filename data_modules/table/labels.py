@@ -71,7 +71,9 @@ def natural(label: str) -> tuple[object, ...]:
 
 def _words(parts: Sequence[Part], column: str) -> tuple[list[str], np.ndarray]:
     texts, codes = distinct(parts, column)
-    return [_GUARD.sub("", unicodedata.normalize("NFC", text)) for text in texts.to_pylist()], codes
+    # Two encodings of one accent, or of one space, look alike to whoever typed them.
+    words = (unicodedata.normalize("NFC", t).replace("\u00a0", " ") for t in texts.to_pylist())
+    return [_GUARD.sub("", word) for word in words], codes
 
 
 def _ordered(

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_modules.table.options import Options
-from data_modules.table.part import Part, brief
+from data_modules.table.part import Part, brief, floats
 
 _MISSING = pa.array(["na", "nan", "-nan", "n/a", "#n/a", "<na>", "null", "none", r"\n"])
 _SPACES = " '’\u00a0\u202f\u2009"  # these only ever group thousands
@@ -23,6 +23,7 @@ def _pattern(point: str, comma: str) -> str:
 
 
 _PATTERNS = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+_AMOUNT = r"^-?\p{Sc}\s?-?[\d.,]+$|^-?[\d.,]+\s?[%\p{Sc}]$|^-?\d+[.,]\d+\s?[^\d\s]+$"
 
 
 @dataclass
@@ -36,10 +37,7 @@ class _Spelt:
     @classmethod
     def of(cls, text: pa.Array) -> _Spelt:
         encoded = text.dictionary_encode(null_encoding="encode")
-        texts = pc.replace_substring(pc.utf8_lower(encoded.dictionary), "−", "-")
-        texts = pc.if_else(pc.is_in(texts, _MISSING), None, texts)
-        for word, digit in (("true", "1"), ("false", "0")):
-            texts = pc.if_else(pc.equal(texts, word), digit, texts)
+        texts = _cleaned(encoded.dictionary)
         fits = {mark: _matches(texts, pattern, True) for mark, pattern in _PATTERNS.items()}
         return cls(texts, encoded.indices.to_numpy(), fits)
 
@@ -56,58 +54,72 @@ class _Spelt:
 def is_text(parts: Sequence[Part], column: str) -> bool:
     """Whether a covariate holds words: whether most of its distinct values are not numbers.
 
-    Among mostly numbers, a word is a mistake, which ``read_numbers`` reports.
+    Among mostly numbers a word is a mistake, as is an amount such as $2.50, and
+    ``read_numbers`` reports it.
     """
-    words = numbers = 0
-    for part in parts:
-        if _is_numeric(part.columns[column]):
-            return False
-        spelt = _Spelt.of(part.text(column))
-        number = spelt.fits["."] | spelt.fits[","]
-        words += int((~number).sum())
-        numbers += int((number & np.asarray(spelt.texts.is_valid())).sum())
-    return words > numbers
+    if all(part.is_numeric(column) or _plain({column: part.text(column)}) for part in parts):
+        return False
+    texts = _cleaned(pa.chunked_array([part.text(column) for part in parts]).unique()).drop_null()
+    return 2 * _matches(texts, "|".join([*_PATTERNS.values(), _AMOUNT])).sum() < len(texts)
 
 
 def read_numbers(
     part: Part, columns: Sequence[str], options: Options
-) -> tuple[dict[str, np.ndarray], bool]:
-    """Each column as float64, NaN where missing, and whether decimal commas were read."""
-    numbers, spelt = {}, {}
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """Each column as float64, NaN where missing, and what was decided."""
+    texts = {column: part.text(column) for column in columns if not part.is_numeric(column)}
+    for column in texts.keys() & part.typed.keys():
+        texts[column] = pc.if_else(np.isnan(part.typed[column]), texts[column], None)
+    plain = _plain(texts) if options.decimal != "," and part.separator != ";" else None
+    numbers, notes = _spelt(part, texts, options) if plain is None else (plain, [])
     for column in columns:
-        array = part.columns[column]
-        if _is_numeric(array):
-            numbers[column] = _floats(array)
-        elif column in part.typed:
-            spelt[column] = _Spelt.of(
-                pc.if_else(np.isnan(part.typed[column]), part.text(column), None)
-            )
-        else:
-            spelt[column] = _Spelt.of(part.text(column))
+        if column not in texts:
+            numbers[column] = part.numbers(column)
+        elif (typed := part.typed.get(column)) is not None:
+            numbers[column] = np.where(np.isnan(typed), numbers[column], typed)
+        if (huge := np.abs(numbers[column]) > np.finfo(np.float32).max).any():
+            problem = "the value is infinite, or too large for float32. Correct it, or empty it."
+            raise part.refuse(int(huge.argmax()), column, problem)
+    return numbers, notes
+
+
+def _plain(texts: dict[str, pa.Array]) -> dict[str, np.ndarray] | None:
+    """What ``_spelt`` gives, but quickly, if every number is as a program writes it."""
+    try:
+        return {
+            column: floats(pc.if_else(pc.is_in(pc.ascii_lower(text), _MISSING), None, text))
+            for column, text in texts.items()
+        }
+    except pa.ArrowInvalid:
+        return None
+
+
+def _spelt(
+    part: Part, texts: dict[str, pa.Array], options: Options
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    spelt = {column: _Spelt.of(text) for column, text in texts.items()}
     # One program wrote the file, so a column that is in doubt follows the others if they agree.
     votes = {column: spelling.votes() for column, spelling in spelt.items()}
     marks = {mark for cast in votes.values() for mark in cast}
     agreed = marks.pop() if len(marks) == 1 else None
-    commas = False
+    numbers, notes = {}, []
     for column, spelling in spelt.items():
         own = max(votes[column], key=votes[column].__getitem__, default=None)
         mark = options.decimal or own or agreed or _unopposed(part, column, spelling)
-        commas |= mark == ","
         numbers[column] = _parsed(part, column, spelling, mark, options)
-    for column, values in numbers.items():
-        if (huge := np.abs(values) > np.finfo(np.float32).max).any():
-            problem = "the value is infinite, or too large for float32. Correct it, or empty it."
-            raise part.refuse(int(huge.argmax()), column, problem)
-    return numbers, commas
+        if options.decimal is None and (mark == "," or _matches(spelling.texts, ",").any()):
+            role = "the decimal mark" if mark == "," else "a separator of thousands"
+            notes.append(f"The comma in numbers was read as {role}; `decimal` overrides that.")
+    return numbers, notes
 
 
-def _is_numeric(array: pa.Array) -> bool:
-    kinds = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean)
-    return any(kind(array.type) for kind in kinds)
-
-
-def _floats(array: pa.Array) -> np.ndarray:
-    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+def _cleaned(texts: pa.Array) -> pa.Array:
+    """Lower case, null for a missing value, and 1 and 0 for true and false."""
+    texts = pc.replace_substring(pc.utf8_lower(texts), "−", "-")
+    texts = pc.if_else(pc.is_in(texts, _MISSING), None, texts)
+    for word, digit in (("true", "1"), ("false", "0")):
+        texts = pc.if_else(pc.equal(texts, word), digit, texts)
+    return texts
 
 
 def _matches(texts: pa.Array, pattern: str, if_missing: bool = False) -> np.ndarray:
@@ -145,6 +157,4 @@ def _parsed(part: Part, column: str, spelt: _Spelt, mark: str, options: Options)
                 problem += " If this covariate holds categories, list them in `order`."
         raise part.refuse(row, column, problem)
     bare = pc.replace_substring_regex(spelt.texts, f"[{'.' if mark == ',' else ','}{_SPACES}]", "")
-    values = _floats(pc.replace_substring(bare, ",", "."))[spelt.codes]
-    typed = part.typed.get(column)
-    return values if typed is None else np.where(np.isnan(typed), values, typed)
+    return floats(pc.replace_substring(bare, ",", "."))[spelt.codes]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import re
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -43,6 +44,13 @@ class Options:
             raise ValueError("A table needs `time`: the column, or columns, of its time stamps.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}.')
+        if self.date_format not in (None, "unix", "unix_ms", "excel") and not re.search(
+            "%[YyG]", str(self.date_format)
+        ):
+            raise ValueError(
+                f'date_format must be strftime codes with a year, as in "%d/%m/%Y", or unix, '
+                f"unix_ms or excel, not {self.date_format!r}."
+            )
         if self.step is not None:
             parse_step(self.step)
         try:

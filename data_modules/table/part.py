@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import unicodedata
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from data_modules.table.options import Options
 from td_core.checks import nearest
 
 HEADER_ROWS = 100  # how far down a header is looked for
+_STAMP_LIKE = re.compile(r"^\d+$|\d{4}|\d[-/.]\d|^[A-Za-z]{3}[- ]\d\d$")
 
 
 @dataclass(kw_only=True)
@@ -58,9 +60,24 @@ class Part:
                 "Store one label, time or number in each row."
             ) from None
 
+    def is_numeric(self, column: str) -> bool:
+        """Whether the file's format makes the whole column numbers."""
+        kinds = pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal, pa.types.is_boolean
+        return any(kind(self.columns[column].type) for kind in kinds)
+
+    def numbers(self, column: str) -> np.ndarray:
+        """The cells that the file stores as numbers, and NaN for the others."""
+        if self.is_numeric(column):
+            return floats(self.columns[column])
+        return self.typed[column] if column in self.typed else np.full(len(self), np.nan)
+
+    def origin(self, row: int) -> tuple[int, str]:
+        """A row's number as the user sees it, and its content."""
+        return self.locate(int(row if self._kept is None else self._kept[row]))
+
     def refuse(self, row: int, column: str | None, problem: str) -> ValueError:
         """The error for a ``problem``, a sentence with its remedy, that quotes the row."""
-        number, content = self.locate(int(row if self._kept is None else self._kept[row]))
+        number, content = self.origin(row)
         where = f"{self.name}, row {number}" + (f", column {column!r}" if column else "")
         return ValueError(f"{where}: {problem} The row reads: {brief(content, 200)}")
 
@@ -77,6 +94,11 @@ def refuse(parts: Sequence[Part], row: int, column: str | None, problem: str) ->
 def brief(text: str, limit: int = 60) -> str:
     """A user's text, quoted and cut short for a message."""
     return repr(text[:limit]) + "..." * (len(text) > limit)
+
+
+def floats(array: pa.Array) -> np.ndarray:
+    """Numbers, or their plain spellings, as float64 with NaN for null."""
+    return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
 
 
 def _tidy(column: pa.Array | pa.ChunkedArray) -> pa.Array:
@@ -99,31 +121,40 @@ def fold(name: str) -> str:
 
 def header_score(cells: Iterable[str], options: Options) -> tuple[int, bool]:
     """How much a row looks like the header: the configured names in it, and if it has several."""
-    names = [fold(cell) for cell in cells if cell.strip()]
+    names = {fold(cell) for cell in cells if cell.strip()}
     return sum(fold(column) in names for column in options.columns), len(names) > 1
 
 
 def find_columns(name: str, header: Sequence[str], options: Options) -> dict[str, int]:
-    """The position in ``header`` of each column to read."""
+    """The position in ``header`` of each column to read.
+
+    Where the time and the one target are no columns but the header has dates, those are read.
+    """
     header = [cell.strip() for cell in header]
     folded = [fold(cell) for cell in header]
+    named, others = options.columns, [] if options.targets else [c for c in header if c]
+    melted = options.time + options.targets
+    if len(options.time) == len(options.targets) == 1 and not set(map(fold, melted)) & set(folded):
+        dates = list(filter(_STAMP_LIKE.search, header))
+        if len(dates) > 1:
+            named, others = options.axes + options.all_covariates, dates
     found: dict[str, int] = {}
-    for column in options.columns:
+    for column in named:
         exact = [i for i, cell in enumerate(header) if cell == column]
         matches = exact or [i for i, cell in enumerate(folded) if cell == fold(column)]
         matches = [i for i in matches if i not in found.values()]
         if not matches:
-            shown = [brief(cell)[1:].removesuffix("'") for cell in header if cell]
+            shown = [repr(cell[:60])[1:-1] for cell in header if cell]
             raise ValueError(f"{name} has no column {column!r}. {nearest(column, shown)}")
         if len(matches) > 1:
             raise ValueError(f"{name} has {len(matches)} columns {column!r}. Rename all but one.")
         found[column] = matches[0]
-    if not options.targets:
-        for i, cell in enumerate(header):
-            if cell and i not in found.values():
-                if cell in found:
-                    raise ValueError(f"{name} has two columns {cell!r}. Rename one.")
-                found[cell] = i
-        if len(found) == len(options.columns):
-            raise ValueError(f"{name} has no column left to be a target. Name one in `targets`.")
+    taken, wanted = set(found.values()), set(others)
+    for i, cell in enumerate(header):
+        if cell in wanted and i not in taken:
+            if cell in found:
+                raise ValueError(f"{name} has two columns {cell!r}. Rename one.")
+            found[cell] = i
+    if not options.targets and len(found) == len(named):
+        raise ValueError(f"{name} has no column left to be a target. Name one in `targets`.")
     return found

@@ -42,7 +42,7 @@ class TableSource:
         known_covariates: Columns of numbers or text that are known ahead, such as a holiday.
         order: For an axis, all its labels in the order wanted. For a covariate, its categories.
         step: The time step, such as ``day``, ``business day`` or ``15 minutes``, if not inferred.
-        date_format: How dates are spelt, in strftime codes, where that is unusual or ambiguous.
+        date_format: For unusual or ambiguous dates: strftime codes, unix, unix_ms or excel.
         decimal: The decimal mark, a point or a comma, where the numbers are ambiguous.
         encoding: The encoding of text files.
         sheet: The sheet of a workbook, where several have the columns.
