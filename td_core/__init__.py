@@ -1,6 +1,41 @@
 """Sequence models over N-dimensional lattices: a 1-D mixer, and a plan for running it."""
 
+from td_core import mixers
+from td_core.compose.kernel import cafa
+from td_core.compose.scan import axial_scan, flatten
 from td_core.lattice import Lattice
+from td_core.models.axial import AxialKernel, AxialScan, axial_attention
+from td_core.models.backbone import Backbone, optimizer_settings
+from td_core.models.named import GRU, LSTM, S4, S4D, S4ND, S5, TCN, Mamba, MambaND, Transformer
+from td_core.models.stack import Stack
+from td_core.ops.dispatch import use_backend
+from td_core.plan import ScanPlan
 from td_core.registry import kinds, register
 
-__all__ = ["Lattice", "kinds", "register"]
+__all__ = [
+    "GRU",
+    "LSTM",
+    "S4",
+    "S4D",
+    "S4ND",
+    "S5",
+    "TCN",
+    "AxialKernel",
+    "AxialScan",
+    "Backbone",
+    "Lattice",
+    "Mamba",
+    "MambaND",
+    "ScanPlan",
+    "Stack",
+    "Transformer",
+    "axial_attention",
+    "axial_scan",
+    "cafa",
+    "flatten",
+    "kinds",
+    "mixers",
+    "optimizer_settings",
+    "register",
+    "use_backend",
+]

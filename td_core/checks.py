@@ -26,3 +26,14 @@ def positive(**values: object) -> None:
     for name, value in values.items():
         if isinstance(value, bool) or not isinstance(value, int) or value < 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
+
+
+def head_count(d_model: int, n_heads: int | None) -> int:
+    """``n_heads`` if it divides ``d_model``; by default the most, up to 4, with even widths."""
+    positive(d_model=d_model)
+    if n_heads is None:
+        return next((n for n in (4, 3, 2) if d_model % (2 * n) == 0), 1)
+    positive(n_heads=n_heads)
+    if d_model % n_heads:
+        raise ValueError(f"n_heads={n_heads} must divide d_model={d_model}.")
+    return n_heads

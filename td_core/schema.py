@@ -30,22 +30,22 @@ def create(category: str, spec: object, path: str, **fixed: Any) -> Any:
         built = part(**arguments, **fixed)
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
-    if not _has_fields(part):
+    if not has_fields(part):
         built._td_spec = {"kind": registry.kind_of(category, part), **options}
     return built
 
 
 def describe(category: str, block: Any, omit: Collection[str] = ()) -> dict[str, Any]:
     """The spec from which ``create`` builds ``block`` again, less the fields in ``omit``."""
+    if hasattr(block, "_td_spec"):
+        return {key: dump(value) for key, value in block._td_spec.items() if key not in omit}
     kind = registry.kind_of(category, type(block))
-    if _has_fields(type(block)):
-        return {"kind": kind, **dump_fields(block, omit)}
-    if not hasattr(block, "_td_spec"):
+    if not has_fields(type(block)):
         raise ValueError(
             f"The arguments of this {type(block).__name__} are not known, so it cannot be "
             "described. Make the class a dataclass, or build it from a config."
         )
-    return {key: dump(value) for key, value in block._td_spec.items() if key not in omit}
+    return {"kind": kind, **dump_fields(block, omit)}
 
 
 def split(category: str, spec: object, path: str) -> tuple[Callable[..., Any], dict[str, Any]]:
@@ -80,7 +80,7 @@ def parse_arguments(
         if parameter.default is parameter.empty and name not in options:
             raise ValueError(f"{path}.{name} is missing.")
     # A user's plain class has no schema beyond its argument names.
-    fields = {f.name: f for f in dataclasses.fields(part)} if _has_fields(part) else {}  # type: ignore[arg-type]
+    fields = {f.name: f for f in dataclasses.fields(part)} if has_fields(part) else {}  # type: ignore[arg-type]
     hints = typing.get_type_hints(part) if fields else {}
     return {
         key: fields[key].metadata["parse"](value, f"{path}.{key}")
@@ -124,7 +124,7 @@ def parse(hint: Any, value: Any, path: str) -> Any:
         return value
     if hasattr(hint, "from_dict"):
         return hint.from_dict(_mapping(value, path), path)
-    if _has_fields(hint):
+    if has_fields(hint):
         return hint(**parse_arguments(hint, _mapping(value, path), path))
     raise ValueError(f"{path} must be a {getattr(hint, '__name__', hint)}, not {value!r}.")
 
@@ -139,7 +139,7 @@ def dump(value: Any) -> Any:
         return {key: dump(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [dump(item) for item in value]
-    if _has_fields(type(value)):
+    if has_fields(type(value)):
         return dump_fields(value)
     raise ValueError(f"A config holds numbers, text, lists and mappings; not {value!r}.")
 
@@ -153,7 +153,7 @@ def dump_fields(block: Any, omit: Collection[str] = ()) -> dict[str, Any]:
     }
 
 
-def _has_fields(part: object) -> bool:
+def has_fields(part: object) -> bool:
     """Whether dataclass fields are ``part``'s arguments: a subclass's own __init__ hides them."""
     if not isinstance(part, type):
         return False

@@ -1,0 +1,75 @@
+"""Calling a mixer as its declarations allow."""
+
+import inspect
+from collections.abc import Callable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+Mixer = nn.Module | Callable[..., nn.Module]
+MixerFactory = Callable[[], nn.Module]
+
+
+def as_factory(mixer: Mixer, d_model: int) -> MixerFactory:
+    """A function of no arguments that gives each layer's mixer. A built module is shared."""
+    if isinstance(mixer, nn.Module):
+        return lambda: mixer
+    if not callable(mixer):
+        raise ValueError(f"mixer must be a module, or a function that makes one, not {mixer!r}.")
+    width = inspect.signature(mixer).parameters.get("d_model")
+    if width is not None and width.default is width.empty:
+        return partial(mixer, d_model=d_model)
+    return mixer
+
+
+def is_causal(mixer: nn.Module) -> bool:
+    """Whether the mixer declares that no output depends on a later position."""
+    return getattr(mixer, "causal", False) is True
+
+
+def takes_mask(module: nn.Module) -> bool:
+    """Whether a mixer or branch declares that it takes a mask."""
+    return getattr(module, "takes_mask", False) is True
+
+
+def allows_padding(mixer: nn.Module) -> bool:
+    """Whether padding at the end of a line leaves the mixer's other outputs alone."""
+    return is_causal(mixer) or takes_mask(mixer)
+
+
+def mix(mixer: nn.Module, lines: Tensor, present: Tensor | None, causal: bool) -> Tensor:
+    """Run ``mixer`` on ``lines`` (M, A, H), which are zero wherever ``present`` (M, A) is false."""
+    if takes_mask(mixer):
+        if present is None and not getattr(mixer, "mask_optional", False):
+            present = lines.new_ones(lines.shape[:2], dtype=torch.bool)
+        y = mixer(lines, mask=present, causal=causal)
+    elif causal and not is_causal(mixer):
+        # Nothing says that this mixer ignores the future, so it is not shown any.
+        prefixes = (lines[:, : t + 1] for t in range(lines.shape[1]))
+        y = torch.stack([mix(mixer, prefix, None, False)[:, -1] for prefix in prefixes], 1)
+    else:
+        y = mixer(lines)
+    if not isinstance(y, Tensor) or y.shape != lines.shape:
+        got = tuple(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
+        raise ValueError(
+            f"A mixer returns one tensor shaped like its input, but {type(mixer).__name__} "
+            f"turned {tuple(lines.shape)} into {got}."
+        )
+    return y
+
+
+def mix_closed(mixer: nn.Module, lines: Tensor, present: Tensor, causal: bool) -> Tensor:
+    """``mix`` with each line's holes closed: the mixer sees the present positions side by side."""
+    order = torch.argsort(~present, dim=1, stable=True)
+    index = order[..., None].expand_as(lines)
+    lines, present = lines.gather(1, index), present.gather(1, order)
+    if allows_padding(mixer):
+        y = mix(mixer, lines, present, causal)
+    else:
+        y = torch.zeros_like(lines)
+        lengths = present.sum(1)
+        for length in lengths[lengths > 0].unique().tolist():
+            alike = lengths == length
+            y[alike, :length] = mix(mixer, lines[alike, :length], None, causal).to(y.dtype)
+    return torch.zeros_like(y).scatter(1, index, y)

@@ -1,0 +1,149 @@
+"""Cutting the packed stream into lines, and putting the lines back."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from td_core.compose.grid import require_room
+from td_core.lattice import Lattice
+
+Shape = tuple[int, ...]
+
+# A batch of lines takes in shorter ones until this share of it would be padding.
+MOST_PADDING = 0.25
+
+
+class DenseLines(nn.Module):
+    """The lines of a dense lattice: a permutation of dimensions, with no index."""
+
+    def __init__(self, lattice: Lattice, axes: Sequence[str], reverse: bool) -> None:
+        super().__init__()
+        self.shape, self.reverse = lattice.shape, reverse
+        self.along = [lattice.names.index(axis) for axis in axes]
+        across = [i for i in range(lattice.rank) if i not in self.along]
+        self.order = [0, *(i + 1 for i in across + self.along), lattice.rank + 1]
+        self.inverse = [self.order.index(i) for i in range(len(self.order))]
+
+    def cut(self, x: Tensor, shape: Shape | None) -> list[Tensor]:
+        """``(R, n_valid, H)`` to one batch of lines ``(M, A, H)``."""
+        shape = shape or self.shape
+        length = math.prod([shape[i] for i in self.along])
+        lines = x.unflatten(1, shape).permute(self.order).reshape(-1, length, x.shape[-1])
+        return [lines.flip(1) if self.reverse else lines]
+
+    def join(self, batches: list[Tensor], shape: Shape | None) -> Tensor:
+        """Undo ``cut``, into ``(R, *shape, H)`` in any strides."""
+        shape = shape or self.shape
+        lines = batches[0].flip(1) if self.reverse else batches[0]
+        sizes = [shape[i - 1] for i in self.order[1:-1]]
+        return lines.reshape(-1, *sizes, lines.shape[-1]).permute(self.inverse)
+
+    def present(self, rows: int) -> list[Tensor | None]:
+        """Every position holds a cell."""
+        return [None]
+
+
+class SparseLines(nn.Module):
+    """The non-empty lines of a sparse lattice, through an index that includes the direction.
+
+    Args:
+        lattice: The lattice.
+        axes: The axes that a line runs over, the fastest last.
+        reverse: Whether lines run backward.
+        skip: Close the holes and batch lines of like length; otherwise a hole holds zeros.
+        may_pad: Whether lines of different lengths may share a batch.
+        width: The stream's width, to refuse a layout too large to hold.
+    """
+
+    source: Tensor  # per slot of all batches: the packed cell in it, or n_valid for none
+    slot: Tensor  # per packed cell: its slot
+    filled: Tensor  # per slot: whether a cell is in it
+
+    def __init__(
+        self,
+        lattice: Lattice,
+        axes: Sequence[str],
+        reverse: bool,
+        skip: bool,
+        may_pad: bool,
+        width: int,
+    ) -> None:
+        super().__init__()
+        line, position, span = line_positions(lattice.coords, lattice.shape, lattice.names, axes)
+        if reverse:
+            position = span - 1 - position
+        _, line, lengths = line.unique(return_inverse=True, return_counts=True)
+        if skip:
+            position = ranks(line * span + position) - (lengths.cumsum(0) - lengths)[line]
+            line = ranks(-lengths)[line]
+            self.batches = _batches(lengths, MOST_PADDING if may_pad else 0)
+        else:
+            who = f"A sweep along {axes[-1]!r} with absent='zero'"
+            require_room(len(lengths) * span, width, who, "Use absent='skip'.")
+            self.batches = [(len(lengths), span)]
+        widths = torch.cat([torch.full((count,), length) for count, length in self.batches])
+        slot = (widths.cumsum(0) - widths)[line] + position
+        source = torch.full((int(widths.sum()),), lattice.n_valid)
+        source[slot] = torch.arange(lattice.n_valid)
+        filled = source < lattice.n_valid
+        self.sizes = [count * length for count, length in self.batches]
+        self.gapless = [bool(part.all()) for part in filled.split(self.sizes)]
+        for name, index in (("source", source), ("slot", slot), ("filled", filled)):
+            self.register_buffer(name, index, persistent=False)
+
+    def cut(self, x: Tensor, shape: Shape | None) -> list[Tensor]:
+        """``(R, n_valid, H)`` to batches of lines ``(M, A, H)``, zero where there is no cell."""
+        if not all(self.gapless):
+            x = F.pad(x, (0, 0, 0, 1))
+        parts = zip(x.index_select(1, self.source).split(self.sizes, 1), self.batches, strict=True)
+        return [part.reshape(-1, length, x.shape[-1]) for part, (_, length) in parts]
+
+    def join(self, batches: list[Tensor], shape: Shape | None) -> Tensor:
+        """Undo ``cut``."""
+        parts = [y.reshape(-1, n, y.shape[-1]) for y, n in zip(batches, self.sizes, strict=True)]
+        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).index_select(1, self.slot)
+
+    def present(self, rows: int) -> list[Tensor | None]:
+        """Per batch, ``(M, A)``: where the cells are; None if everywhere."""
+        parts = zip(self.filled.split(self.sizes), self.batches, self.gapless, strict=True)
+        return [None if full else part.view(size).repeat(rows, 1) for part, size, full in parts]
+
+
+def line_positions(
+    coords: Tensor, shape: Shape, names: Sequence[str], axes: Sequence[str]
+) -> tuple[Tensor, Tensor, int]:
+    """For lines over ``axes``: each cell's line, its position in it, and a full line's length."""
+
+    def row_major(columns: list[int]) -> Tensor:
+        index = coords.new_zeros(len(coords))
+        for i in columns:
+            index = index * shape[i] + coords[:, i]
+        return index
+
+    along = [names.index(axis) for axis in axes]
+    across = [i for i in range(len(shape)) if i not in along]
+    return row_major(across), row_major(along), math.prod(shape[i] for i in along)
+
+
+def ranks(keys: Tensor) -> Tensor:
+    """Where each key would stand after a stable sort."""
+    return keys.argsort(stable=True).argsort()
+
+
+def _batches(lengths: Tensor, most_padding: float) -> list[tuple[int, int]]:
+    """``(lines, padded length)`` of each batch, for the lines taken longest first."""
+    batches: list[tuple[int, int]] = []
+    cells = 0
+    distinct, counts = lengths.unique(return_counts=True)
+    for length, count in zip(distinct.tolist()[::-1], counts.tolist()[::-1], strict=True):
+        lines, longest = batches[-1] if batches else (0, 0)
+        cells += count * length
+        if batches and cells >= (1 - most_padding) * (lines + count) * longest:
+            batches[-1] = (lines + count, longest)
+        else:
+            batches.append((count, length))
+            cells = count * length
+    return batches

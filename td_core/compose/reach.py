@@ -1,0 +1,47 @@
+"""Which cells a branch lets influence which, as data that can be followed without running it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from td_core.compose.lines import Shape, line_positions, ranks
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """Information moving along lines. A branch's ``sweeps`` apply one after another.
+
+    Attributes:
+        axes: The axes that a line runs over, the fastest last. Time stands alone.
+        direction: 1 carries it toward later positions, -1 toward earlier ones, 0 both ways.
+        limit: How many positions it can move, if that is bounded.
+        skip: Whether ``limit`` counts valid cells only.
+        through_absent: Whether an absent cell can hand it on to the branch's next sweep.
+    """
+
+    axes: tuple[str, ...]
+    direction: int
+    limit: int | None = None
+    skip: bool = False
+    through_absent: bool = False
+
+    def sources(
+        self, reached: Tensor, coords: Tensor, shape: Shape, names: Sequence[str]
+    ) -> Tensor:
+        """The cells, among the rows of ``coords``, that can influence one that is ``reached``."""
+        line, position, span = line_positions(coords, shape, names, self.axes)
+        key = line * span + position
+        if self.skip:
+            key = ranks(key)
+        targets, order = key[reached].sort()
+        target_lines = line[reached][order]
+        limit = span if self.limit is None else self.limit
+        found = reached.clone()
+        for direction in (1, -1) if self.direction == 0 else (self.direction,):
+            nearest = torch.searchsorted(targets, key, right=direction < 0) - int(direction < 0)
+            nearest = nearest.clamp(0, len(targets) - 1)
+            distance = (targets[nearest] - key) * direction
+            found |= (target_lines[nearest] == line) & (distance >= 0) & (distance <= limit)
+        return found

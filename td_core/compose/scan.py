@@ -1,0 +1,184 @@
+"""The methods that run the mixer itself along lines: ``axial_scan`` and ``flatten``."""
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from td_core.checks import one_of
+from td_core.compose import contract
+from td_core.compose.contract import Mixer, as_factory
+from td_core.compose.grid import in_plan_order
+from td_core.compose.lines import DenseLines, Shape, SparseLines
+from td_core.compose.reach import Sweep
+from td_core.lattice import TIME, Lattice
+from td_core.plan import ScanPlan, Step
+from td_core.registry import register
+
+
+class _Scan(nn.Module):
+    takes_mask = True
+    takes_shape = True
+
+    def __init__(self, mixer: nn.Module, axes: tuple[str, ...], reverse: bool, skip: bool) -> None:
+        super().__init__()
+        if not isinstance(mixer, nn.Module):
+            raise ValueError(f"The mixer's factory must return an nn.Module, not {mixer!r}.")
+        self.mixer, self.reverse, self.skip = mixer, reverse, skip
+        self.along_time = axes == (TIME,)
+        one_way = self.along_time or contract.is_causal(mixer)
+        direction = (-1 if reverse else 1) if one_way else 0
+        self.sweeps = (Sweep(axes, direction, getattr(mixer, "reach", None), skip),)
+
+    def extra_repr(self) -> str:
+        return str(Step(" x ".join(self.sweeps[0].axes), self.reverse))
+
+    def _mix(self, lines: Tensor, present: Tensor | None, has_holes: bool) -> Tensor:
+        if self.skip and has_holes and present is not None:
+            return contract.mix_closed(self.mixer, lines, present, self.along_time)
+        return contract.mix(self.mixer, lines, present, self.along_time)
+
+
+class LineScan(_Scan):
+    """Runs a mixer along the lines of a lattice, within each time step."""
+
+    def __init__(
+        self,
+        mixer: nn.Module,
+        lines: DenseLines | SparseLines,
+        axes: tuple[str, ...],
+        reverse: bool,
+        skip: bool,
+    ) -> None:
+        super().__init__(mixer, axes, reverse, skip)
+        self.lines = lines
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
+        rows = x.flatten(0, -3)
+        batches = self.lines.cut(rows, shape)
+        present: list[Tensor | None] = [None] * len(batches)
+        if mask is not None:
+            present = [m[..., 0] for m in self.lines.cut(mask.flatten(0, -2)[..., None], shape)]
+        elif contract.takes_mask(self.mixer):
+            present = self.lines.present(rows.shape[0])
+        mixed = [self._mix(*pair, mask is not None) for pair in zip(batches, present, strict=True)]
+        return self.lines.join(mixed, shape).reshape(x.shape)
+
+
+class TimeScan(_Scan):
+    """Runs a mixer along time for each cell, causally in the direction of the sweep."""
+
+    def __init__(self, mixer: nn.Module, reverse: bool, skip: bool) -> None:
+        super().__init__(mixer, (TIME,), reverse, skip)
+        if not contract.allows_padding(mixer):
+            warnings.warn(
+                f"{type(mixer).__name__} does not declare `causal = True`, so along time it runs "
+                "once per step, on the past alone. Declare it if it is true, for one pass.",
+                stacklevel=2,
+            )
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
+        if self.reverse:
+            x, mask = x.flip(1), None if mask is None else mask.flip(1)
+        y = self._mix(time_lines(x), None if mask is None else time_lines(mask), True)
+        y = time_stream(y, x)
+        return y.flip(1) if self.reverse else y
+
+    @property
+    def cannot_step(self) -> str | None:
+        """Why this branch cannot advance one time step at a time, if it cannot."""
+        if self.reverse:
+            return "it sweeps time in reverse"
+        if not hasattr(self.mixer, "step"):
+            return f"its mixer, {type(self.mixer).__name__}, has no step(x_t, state)"
+        return None
+
+    def step(self, x_t: Tensor, state: Any, shape: Shape | None = None) -> tuple[Tensor, Any]:
+        """One time step, ``(B, n_valid, H)``."""
+        mixer: Any = self.mixer
+        y, state = mixer.step(x_t.flatten(0, 1), state)
+        return y.reshape(x_t.shape), state
+
+    def prefill(self, x: Tensor, shape: Shape | None = None) -> tuple[Tensor, Any]:
+        """``forward``, and the state from which ``step`` continues."""
+        mixer: Any = self.mixer
+        if not hasattr(mixer, "prefill"):
+            return step_through(self.step, x)
+        y, state = mixer.prefill(time_lines(x))
+        return time_stream(y, x), state
+
+
+def time_lines(x: Tensor) -> Tensor:
+    """``(B, T, n_valid, ...)`` to one line per sample and cell, ``(B n_valid, T, ...)``."""
+    return x.transpose(1, 2).flatten(0, 1)
+
+
+def time_stream(lines: Tensor, like: Tensor) -> Tensor:
+    """Undo ``time_lines(like)``."""
+    return lines.unflatten(0, (like.shape[0], like.shape[2])).transpose(1, 2)
+
+
+def step_through(step: Callable[..., tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Any]:
+    """Consume ``x`` along dimension 1 with ``step``, for a part that has no parallel form."""
+    state, ys = None, []
+    for x_t in x.unbind(1):
+        y, state = step(x_t, state)
+        ys.append(y)
+    return torch.stack(ys, 1), state
+
+
+def scan_branches(
+    mixer_for: Callable[[Step], nn.Module],
+    axes_for: Callable[[str], tuple[str, ...]],
+    plan: ScanPlan,
+    lattice: Lattice,
+    d_model: int,
+    absent: str,
+) -> list[nn.Module]:
+    """One scan per step of ``plan``. Layers that sweep alike share their index."""
+    one_of("absent", absent, ("zero", "skip"))
+    plan.coverage(lattice)
+    skip = absent == "skip"
+    cuts: dict[tuple[Step, bool], DenseLines | SparseLines] = {}
+    branches: list[nn.Module] = []
+    for step in plan:
+        mixer = mixer_for(step)
+        if step.axis == TIME:
+            branches.append(TimeScan(mixer, step.reverse, skip))
+            continue
+        axes, may_pad = axes_for(step.axis), contract.allows_padding(mixer)
+        if (step, may_pad) not in cuts:
+            cuts[step, may_pad] = (
+                DenseLines(lattice, axes, step.reverse)
+                if lattice.is_dense
+                else SparseLines(lattice, axes, step.reverse, skip, may_pad, d_model)
+            )
+        branches.append(LineScan(mixer, cuts[step, may_pad], axes, step.reverse, skip))
+    return branches
+
+
+@register("method", "axial_scan")
+def axial_scan(
+    mixer: Mixer, plan: ScanPlan, lattice: Lattice, d_model: int, *, absent: str = "zero"
+) -> list[nn.Module]:
+    """Each step runs the mixer along every line of its axis."""
+    make = as_factory(mixer, d_model)
+    return scan_branches(lambda _: make(), lambda axis: (axis,), plan, lattice, d_model, absent)
+
+
+@register("method", "flatten")
+def flatten(
+    mixer: Mixer, plan: ScanPlan, lattice: Lattice, d_model: int, *, absent: str = "zero"
+) -> list[nn.Module]:
+    """Each step runs the mixer over one time step's cells as a single line.
+
+    The step's axis runs fastest, and the others follow the plan's order, slowest first.
+    """
+    make, order = as_factory(mixer, d_model), in_plan_order(plan, lattice)
+
+    def axes_for(axis: str) -> tuple[str, ...]:
+        return (*(other for other in order if other != axis), axis)
+
+    return scan_branches(lambda _: make(), axes_for, plan, lattice, d_model, absent)

@@ -1,0 +1,81 @@
+"""One N-D convolution as an outer product of 1-D ones, with nothing in between."""
+
+from collections.abc import Callable, Collection
+from typing import Any
+
+from torch import Tensor, nn
+
+from td_core.compose.grid import Grid
+from td_core.compose.lines import Shape
+from td_core.compose.reach import Sweep
+from td_core.compose.scan import time_lines, time_stream
+from td_core.lattice import TIME, Lattice
+
+
+class SeparableConv(nn.Module):
+    """Convolves every axis with its own kernel, reading absent cells as zero.
+
+    Args:
+        lattice: The lattice.
+        d_model: The width.
+        kernel: Given an axis's name, makes a linear depthwise convolution of lines ``(M, L, H)``.
+            Time's also has ``step`` and ``final_state``.
+        two_sided: The axes whose kernels are not causal.
+        output: Maps the convolution and the branch's input to the branch's output.
+    """
+
+    takes_shape = True
+
+    def __init__(
+        self,
+        lattice: Lattice,
+        d_model: int,
+        kernel: Callable[[str], nn.Module],
+        two_sided: Collection[str],
+        output: nn.Module,
+    ) -> None:
+        super().__init__()
+        self.grid = Grid.checked(lattice, d_model, "S4ND")
+        # Keyed by name, so that weights never land on another axis.
+        keys = {
+            axis: "along_" + axis.replace("%", "%25").replace(".", "%2E") for axis in lattice.axes
+        }
+        self.kernels = nn.ModuleDict({keys[axis]: kernel(axis) for axis in sorted(keys)})
+        self.lattice_keys = [keys[axis] for axis in lattice.names]
+        self.time_key = keys.get(TIME)
+        self.output = output
+        self.sweeps = tuple(
+            Sweep((axis,), int(axis not in two_sided), through_absent=True) for axis in lattice.axes
+        )
+        self.cannot_step = "it convolves time both ways" if TIME in two_sided else None
+
+    def forward(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+        y = self._across_lattice(x, shape)
+        if self.time_key:
+            y = time_stream(self._time_kernel(time_lines(y)), x)
+        return self.output(y, x)
+
+    def prefill(self, x: Tensor, shape: Shape | None = None) -> tuple[Tensor, Tensor]:
+        """``forward``, and the state from which ``step`` continues."""
+        lines = time_lines(self._across_lattice(x, shape))
+        y = time_stream(self._time_kernel(lines), x)
+        return self.output(y, x), self._time_kernel.final_state(lines)
+
+    def step(
+        self, x_t: Tensor, state: Tensor | None, shape: Shape | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """One time step, ``(B, n_valid, H)``."""
+        y, h = self._time_kernel.step(self._across_lattice(x_t, shape).flatten(0, 1), state)
+        return self.output(y.reshape(x_t.shape), x_t), h
+
+    @property
+    def _time_kernel(self) -> Any:
+        assert self.time_key is not None
+        return self.kernels[self.time_key]
+
+    def _across_lattice(self, x: Tensor, shape: Shape | None) -> Tensor:
+        y = self.grid.scatter(x, shape)
+        for dim, key in enumerate(self.lattice_keys, x.ndim - 2):
+            lines = y.movedim(dim, -2)
+            y = self.kernels[key](lines.flatten(0, -3)).reshape(lines.shape).movedim(-2, dim)
+        return self.grid.gather(y)

@@ -1,0 +1,98 @@
+"""Self-attention with rotary positions, and cross-attention."""
+
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from td_core.checks import head_count
+from td_core.mixers.streaming import State
+from td_core.ops.attention import attention
+from td_core.ops.rotation import rotate_pairs
+from td_core.registry import register
+
+ROTARY_BASE = 10_000.0
+
+
+@dataclass(eq=False, repr=False)
+class _MultiHead(nn.Module):
+    d_model: int
+    n_heads: int | None = None
+
+    def __post_init__(self) -> None:
+        nn.Module.__init__(self)
+        self.n_heads = self.heads = head_count(self.d_model, self.n_heads)
+        self.qkv = nn.Linear(self.d_model, 3 * self.d_model, bias=False)
+        self.out_proj = nn.Linear(self.d_model, self.d_model)
+
+    def _project(self, x: Tensor, context: Tensor) -> list[Tensor]:
+        """Queries from ``x``, keys and values from ``context``, each (M, length, heads, P)."""
+        pairs = zip((x, context, context), self.qkv.weight.chunk(3), strict=True)
+        return [F.linear(t, weight).unflatten(-1, (self.heads, -1)) for t, weight in pairs]
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
+        y = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, causal)
+        return self.out_proj(y.transpose(1, 2).flatten(2))
+
+
+@register("mixer", "attention")
+class AttentionMixer(_MultiHead):
+    """Multi-head self-attention with rotary positions.
+
+    ``n_heads`` must divide ``d_model``; by default it is the most, up to 4, that leaves each head
+    an even width.
+    """
+
+    takes_mask = True
+    mask_optional = True
+
+    def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+        if mask is not None:
+            x = torch.where(mask[..., None], x, 0)
+        return self._attend(*self._positioned(x, 0), mask, causal)
+
+    def prefill(self, x: Tensor) -> tuple[Tensor, State]:
+        """Causal ``forward``, and the keys and values from which ``step`` continues."""
+        q, k, v = self._positioned(x, 0)
+        return self._attend(q, k, v, None, True), (k, v)
+
+    def step(self, x_t: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        """One more position, ``(M, H)``, which attends to itself and the cache."""
+        q, k, v = self._positioned(x_t[:, None], 0 if state is None else state[0].shape[1])
+        if state is not None:
+            k, v = torch.cat([state[0], k], 1), torch.cat([state[1], v], 1)
+        return self._attend(q, k, v, None, False)[:, 0], (k, v)
+
+    def _positioned(self, x: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = self._project(x, x)
+        dtype = torch.promote_types(q.dtype, torch.float32)
+        pairs = q.shape[-1] // 2
+        rates = ROTARY_BASE ** -(torch.arange(pairs, device=x.device, dtype=dtype) / max(pairs, 1))
+        positions = torch.arange(start, start + x.shape[1], device=x.device, dtype=dtype)
+        # Repeated per head, so that the product runs over whole contiguous rows.
+        angle = (positions[:, None, None] * rates).expand(-1, self.heads, -1)
+        return rotate_pairs(q, angle), rotate_pairs(k, angle), v
+
+
+class CrossAttentionMixer(_MultiHead):
+    """Multi-head attention from ``x`` to a ``context`` of the same width, with no positions."""
+
+    causal = True  # No position of x sees another.
+    reach = 0
+
+    def forward(self, x: Tensor, *, context: Tensor, context_mask: Tensor | None = None) -> Tensor:
+        """Shapes: ``x`` (M, A, H); ``context`` (M, S, H); ``context_mask`` (M, S)."""
+        if context.ndim != 3 or context.shape[::2] != x.shape[::2]:
+            raise ValueError(
+                f"context must be ({x.shape[0]}, S, {x.shape[2]}), not {tuple(context.shape)}."
+            )
+        if context_mask is not None:
+            if context_mask.shape != context.shape[:2]:
+                raise ValueError(
+                    f"context_mask must be {tuple(context.shape[:2])}, "
+                    f"not {tuple(context_mask.shape)}."
+                )
+            context = torch.where(context_mask[..., None], context, 0)
+        q, k, v = self._project(x, context)
+        return self._attend(q, k, v, context_mask, False)

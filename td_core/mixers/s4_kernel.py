@@ -1,0 +1,184 @@
+"""The state-space systems of S4 and S4D, one per channel, as kernels and as recurrences.
+
+Discretised, both are ``h_t = d h_{t-1} + u <v, h_{t-1}> + b x_t`` and ``y_t = <c, h_t>``, where
+``h`` holds one of each conjugate pair and ``<c, h> = 2 Re Σ c h``. S4D has no ``u`` and ``v``.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from td_core.checks import positive
+from td_core.mixers import ssm_parts as parts
+from td_core.mixers.ssm_parts import as_complex, as_parameter
+from td_core.ops.long_conv import long_conv
+from td_core.ops.long_conv.torch_backend import convolve, toeplitz
+from td_core.ops.precision import no_autocast, widen
+
+DIRECT_TERMS = 64
+
+
+class System(NamedTuple):
+    """The discretised system; each entry is complex, (channels, modes)."""
+
+    log_d: Tensor
+    b: Tensor
+    feedback: tuple[Tensor, Tensor] | None  # u and v
+
+
+class SSMKernel(nn.Module):
+    """A bank of ``d_model`` systems.
+
+    Args:
+        d_model: The number of channels.
+        d_state: Real states per channel.
+        low_rank: S4 (HiPPO-LegS as diagonal plus low rank, bilinear step) or else S4D (diagonal,
+            zero-order hold).
+        two_sided: Adds a second output vector, which gives the kernel's negative lags.
+        step_scale: Multiplies the step size: 0.5 suits data sampled twice as finely.
+    """
+
+    def __init__(
+        self,
+        d_model: int,
+        d_state: int,
+        low_rank: bool,
+        two_sided: bool = False,
+        step_scale: float = 1.0,
+    ) -> None:
+        super().__init__()
+        positive(d_model=d_model)
+        if not 0 < step_scale < math.inf:
+            raise ValueError(f"step_scale must be above 0, not {step_scale}.")
+        self.low_rank, self.step_scale = low_rank, step_scale
+        modes = parts.n_modes(d_state)
+        self.log_dt = parts.log_step_sizes(d_model)
+        self.log_A_real = nn.Parameter(torch.full((d_model, modes), math.log(0.5)))
+        if low_rank:
+            frequencies, P, B = parts.hippo_legs(modes)
+            self.P, self.B = as_parameter(P.repeat(d_model, 1)), as_parameter(B.repeat(d_model, 1))
+        else:
+            frequencies = math.pi * torch.arange(modes)
+        self.A_imag = as_parameter(frequencies.repeat(d_model, 1))
+        self.C = nn.Parameter(torch.randn(1 + two_sided, d_model, modes, 2) * math.sqrt(0.5))
+
+    def optimizer_settings(self) -> dict[str, dict[str, float]]:
+        """The dynamics take no weight decay and a small learning rate."""
+        return {name: parts.SSM_SETTINGS for name, _ in self.named_parameters() if name != "C"}
+
+    def forward(self, x: Tensor) -> Tensor:
+        """Convolve lines ``(M, L, d_model)`` with the kernel."""
+        return long_conv(x, self.taps(x.shape[1]))
+
+    def taps(self, length: int) -> Tensor:
+        """``(d_model, length)`` from lag 0, or if two-sided ``(d_model, 2 length - 1)``."""
+        with no_autocast(self.C):
+            sides = _impulse_response(self._system(), as_complex(self.C), length)
+        return sides[0] if len(sides) == 1 else torch.cat([sides[1, :, :-1].flip(-1), sides[0]], -1)
+
+    def final_state(self, x: Tensor) -> Tensor:
+        """The state ``(M, d_model, modes, 2)`` after lines ``x``, without visiting the others."""
+        x, length = widen(x), x.shape[1]
+        with no_autocast(x):
+            system = self._system()
+            powers = _powers(system.log_d, torch.arange(length - 1, -1, -1, device=x.device))
+
+            def decayed_sum(signal: Tensor) -> Tensor:
+                return torch.einsum("mle,enl->men", signal.to(powers.dtype), powers)
+
+            h = system.b * decayed_sum(x)
+            if system.feedback is not None:
+                u, v = system.feedback
+                fed_back = long_conv(x, _impulse_response(system, v[None], length)[0])
+                h = h + u * decayed_sum(F.pad(fed_back[:, :-1], (0, 0, 1, 0)))
+        return torch.view_as_real(h)
+
+    def step(self, x_t: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
+        """One position ``(M, d_model)`` of the causal side, by the recurrence."""
+        system = self._system()
+        h = system.b * widen(x_t)[..., None]
+        if state is not None:
+            before = as_complex(state)
+            h = h + system.log_d.exp() * before
+            if system.feedback is not None:
+                u, v = system.feedback
+                h = h + u * _inner(v, before)
+        return _inner(as_complex(self.C[0]), h)[..., 0].to(x_t.dtype), torch.view_as_real(h)
+
+    def _system(self) -> System:
+        dt = widen(self.log_dt).exp()[:, None] * self.step_scale
+        A = torch.complex(-widen(self.log_A_real).exp(), widen(self.A_imag))
+        if not self.low_rank:
+            return System(dt * A, torch.expm1(dt * A) / A, None)
+        # The bilinear step is 2 (I - dt A / 2)⁻¹ - I, and Woodbury's identity gives that inverse.
+        P, B = as_complex(self.P), as_complex(self.B)
+        R = 1 / (1 - dt / 2 * A)
+        v = torch.complex(P.real, -P.imag) * R
+        u = -dt * R * P / (1 + dt / 2 * _inner(v, P))
+        b = dt * (R * B + u / 2 * _inner(v, B))
+        return System(2 * torch.atanh(dt / 2 * A), b, (u, v))
+
+
+def _inner(c: Tensor, h: Tensor) -> Tensor:
+    return 2 * (c * h).real.sum(-1, keepdim=True)
+
+
+def _powers(log_d: Tensor, exponents: Tensor) -> Tensor:
+    """``d`` to each of ``exponents``, along a new last dimension."""
+    size, angle = (log_d.real[..., None] * exponents).exp(), log_d.imag[..., None] * exponents
+    return torch.complex(size * angle.cos(), size * angle.sin())
+
+
+def _diagonal_response(log_d: Tensor, weights: Tensor, length: int) -> Tensor:
+    """``<weights, d^l>`` for ``l < length``: (K, channels, modes) to (K, channels, length).
+
+    Writing ``l = i side + j`` makes it a product of two tables of about √length powers each.
+    """
+    side = 1
+    while side * side < length:
+        side *= 2
+    steps = torch.arange(side, device=log_d.device)
+    coarse = weights[..., None] * _powers(log_d, side * steps[: -(-length // side)])
+    fine = _powers(log_d, steps)
+    product = torch.einsum(
+        "keni,enj->keij",
+        torch.cat([coarse.real, -coarse.imag], -2),
+        torch.cat([fine.real, fine.imag], -2),
+    )
+    return 2 * product.flatten(-2)[..., :length]
+
+
+def _impulse_response(system: System, c: Tensor, length: int) -> Tensor:
+    """``<c, Ā^l b>`` for ``l < length``: (K, channels, modes) to (K, channels, length).
+
+    As power series in z, with ``k_xy = Σ <x, d^l y> z^l``, it is
+    ``k_cb + z k_cu k_vb / (1 - z k_vu)``. Truncating a series changes no earlier term, so the taps
+    do not depend on ``length``.
+    """
+    if system.feedback is None:
+        return _diagonal_response(system.log_d, c * system.b, length)
+    u, v = system.feedback
+    rows = torch.cat([c, v[None]])
+    k_b, k_u = _diagonal_response(
+        system.log_d, torch.cat([rows * system.b, rows * u]), length
+    ).chunk(2)
+    delayed = F.pad(k_u[..., :-1], (1, 0))
+    denominator = F.pad(-k_u[-1, :, :-1], (1, 0), value=1.0)
+    return k_b[:-1] + convolve(delayed[:-1], _divide(k_b[-1], denominator), length)
+
+
+def _divide(numerator: Tensor, denominator: Tensor) -> Tensor:
+    """The quotient of power series whose denominator starts with 1."""
+    length = numerator.shape[-1]
+    if length <= DIRECT_TERMS:
+        matrix = toeplitz(denominator, length)
+        return torch.linalg.solve_triangular(matrix, numerator[..., None], upper=False)[..., 0]
+    one = F.pad(torch.ones_like(denominator[:, :1]), (0, DIRECT_TERMS - 1))
+    inverse = _divide(one, denominator[:, :DIRECT_TERMS])
+    while (known := inverse.shape[-1]) < length:  # Newton's iteration doubles the known terms.
+        residue = convolve(denominator[:, : 2 * known], inverse, 2 * known)[:, known:]
+        inverse = torch.cat([inverse, -convolve(inverse, residue, known)], -1)
+    return convolve(numerator, inverse[:, :length], length)

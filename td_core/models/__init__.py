@@ -1,0 +1,1 @@
+"""Backbones, and the encoders and readouts that go around them."""

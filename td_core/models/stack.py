@@ -1,0 +1,143 @@
+"""Pre-norm residual layers around any list of branches."""
+
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+import torch.nn.functional as F
+import torch.utils.checkpoint
+from torch import Tensor, nn
+
+from td_core.checks import positive
+from td_core.compose.contract import takes_mask
+from td_core.ops.dispatch import requested_backend, use_backend
+
+Sublayer = Callable[[Tensor], Tensor]
+
+
+class MemoryOptions(Protocol):
+    def build(self, d_model: int, n_sublayers: int) -> nn.Module: ...
+
+
+class Layer(nn.Module):
+    """A branch and, optionally, an MLP, each with its own norm."""
+
+    def __init__(self, branch: nn.Module, d_model: int, hidden: int) -> None:
+        super().__init__()
+        self.norm = nn.LayerNorm(d_model)
+        self.branch = branch
+        self.mlp_norm = nn.LayerNorm(d_model) if hidden else None
+        self.mlp = (
+            nn.Sequential(nn.Linear(d_model, hidden), nn.GELU(), nn.Linear(hidden, d_model))
+            if hidden
+            else None
+        )
+
+
+class Stack(nn.Module):
+    """``x = x + branch(norm(x))`` for each branch in turn, with no final norm.
+
+    Args:
+        branches: Modules from ``(..., d_model)`` to the same. One that declares
+            ``takes_mask = True`` is also given ``mask=`` whenever there is one.
+        d_model: The width.
+        mlp_ratio: If above 0, an MLP of this many times the width follows each branch.
+        dropout: The dropout rate on what each branch and MLP adds.
+        memory: A ``DepthMemory``, read before and written after each branch and MLP.
+        checkpoint: Recompute each branch and MLP in backward instead of keeping its activations.
+    """
+
+    def __init__(
+        self,
+        branches: Iterable[nn.Module],
+        d_model: int,
+        *,
+        mlp_ratio: float = 0,
+        dropout: float = 0.0,
+        memory: MemoryOptions | None = None,
+        checkpoint: bool = False,
+    ) -> None:
+        super().__init__()
+        positive(d_model=d_model)
+        if not mlp_ratio >= 0:
+            raise ValueError(f"mlp_ratio must be 0 or more, not {mlp_ratio}.")
+        if not 0 <= dropout < 1:
+            raise ValueError(f"dropout must be at least 0 and below 1, not {dropout}.")
+        branches = list(branches)
+        if not branches or not all(isinstance(branch, nn.Module) for branch in branches):
+            raise ValueError(f"A stack needs one or more nn.Modules as branches, not {branches}.")
+        hidden = max(1, round(mlp_ratio * d_model)) if mlp_ratio else 0
+        self.layers = nn.ModuleList(Layer(branch, d_model, hidden) for branch in branches)
+        self.dropout, self.checkpoint = dropout, checkpoint
+        n_sublayers = len(branches) * (2 if hidden else 1)
+        self.memory = None if memory is None else memory.build(d_model, n_sublayers)
+
+    @property
+    def branches(self) -> list[nn.Module]:
+        """The branches, in order."""
+        layers: Any = self.layers
+        return [layer.branch for layer in layers]
+
+    def forward(
+        self, x: Tensor, mask: Tensor | None = None, *, shape: tuple[int, ...] | None = None
+    ) -> Tensor:
+        """Run all layers.
+
+        Args:
+            x: The stream, ``(..., d_model)``.
+            mask: Shaped like ``x`` less its last axis. Where it is false, branches read zeros and
+                the output is zero.
+            shape: The lattice's sizes, for branches that were built without them.
+        """
+        calls: list[Sublayer] = []
+        for branch in self.branches:
+            extra: dict[str, Any] = {} if shape is None else {"shape": shape}
+            if mask is not None and takes_mask(branch):
+                extra["mask"] = mask
+            calls.append(partial(branch, **extra))
+        return self.run(x, calls, mask, self.checkpoint and torch.is_grad_enabled())
+
+    def run(
+        self, x: Tensor, calls: list[Sublayer], mask: Tensor | None = None, recompute: bool = False
+    ) -> Tensor:
+        """The layers, with ``calls`` standing for their branches."""
+        layers: Any = self.layers
+        if torch.is_autocast_enabled(x.device.type):
+            x = x.to(layers[0].norm.weight.dtype)  # The residual stream keeps full precision.
+        sublayers: list[Sublayer] = []
+        for layer, call in zip(layers, calls, strict=True):
+            sublayers.append(partial(self._sublayer, layer.norm, call, mask))
+            if layer.mlp is not None:
+                sublayers.append(partial(self._sublayer, layer.mlp_norm, layer.mlp, mask))
+        if recompute:
+            sublayers = [partial(_checkpointed, sublayer) for sublayer in sublayers]
+        x = _only(mask, x)
+        if self.memory is not None:
+            return _only(mask, self.memory(x, sublayers))
+        for sublayer in sublayers:
+            x = x + sublayer(x)
+        return x
+
+    def _sublayer(self, norm: nn.Module, call: Sublayer, mask: Tensor | None, x: Tensor) -> Tensor:
+        y = call(_only(mask, norm(x)))
+        if y.shape != x.shape:
+            raise ValueError(f"A branch turned {tuple(x.shape)} into {tuple(y.shape)}.")
+        return _only(mask, F.dropout(y, self.dropout, self.training) if self.dropout else y)
+
+
+def _only(mask: Tensor | None, x: Tensor) -> Tensor:
+    return x if mask is None else torch.where(mask[..., None], x, 0)
+
+
+def _checkpointed(sublayer: Sublayer, x: Tensor) -> Tensor:
+    options: Mapping[str, Any] = {}
+    if not torch.compiler.is_compiling():
+        # Backward may run outside the caller's use_backend block, or on another thread.
+        options = {"context_fn": partial(_same_backend, requested_backend())}
+    return torch.utils.checkpoint.checkpoint(sublayer, x, use_reentrant=False, **options)
+
+
+def _same_backend(backend: str) -> tuple[nullcontext[None], use_backend]:
+    return nullcontext(), use_backend(backend)

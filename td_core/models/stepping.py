@@ -1,0 +1,80 @@
+"""Advancing a stack through time. Only layers along time carry state."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from td_core.compose.scan import step_through
+from td_core.models.stack import Stack
+
+# "3" holds layer 3's state if that is one tensor; "3.0", "3.1", ... hold it if it is several.
+State = dict[str, Tensor]
+# A tensor of shape (B, n_valid, 0), which ties a state to the batch that it came from.
+BATCH = "batch"
+
+
+def require_steps(branches: Sequence[nn.Module], along_time: Sequence[bool]) -> None:
+    """Refuse, naming the layer, a stack that cannot advance one step at a time."""
+    for i, (branch, temporal) in enumerate(zip(branches, along_time, strict=True)):
+        reason = getattr(branch, "cannot_step", None)
+        if not hasattr(branch, "step"):
+            reason = f"its branch, {type(branch).__name__}, has no step(x_t, state)"
+        if temporal and reason:
+            raise ValueError(f"Layer {i} keeps this model from stepping: {reason}.")
+
+
+def advance(
+    stack: Stack,
+    along_time: Sequence[bool],
+    x: Tensor,
+    state: State | None,
+    shape: tuple[int, ...] | None,
+) -> tuple[Tensor, State]:
+    """Run ``x`` (B, T, n_valid, H): a whole history if there is no ``state``, else one step."""
+    require_steps(stack.branches, along_time)
+    extra = {} if shape is None else {"shape": shape}
+    after = {BATCH: x.new_empty(x.shape[0], x.shape[2], 0)}
+    if state is not None and (BATCH not in state or state[BATCH].shape != after[BATCH].shape):
+        raise ValueError(
+            f"This state is not from a batch of {x.shape[0]} samples and {x.shape[2]} cells. "
+            "Pass what step or prefill last returned, or None to start."
+        )
+
+    def carry(i: int, branch: Any, h: Tensor) -> Tensor:
+        if state is not None:
+            y, own = branch.step(h[:, 0], _read(state, i), **extra)
+            y = y[:, None]
+        elif hasattr(branch, "prefill"):
+            y, own = branch.prefill(h, **extra)
+        else:
+            y, own = step_through(partial(branch.step, **extra), h)
+        after.update(_entries(own, i))
+        return y
+
+    calls: list[Any] = [
+        partial(carry, i, branch) if temporal else partial(branch, **extra)
+        for i, (branch, temporal) in enumerate(zip(stack.branches, along_time, strict=True))
+    ]
+    y = stack.run(x, calls)
+    if state is not None and state.keys() != after.keys():
+        raise ValueError("This state is from another model: its layers are not this one's.")
+    return y, after
+
+
+def _entries(own: Any, layer: int) -> State:
+    if own is None:
+        return {}
+    if isinstance(own, Tensor):
+        return {str(layer): own.contiguous()}
+    if isinstance(own, tuple | list) and all(isinstance(part, Tensor) for part in own):
+        return {f"{layer}.{i}": part.contiguous() for i, part in enumerate(own)}
+    raise ValueError(f"Layer {layer}'s state must be a tensor or a tuple of tensors, not {own!r}.")
+
+
+def _read(state: State, layer: int) -> Tensor | tuple[Tensor, ...] | None:
+    if str(layer) in state:
+        return state[str(layer)]
+    count = sum(key.startswith(f"{layer}.") for key in state)
+    return tuple(state[f"{layer}.{i}"] for i in range(count)) or None

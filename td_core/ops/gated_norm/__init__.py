@@ -1,0 +1,11 @@
+"""Mamba-2's gate and grouped RMS norm."""
+
+from td_core.ops.gated_norm import reference, torch_backend
+from td_core.ops.op import Op
+
+gated_norm = Op(
+    "gated_norm",
+    reference.run,
+    torch_backend.run,
+    example=lambda draw: (draw(3, 7, 2, 20), draw(3, 7, 2, 20), draw(2, 20)),
+)
