@@ -1,6 +1,6 @@
 """Sequence models over N-dimensional lattices: a 1-D mixer, and a plan for running it."""
 
-from td_core import mixers
+from td_core import data, mixers
 from td_core.compose.kernel import cafa
 from td_core.compose.scan import axial_scan, flatten
 from td_core.lattice import Lattice
@@ -32,6 +32,7 @@ __all__ = [
     "axial_attention",
     "axial_scan",
     "cafa",
+    "data",
     "flatten",
     "kinds",
     "mixers",
