@@ -3,30 +3,307 @@
 from __future__ import annotations
 
 import os
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from td_core.data.source import open_npy
+from data_modules.alignment import listed
+from data_modules.grids import Grid, GridSource, NpyRows, Rows, names_of, split_features
+from data_modules.info import SourceInfo, numbered
+from data_modules.timeline import Timeline
+from td_core.checks import one_of
+from td_core.data.source import as_tensor
+from td_core.lattice import TIME, Label
+
+
+class ArraySource(GridSource):
+    """An array on disk as a series or as samples. Cells that are NaN throughout become absent.
+
+    Args:
+        path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store, opened with
+            xarray; or, from Python, a NumPy array or an xarray object.
+        variables: The variables to forecast, or the samples' features. By default all that span
+            the most dimensions. For ``.npy``, names for the last dimension's features.
+        axes: The lattice's axes in order. For ``.npy``, names for the dimensions after the first;
+            a last one that is left unnamed holds the features.
+        time: The time dimension, if it has no dates and another name than ``time``. For
+            ``.npy``, the rows' stamps: an array, or the path of one.
+        step: The time step, such as ``day`` or ``month``, if not inferred.
+        covariates: Variables that are known only up to the present.
+        known_covariates: Variables that are known ahead.
+        samples: The dimension that lists independent samples, if the rows are not time.
+        sample_targets: The variable that holds the samples' targets, or several to regress. For
+            ``.npy``, an array or the path of one.
+    """
+
+    def __init__(
+        self,
+        path: str | Any,
+        variables: str | list[str] | None = None,
+        axes: list[str] | None = None,
+        time: str | Any = None,
+        step: str | int | None = None,
+        covariates: str | list[str] | None = None,
+        known_covariates: str | list[str] | None = None,
+        samples: str | None = None,
+        sample_targets: str | list[str] | Any = None,
+    ) -> None:
+        if samples is not None and (time is not None or step is not None):
+            raise ValueError(
+                "The rows are either samples or time steps: drop samples, or time and step."
+            )
+        self.path = (
+            Path(path).expanduser().absolute() if isinstance(path, str | os.PathLike) else path
+        )
+        self.variables, self.axes = names_of(variables or ()), axes
+        self.past, self.known = names_of(covariates or ()), names_of(known_covariates or ())
+        self.time, self.step = time, step
+        self.samples, self.sample_targets = samples, sample_targets
+
+    def _open(self) -> Grid:
+        plain = (
+            self.path.suffix == ".npy"
+            if isinstance(self.path, Path)
+            else not hasattr(self.path, "dims")
+        )
+        grid, stamps = self._plain_grid() if plain else self._labelled_grid()
+        if stamps is not None:
+            return _on_timeline(grid, stamps, self.step)
+        if self.step is not None:
+            raise ValueError("step needs time stamps, and the data has none. Give them as time.")
+        return grid
+
+    def _plain_grid(self) -> tuple[Grid, Any]:
+        if self.samples is not None:
+            raise ValueError("A .npy file's rows are its first dimension; leave samples out.")
+        array = NpyRows.if_path(self.path)
+        if not getattr(array, "shape", ()):
+            raise ValueError("ArraySource takes a path, or an array with at least one dimension.")
+        shape, count, notes = split_features(tuple(array.shape[1:]), self.axes)
+        others = len(self.past) + len(self.known)
+        targets = self.variables or numbered("value", count - others)
+        if not targets or len(targets) + others != count:
+            raise ValueError(
+                f"The array has {count} feature(s), to be named in order by variables, covariates "
+                f"and known_covariates, which give {[*self.variables, *self.past, *self.known]}."
+            )
+        info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
+        grid = Grid(read=array.__getitem__, length=len(array), shape=shape, info=info)
+        grid.names, grid.targets = self.axes, NpyRows.if_path(self.sample_targets)
+        return grid, None if self.time is None else np.array(NpyRows.if_path(self.time)[:])
+
+    def _labelled_grid(self) -> tuple[Grid, Any]:
+        file = _File(self.path)
+        data = file.dataset
+        wanted = names_of(self.sample_targets or ())
+        others = (*self.past, *self.known, *wanted)
+        for name in (*self.variables, *others):
+            one_of("variable", name, map(str, data.variables))
+        targets = self.variables or _widest(data, others)
+        dims = data[targets[0]].dims
+        for name in (*targets, *others):
+            extra = set(data[name].dims) - set(dims)
+            if extra or (name in targets and data[name].ndim != len(dims)) or not dims:
+                raise ValueError(
+                    f"Variable {name!r} has the dimensions {data[name].dims}, and {targets[0]!r} "
+                    f"has {dims}. List in variables only those on one grid."
+                )
+        along = self.samples or self.time or _time_dimension(data, dims)
+        one_of("dimension", along or dims[0], dims)
+        first = along or dims[0]
+        axes = [dim for dim in dims if dim != first]
+        if self.axes is not None and sorted(self.axes) != sorted(axes):
+            raise ValueError(f"axes must put the dimensions {axes} in order, not {self.axes}.")
+        axes = list(self.axes or axes)
+        # In samples that are sequences, time is an axis like any other, but its name is taken.
+        names = ["step" if dim == TIME else dim for dim in axes]
+        notes = () if along else (f"No dimension is time, so the rows run along {first!r}.",)
+        info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
+        grid = Grid(
+            read=_Variables(file, info.features, (first, *axes)).__getitem__,
+            length=data.sizes[first],
+            shape=tuple(data.sizes[dim] for dim in axes),
+            info=info,
+            names=names,
+            labels={
+                n: _labels(data[d].values)
+                for n, d in zip(names, axes, strict=True)
+                if d in data.coords
+            },
+        )
+        if wanted:
+            grid.target_names = wanted
+            labelled = len(wanted) == 1 and data[wanted[0]].dims == (first,)
+            grid.targets = (
+                data[wanted[0]].values if labelled else _Variables(file, wanted, (first, *axes))
+            )
+        if self.samples or not along or along not in data.coords:
+            return grid, None
+        return grid, data[along]
+
+
+class _File:
+    """An xarray dataset that each process opens for itself: file handles do not survive forks."""
+
+    def __init__(self, path: Any) -> None:
+        self.path = path
+        self._opened: dict[int, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path, "_opened": {}}
+
+    @property
+    def dataset(self) -> Any:
+        if os.getpid() not in self._opened:
+            self._opened[os.getpid()] = self._open()
+        return self._opened[os.getpid()]
+
+    def _open(self) -> Any:
+        path = self.path
+        if not isinstance(path, Path):
+            return (
+                path if hasattr(path, "data_vars") else path.to_dataset(name=path.name or "value")
+            )
+        if not path.exists():
+            raise FileNotFoundError(f"There is no file {path}. Check the path.")
+        remedy = "pip install 'td-lightning[arrays]'"
+        try:
+            import xarray
+
+            engine = "zarr" if path.is_dir() else None
+            return xarray.open_dataset(path, engine=engine, cache=False, decode_timedelta=False)
+        except ImportError as error:
+            raise ValueError(f"Reading {path} needs {error.name or 'xarray'}: {remedy}.") from None
+        except (ValueError, OSError) as error:
+            raise ValueError(
+                f"{path} did not open as NetCDF or zarr ({str(error).splitlines()[0]}). Give one "
+                f"of those or a .npy file; their readers come with {remedy}."
+            ) from None
 
 
 @dataclass
-class NpyRows:
-    """The array in a ``.npy`` file, mapped for each read. It pickles as a path."""
+class _Variables:
+    """Some variables as one lazy ``(n, *axes, F)`` array. One that lacks a dimension repeats."""
 
-    path: Path
+    file: _File
+    names: Sequence[str]
+    dims: Sequence[str]
 
-    @classmethod
-    def if_path(cls, array: Any) -> Any:
-        """The rows of the file that ``array`` names, or ``array`` itself if it is no path."""
-        if not isinstance(array, str | os.PathLike):
-            return array
-        return cls(Path(array).expanduser().absolute())
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*(self.file.dataset.sizes[dim] for dim in self.dims), len(self.names))
 
     def __len__(self) -> int:
-        return len(open_npy(self.path))
+        return self.shape[0]
 
-    def __getitem__(self, rows: Any) -> np.ndarray:
-        return open_npy(self.path)[rows]
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        n = len(range(len(self))[rows] if isinstance(rows, slice) else rows)
+        sizes = dict(zip(self.dims, (n, *self.shape[1:-1]), strict=True))
+        parts = []
+        for name in self.names:
+            variable = self.file.dataset.variables[name]
+            if variable.dtype.kind not in "biuf":
+                raise ValueError(f"Variable {name!r} holds {variable.dtype}; it must be numbers.")
+            part = variable.isel({self.dims[0]: rows}, missing_dims="ignore").compute()
+            parts.append(part.set_dims(sizes).values)
+        return np.stack(parts, -1)
+
+
+def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
+    """The numeric variables on the largest grid, which leaves out bounds and other metadata."""
+    numeric = {
+        str(name): (variable.ndim, variable.size)
+        for name, variable in data.data_vars.items()
+        if variable.dtype.kind in "biuf" and name not in others
+    }
+    if not numeric:
+        raise ValueError(
+            f"No numeric variable is left among {listed(data.data_vars)}. Check the file."
+        )
+    return tuple(name for name, size in numeric.items() if size == max(numeric.values()))
+
+
+def _time_dimension(data: Any, dims: Sequence[str]) -> str | None:
+    dated = [dim for dim in dims if dim.lower() == TIME or data[dim].dtype.kind == "M"]
+    if len(dated) > 1:
+        raise ValueError(f"The dimensions {dated} could each be time. Name one as time.")
+    return dated[0] if dated else None
+
+
+def _labels(values: np.ndarray) -> list[Label]:
+    if values.dtype.kind == "f":
+        # By way of text, so that a float32 0.1 is the label 0.1 and matches a float64 one.
+        return [float(str(value)) for value in values]
+    if values.dtype.kind == "M":
+        return np.datetime_as_string(values, unit="auto").tolist()
+    return values.tolist() if values.dtype.kind in "iu" else values.astype(str).tolist()
+
+
+def _on_timeline(grid: Grid, stamps: Any, step: str | int | None) -> Grid:
+    """The grid with one row per step, in order; a step that the file skips is unobserved."""
+    if stamps.shape != (grid.length,):
+        raise ValueError(
+            f"time has shape {stamps.shape}; it needs one stamp for each of {grid.length:,} rows."
+        )
+    name, stamps = getattr(stamps, "name", TIME), _whole(np.asarray(stamps))
+    timeline = replace(Timeline.infer(stamps, step), names=(name,))
+    steps = timeline.locate(stamps)
+    distinct, counts = np.unique(steps, return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(
+            f"{counts.max()} rows fall in the step {timeline.label(distinct[counts.argmax()])}. "
+            "Keep one row per step, or give a finer step."
+        )
+    grid = replace(grid, info=replace(grid.info, timeline=timeline))
+    if np.array_equal(steps, np.arange(grid.length)):
+        return grid
+    if grid.targets is not None:
+        raise ValueError("With sample_targets the rows are samples; give samples in place of time.")
+    row_of = np.full(steps.max() + 1, -1)
+    row_of[steps] = np.arange(grid.length)
+    if len(skipped := np.flatnonzero(row_of < 0)):
+        first = timeline.label(skipped[0])
+        note = f"{len(skipped):,} step(s) have no row and are unobserved, first {first}."
+        grid.info = replace(grid.info, notes=(*grid.info.notes, note))
+    return replace(grid, read=_Reordered(grid.read, row_of), length=len(row_of))
+
+
+def _whole(stamps: np.ndarray) -> np.ndarray:
+    """Stamps as datetime64 or as integers."""
+    if stamps.dtype.kind in "OU":
+        try:
+            return stamps.astype(str).astype("datetime64[us]")
+        except ValueError as error:
+            raise ValueError(
+                f"The time stamps are no dates of the standard calendar ({error}). Give ISO dates, "
+                "or convert them with xarray's convert_calendar."
+            ) from None
+    if stamps.dtype.kind != "f":
+        return stamps
+    if (stamps % 1 == 0).all():
+        return stamps.astype(np.int64)
+    gaps = np.diff(stamps)
+    if not ((gaps > 0).all() and np.allclose(gaps, gaps[:1], rtol=0.01, atol=0)):
+        raise ValueError(
+            "The time stamps are fractions that do not rise evenly. Give dates or whole step "
+            "numbers, or resample the data."
+        )
+    return np.arange(len(stamps))
+
+
+@dataclass
+class _Reordered:
+    """Reads by step, given each step's row in the file or -1."""
+
+    read: Callable[[Rows], Any]
+    row_of: np.ndarray
+
+    def __call__(self, steps: Rows) -> np.ndarray:
+        rows = self.row_of[steps]
+        distinct, position = np.unique(rows.clip(min=0), return_inverse=True)
+        values = as_tensor(self.read(distinct)).float().numpy()[position]
+        values[rows < 0] = np.nan
+        return values

@@ -2,11 +2,31 @@
 
 from __future__ import annotations
 
+from abc import ABC
+from argparse import Namespace
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from data_modules.timeline import Timeline
 from td_core.data import LatticeSource, check_source
+
+if TYPE_CHECKING:
+    Source = LatticeSource
+else:
+
+    class Source(ABC):  # noqa: B024
+        """How a source argument is annotated, so that YAML can name any class as one.
+
+        Given the protocol, jsonargparse refuses a class without annotations, and gives no
+        reason; given ``Any``, it cannot merge a flag into a config. ``info_of`` does the checking.
+        """
+
+        @classmethod
+        def __subclasshook__(cls, other: type) -> bool:
+            config = issubclass(other, str | list | tuple | Mapping | Namespace)
+            parts = ("lattice", "__len__", "__getitem__")
+            return not config and any(hasattr(other, part) for part in parts)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import math
+import multiprocessing
+import os
+import signal
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -57,6 +61,23 @@ class _Batches(Dataset[Batch]):
         return self.fetch(torch.tensor(self.parts[i], dtype=torch.long))
 
 
+def _outlive_sigterm(worker: int) -> None:
+    """Let only its parent end a worker: a job that is told to stop must first save its place."""
+    parent = multiprocessing.parent_process()
+    if parent is None or not hasattr(signal, "sigwaitinfo"):
+        return
+
+    def wait() -> None:
+        while signal.sigwaitinfo({signal.SIGTERM}).si_pid != parent.pid:
+            pass
+        os._exit(0)
+
+    signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    # For threads that began before the mask was set.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()
+
+
 class Loader:
     """Serves one rank's batches in order, each from a single call of ``fetch(indices)``.
 
@@ -79,6 +100,7 @@ class Loader:
             _Batches(self.fetch, [part.tolist() for part in parts]),
             batch_size=None,
             num_workers=self.num_workers,
+            worker_init_fn=_outlive_sigterm,
             pin_memory=torch.cuda.is_initialized(),
             # Its own, or starting the workers would advance the generator that dropout uses.
             generator=torch.Generator(),

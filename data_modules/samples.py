@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from data_modules.alignment import listed, signature_of
-from data_modules.arrays import NpyRows
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
-from data_modules.info import info_of
+from data_modules.grids import NpyRows
+from data_modules.info import Source, info_of
 from data_modules.reading import Reader
 from data_modules.samplers import Batch, epoch_order
 from data_modules.scaling import Scaling
@@ -50,9 +50,9 @@ class SampleDataModule(LatticeDataModule):
 
     def __init__(
         self,
-        source: Any,
+        source: Source,
         targets: Any = None,
-        test_source: Any = None,
+        test_source: Source | None = None,
         split: Sequence[int | float] | None = None,
         shuffle: bool = True,
         classes: Sequence[str | int] | None = None,
@@ -95,7 +95,7 @@ class SampleDataModule(LatticeDataModule):
             reader.info = replace(reader.info, notes=(*reader.info.notes, note))
         return _Samples(reader, sets[0], sets[-1], classes, names, self.split, self.shuffle)
 
-    def _open(self, source: Any, array: Any, signature: Mapping[str, Any] | None) -> _Set:
+    def _open(self, source: Source, array: Any, signature: Mapping[str, Any] | None) -> _Set:
         info = replace(info_of(source), timeline=None)
         lattice = source.lattice.with_time(False)
         inputs = Reader(source, lattice, info, signature, drop_new=self.new_cells == "drop")

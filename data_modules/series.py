@@ -13,7 +13,7 @@ from torch import Tensor
 
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
 from data_modules.baselines import Baselines
-from data_modules.info import info_of
+from data_modules.info import Source, info_of
 from data_modules.reading import Reader
 from data_modules.samplers import Batch
 from data_modules.scaling import per_cell
@@ -51,7 +51,7 @@ class SeriesDataModule(LatticeDataModule):
 
     def __init__(
         self,
-        source: Any,
+        source: Source,
         input_len: int,
         horizon: int,
         split: Sequence[int | float | str] = (0.7, 0.1, 0.2),
@@ -100,7 +100,7 @@ class SeriesDataModule(LatticeDataModule):
         return self.size(split)
 
     def future(self, n: int) -> Batch:
-        """``times (n,)`` and, if any, ``covariates (n, N, C)`` for the steps past the data's end."""
+        """``times (n,)`` and, if any, ``covariates (n, N, C)`` of the steps past the end."""
         positive(n=n)
         reader = self._series.reader
         future = {"times": self._series.timeline.seconds(len(reader), len(reader) + n)}

@@ -33,10 +33,17 @@ class _Cells:
     def __len__(self) -> int:
         return len(self.array)
 
-    def __getitem__(self, rows: slice) -> Tensor:
+    def __getitem__(self, rows: Any) -> Tensor:
         values = as_tensor(self.array[rows])
         bare = tuple(values.shape[1:]) in (self.lattice.shape, (self.lattice.n_valid,))
         return values[..., None] if bare else values
+
+
+class _ArrayCells(_Cells):
+    """Over an array, which answers a list of rows as it does a slice."""
+
+    def take(self, rows: Tensor) -> Tensor:
+        return self[rows.numpy()]
 
 
 class Targets:
@@ -130,7 +137,7 @@ def class_order(name: str) -> tuple[Any, ...]:
 
 def _cell_reader(array: Any, inputs: Reader, shape: tuple[int, ...]) -> Reader:
     lattice = inputs.source.lattice.with_time(False)
-    cells = _Cells(array, lattice)
+    cells = (_ArrayCells if hasattr(array, "shape") else _Cells)(array, lattice)
     if tuple(cells[0:1].shape[1:-1]) not in (lattice.shape, (lattice.n_valid,)):
         raise ValueError(
             f"Each sample's target has shape {shape[1:]}. It must be one label, or have the "

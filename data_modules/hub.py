@@ -1,0 +1,277 @@
+"""Samples from whatever ``datasets.load_dataset`` opens."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_modules.grids import Grid, GridSource, Rows, names_of, split_features
+from data_modules.info import SourceInfo, numbered
+from td_core.checks import one_of, positive
+
+_CHANNELS = {
+    "L": ("grey",),
+    "RGB": ("red", "green", "blue"),
+    "RGBA": ("red", "green", "blue", "alpha"),
+}
+
+
+class HubSource(GridSource):
+    """One split of a Hugging Face data set, as samples: images, arrays or plain numbers.
+
+    Args:
+        path: A name on the hub; a folder of Parquet files or of images; a single data file;
+            or, from Python, a ``datasets.Dataset``.
+        split: The split, with a slice if wanted: ``train``, ``test[:1000]``.
+        inputs: The column or columns of features, all of one shape. By default the image
+            column, or else every column but the target.
+        target: The column of labels, masks or per-cell values. By default the one of class
+            labels or named ``label``, if any.
+        axes: Names for a sample's dimensions; a last one that is left unnamed holds features.
+            Images have ``height`` and ``width``, and their channels are the features.
+        image_size: ``[height, width]`` to resize every image and mask to.
+        image_mode: ``L``, ``RGB`` or ``RGBA`` to convert every image to; by default the first's.
+        name: The data set's configuration, if it has several.
+        revision: The commit or tag on the hub.
+    """
+
+    def __init__(
+        self,
+        path: str | Any,
+        split: str = "train",
+        inputs: str | list[str] | None = None,
+        target: str | None = None,
+        axes: list[str] | None = None,
+        image_size: list[int] | None = None,
+        image_mode: str | None = None,
+        name: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        if image_mode is not None:
+            one_of("image_mode", image_mode, _CHANNELS)
+        if image_size is not None:
+            if len(image_size) != 2:
+                raise ValueError(f"image_size must be [height, width], not {image_size!r}.")
+            positive(height=image_size[0], width=image_size[1])
+        self.path, self.split, self.name, self.revision = path, split, name, revision
+        self.inputs, self.target, self.axes = names_of(inputs or ()), target, axes
+        self.image_size, self.image_mode = image_size, image_mode
+
+    def _open(self) -> Grid:
+        from datasets import ClassLabel, Image
+
+        data = self._load()
+        kinds = data.features
+        if not len(data):
+            raise ValueError(f"Split {self.split!r} of the data has no rows. Choose another split.")
+        labels = [
+            name for name, kind in kinds.items() if isinstance(kind, ClassLabel) or name == "label"
+        ]
+        target = self.target or _only(labels, "target")
+        rest = [name for name in kinds if name != target]
+        image = self.inputs or _only(
+            [name for name in rest if isinstance(kinds[name], Image)], "inputs"
+        )
+        inputs = names_of(image or rest)
+        for name in (*inputs, *([target] if target else [])):
+            one_of("column", name, kinds)
+        if not inputs or target in inputs:
+            raise ValueError(f"inputs needs a column, and cannot hold the target {target!r}.")
+
+        def column(name: str, mask: bool = False) -> _Column:
+            rows = data.select_columns(name).with_format("arrow")
+            if isinstance(kinds[name], Image):
+                return _Images(rows, name, self.image_size, self.image_mode, mask)
+            return _Column(rows, name)
+
+        grid = self._grid_of([column(name) for name in inputs])
+        if target:
+            grid.targets = column(target, mask=True)
+            # A list of class labels per sample keeps its names in its innermost feature.
+            kind = kinds[target]
+            while hasattr(kind, "feature"):
+                kind = kind.feature
+            grid.classes = tuple(kind.names) if isinstance(kind, ClassLabel) else None
+        return grid
+
+    def _grid_of(self, columns: list[_Column]) -> Grid:
+        pictured = any(isinstance(column, _Images) for column in columns)
+        if not pictured and (self.image_size or self.image_mode):
+            raise ValueError("image_size and image_mode need a column of images among the inputs.")
+        axes = self.axes if self.axes is not None or not pictured else ["height", "width"]
+        shapes, features, notes = {}, [], []
+        for column in columns:
+            if column[0:1].dtype.kind not in "biuf":
+                raise ValueError(
+                    f"Column {column.name!r} holds neither numbers nor images. List the columns "
+                    "to use in inputs, and name the labels' column as target."
+                )
+            shapes[column.name], count, note = split_features(column.shape[1:], axes)
+            named = _CHANNELS.get(column.mode) if isinstance(column, _Images) else None
+            features += named if named and len(columns) == 1 else numbered(column.name, count)
+            notes += note
+        if len(set(shapes.values())) > 1:
+            raise ValueError(
+                f"The inputs must share one shape, and have {shapes}. Choose among them."
+            )
+        shape = shapes[columns[0].name]
+        return Grid(
+            read=_Stacked(columns, shape),
+            length=len(columns[0]),
+            shape=shape,
+            info=SourceInfo(targets=tuple(features), notes=tuple(notes)),
+            names=axes,
+        )
+
+    def _load(self) -> Any:
+        import datasets
+
+        if isinstance(self.path, datasets.Dataset):
+            return self.path
+        if isinstance(self.path, datasets.DatasetDict):
+            one_of("split", self.split, self.path)
+            return self.path[self.split]
+        path, local, files = str(self.path), Path(self.path).expanduser(), None
+        if local.is_file():
+            path, files = str(local.absolute().parent), local.name
+        elif local.is_dir():
+            path = str(local.absolute())
+        elif local.is_absolute() or path.startswith(".") or len(local.parts) > 2:
+            raise FileNotFoundError(f"There is no file or folder {local}. Check the path.")
+        if "HF_UPDATE_DOWNLOAD_COUNTS" not in os.environ:
+            # Otherwise it reports each load to its makers, even that of a local folder.
+            datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+        try:
+            return datasets.load_dataset(
+                path, self.name, split=self.split, data_files=files, revision=self.revision
+            )
+        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+            raise ValueError(
+                f"datasets could not open split {self.split!r} of {self.path}: "
+                f"{error.__cause__ or error} Check path, split and name."
+            ) from None
+
+
+def _only(candidates: list[str], option: str) -> str | None:
+    if len(candidates) > 1:
+        raise ValueError(f"Any of the columns {candidates} could be meant. Name one as {option}.")
+    return candidates[0] if candidates else None
+
+
+@dataclass
+class _Column:
+    """A column as a lazy array. It is read as Arrow, which is fast and keeps the types."""
+
+    rows: Any
+    name: str
+
+    @cached_property
+    def shape(self) -> tuple[int, ...]:
+        return (len(self), *self._read(slice(0, 1)).shape[1:])
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: Rows) -> np.ndarray:
+        values = self._read(rows)
+        if values.shape[1:] != self.shape[1:]:
+            raise self._uneven()
+        return values
+
+    def _read(self, rows: Rows) -> np.ndarray:
+        import pyarrow as pa
+        import pyarrow.compute as pc
+
+        values = self.rows[rows].column(0).combine_chunks()
+        shape = [len(values)]
+        if isinstance(values, pa.ExtensionArray):
+            values = values.storage
+        while hasattr(values.type, "value_field"):
+            lengths = pc.list_value_length(values).unique().to_pylist()
+            if len(lengths) != 1 or lengths[0] is None:
+                raise self._uneven()
+            shape, values = [*shape, lengths[0]], values.flatten()
+        return values.to_numpy(zero_copy_only=False).reshape(shape)
+
+    def _uneven(self) -> ValueError:
+        return ValueError(
+            f"The lists in column {self.name!r} differ in length, and samples must share one "
+            "lattice. Pad them with NaN."
+        )
+
+
+@dataclass
+class _Images(_Column):
+    """A column of images, ``(n, height, width[, channels])``. A mask keeps its own numbers."""
+
+    size: Sequence[int] | None
+    wanted_mode: str | None
+    mask: bool
+
+    @cached_property
+    def first(self) -> Any:
+        return self._decode(slice(0, 1))[0][1]
+
+    @property
+    def mode(self) -> str:
+        if self.mask:
+            return self.first.mode
+        own = {"1": "L", "P": "RGB", "CMYK": "RGB", "LA": "RGBA"}.get(
+            self.first.mode, self.first.mode
+        )
+        return self.wanted_mode or own
+
+    def _decode(self, rows: Rows) -> list[tuple[int, Any]]:
+        numbers = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
+        kind, images = self.rows.features[self.name], []
+        for row, stored in zip(numbers, self.rows[rows].column(0).to_pylist(), strict=True):
+            try:
+                images.append((row, kind.decode_example(stored)))
+            except (OSError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"Row {row} of column {self.name!r} is no image that can be read "
+                    f"({stored and stored['path']}: {error}). Remove or replace it."
+                ) from None
+        return images
+
+    def _read(self, rows: Rows) -> np.ndarray:
+        return np.stack([self._pixels(row, image) for row, image in self._decode(rows)])
+
+    def _pixels(self, row: int, image: Any) -> np.ndarray:
+        from PIL.Image import Resampling
+
+        where = f"Row {row} of column {self.name!r}"
+        if image.mode != self.mode and not self.mask:
+            if not self.wanted_mode and self.mode not in ("RGB", "RGBA") and image.mode != "1":
+                raise ValueError(
+                    f"{where} has mode {image.mode}, and the first image {self.mode}. Choose one "
+                    "for all with image_mode."
+                )
+            image = image.convert(self.mode)
+        if self.size:
+            method = Resampling.NEAREST if self.mask else Resampling.BILINEAR
+            image = image.resize((self.size[1], self.size[0]), method)
+        elif image.size != self.first.size:
+            raise ValueError(
+                f"{where} is {image.height} x {image.width}, and the first image "
+                f"{self.first.height} x {self.first.width}. Choose one size with image_size."
+            )
+        return np.asarray(image)
+
+
+@dataclass
+class _Stacked:
+    """Several columns, side by side as features."""
+
+    columns: list[_Column]
+    shape: tuple[int, ...]
+
+    def __call__(self, rows: Rows) -> np.ndarray:
+        parts = [column[rows] for column in self.columns]
+        return np.concatenate([part.reshape(len(part), *self.shape, -1) for part in parts], -1)
