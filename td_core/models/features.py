@@ -1,0 +1,70 @@
+"""What a whole model takes and gives: the ``features`` block of its config."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+from td_core.checks import one_of, positive
+
+# Each cycle's length in seconds, and its harmonics. Three tell the seven weekdays apart.
+CYCLES = {"day": (86_400, 2), "week": (604_800, 3), "year": (31_556_952, 2)}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features:
+    """The columns of a whole model's inputs and outputs, and how the inputs are prepared.
+
+    Args:
+        values: The names of the features in ``values``, or their number.
+        past: The covariates that are known only up to the present.
+        known: The covariates that are known ahead. ``covariates`` holds ``past``, then ``known``.
+        categories: The words of each text covariate, whose column holds a word's index.
+        outputs: The classes or output features, or their number. By default, ``values``.
+        calendar: The cycles that are read from ``times``.
+        fill: What stands in for an unobserved value, beside the flag that marks it: the series'
+            mean, the last observation, or a line between the two nearest.
+        centre: Standardise each series by its own window. Every step then depends on the whole
+            window, so the model is no longer causal within it.
+        minimum: In evaluation mode, answers below this are raised to it.
+    """
+
+    values: int | tuple[str, ...] = 1
+    past: tuple[str, ...] = ()
+    known: tuple[str, ...] = ()
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    outputs: int | tuple[str, ...] | None = None
+    calendar: tuple[Literal["day", "week", "year"], ...] = ()
+    fill: Literal["mean", "forward", "interpolate"] = "mean"
+    centre: bool = False
+    minimum: float | None = None
+
+    def __post_init__(self) -> None:
+        positive(**{"features.values": self.n_values, "features.outputs": self.n_outputs})
+        if len(set(self.covariates)) < len(self.covariates):
+            raise ValueError(f"Name each covariate once; features has {list(self.covariates)}.")
+        for name in self.categories:
+            one_of("covariate in features.categories", name, self.covariates)
+
+    @property
+    def n_values(self) -> int:
+        """The size of the last axis of ``values``."""
+        return _count(self.values)
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of classes or output features."""
+        return _count(self.values if self.outputs is None else self.outputs)
+
+    @property
+    def covariates(self) -> tuple[str, ...]:
+        """The names along the last axis of ``covariates``."""
+        return (*self.past, *self.known)
+
+    def width(self, covariate: str) -> int:
+        """How many channels stand for a covariate: a word's embedding, or a number and its flag."""
+        words = self.categories.get(covariate)
+        return 2 if words is None else min(len(words) + 1, 8)
+
+
+def _count(names: int | tuple[str, ...]) -> int:
+    return names if isinstance(names, int) else len(names)
