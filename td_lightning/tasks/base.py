@@ -1,0 +1,289 @@
+"""What every task does alike: building, checkpoints, optimisation and exact scores."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+
+import torch
+from lightning.pytorch import LightningModule
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+from torchmetrics import Metric
+
+from data_modules import LatticeDataModule
+from td_core import schema
+from td_core.checkpoint import rebuild
+from td_core.config import to_config
+from td_core.models.model import Model
+from td_lightning.metrics import Tally, masked_sum, observed
+from td_lightning.optimiser import Optimisation
+from td_lightning.tasks.design import Design, Spec, plain_spec
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+Batch = dict[str, Tensor]
+Data = TypeVar("Data", bound=LatticeDataModule)
+
+VERSION = 1
+_KEY = "td_task"
+
+
+class Task(LightningModule, ABC, Generic[Data]):
+    """Trains a whole ``td_core`` model, ``.model``, which it builds for its data module's lattice.
+
+    Args:
+        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        encoder: Options laid over the task's own encoder, or another ``kind``.
+        readout: The same for the readout.
+        features: The same for ``calendar``, ``fill``, ``centre`` and ``minimum``.
+        lr: The peak learning rate.
+        weight_decay: AdamW's decay, for matrices that declare none of their own.
+        warmup_steps: By default a twentieth of the run, and at most 200.
+    """
+
+    kind: ClassVar[str]
+    predictions_name: ClassVar[str] = "predictions.csv"
+    data_class: ClassVar[type[LatticeDataModule]]
+    model: Model
+
+    def __init__(
+        self,
+        backbone: Spec,
+        encoder: Spec | str | None = None,
+        readout: Spec | str | None = None,
+        features: Spec | None = None,
+        lr: float = 3e-3,
+        weight_decay: float = 0.01,
+        warmup_steps: int | None = None,
+    ) -> None:
+        super().__init__()
+        # predict_horizon belongs to one prediction, so a checkpoint must not bring it back.
+        self.save_hyperparameters(ignore="predict_horizon")
+        parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
+        self._asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
+        self.optimisation = Optimisation(lr, weight_decay, warmup_steps)
+        self._signature: Mapping[str, Any] = {}
+        self._tally: Tally | None = None
+
+    @abstractmethod
+    def design(self, data: Data) -> Design:
+        """The encoder, readout and features that suit ``data``."""
+
+    @abstractmethod
+    def check(self, data: Data) -> None:
+        """Refuse ``data`` if this task cannot run on it."""
+
+    @abstractmethod
+    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The loss of each of ``batch["targets"]``; anything finite where one is unobserved."""
+
+    @abstractmethod
+    def scores(self, prediction: Tensor, batch: Batch, data: Data) -> dict[str, Tensor]:
+        """Tensors shaped like the targets, whose means over the observed ones are logged."""
+
+    @abstractmethod
+    def predictions_table(self, outputs: Batch, datamodule: Data) -> "DataFrame":
+        """The joined results of ``predict_step``, in the user's labels and units."""
+
+    @abstractmethod
+    def picture(self, datamodule: Data) -> "Figure":
+        """Some predictions beside the truth. Any one rank can draw it alone."""
+
+    def metrics(self) -> dict[str, Metric]:
+        """Fresh metrics of the likeliest class and the target, for scores that are not means."""
+        return {}
+
+    def pose(self, batch: Batch) -> Batch:
+        """The inputs and targets to train or score on."""
+        return batch
+
+    def forward(
+        self, values: Tensor, times: Tensor | None = None, covariates: Tensor | None = None
+    ) -> Tensor:
+        """``self.model``'s answer."""
+        return self.model(values, times, covariates)
+
+    def answer(self, batch: Batch) -> Tensor:
+        """The model's answer to a batch."""
+        return self(batch["values"], batch.get("times"), batch.get("covariates"))
+
+    def configure_model(self) -> None:
+        """Build the model for the trainer's data, or fit that data to the model that exists."""
+        if self._trainer is None:
+            return
+        if hasattr(self, "model"):
+            self._align(self.data)
+        elif (
+            self.trainer.state.fn == TrainerFn.FITTING
+            or self.trainer.strategy.restore_checkpoint_after_setup
+        ):
+            self.build(self.data)
+        # Otherwise a checkpoint will bring the model; data to predict on may not define one.
+
+    def build(self, data: Data) -> None:
+        """Make a new, untrained ``.model`` for ``data``."""
+        self.check(data)
+        self.model = self.design(data).build(self._asked, data)
+        self._signature = data.signature()
+
+    @property
+    def data(self) -> Data:
+        """The trainer's data module."""
+        data: Any = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, self.data_class):
+            got = "none" if data is None else f"a {type(data).__name__}"
+            raise ValueError(
+                f"{type(self).__name__} needs a data_modules.{self.data_class.__name__} as its "
+                f"data module, and got {got}."
+            )
+        return data  # type: ignore[return-value]
+
+    def _align(self, data: Data) -> None:
+        data.align_to(self._signature)
+        self.check(data)
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Store, as plain values, the model's config and what its data looked like."""
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = schema.dump(self.hparams)
+        checkpoint[_KEY] = {
+            "version": VERSION,
+            "kind": self.kind,
+            "asked": self._asked,
+            "config": to_config(self.model),
+            "signature": self._signature,
+        }
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take the checkpoint's model, and have the data served on its lattice."""
+        stored = checkpoint.get(_KEY)
+        if stored is None:
+            raise ValueError("This checkpoint was not written by a td_lightning task.")
+        if stored["version"] != VERSION:
+            raise ValueError(
+                f"The checkpoint has format version {stored['version']}, and this td-lightning "
+                f"reads version {VERSION}. Upgrade td-lightning."
+            )
+        if stored["kind"] != self.kind:
+            raise ValueError(
+                f"The checkpoint holds a {stored['kind']}, and this task is a {self.kind}. "
+                "Use the task that it was trained with."
+            )
+        _check_same_wishes(self._asked, stored["asked"])
+        if not hasattr(self, "model") or to_config(self.model) != stored["config"]:
+            self.model = rebuild(stored["config"]).to(self.device, self.dtype)
+        self._signature = stored["signature"]
+        if self._trainer is not None:
+            self._align(self.data)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """AdamW. Its rate is set before each step, as a function of that step."""
+        return self.optimisation.optimiser(self.model)
+
+    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
+        """Follow the schedule, unless a scheduler, such as the rate finder's, is in charge."""
+        trainer = self.trainer
+        if not trainer.lr_scheduler_configs:
+            factor = self.optimisation.factor(self.global_step, trainer.estimated_stepping_batches)
+            self.optimisation.apply(trainer.optimizers[0], factor)
+
+    def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
+        """The mean loss over the observed targets of all ranks, as one process would have it."""
+        batch = self.pose(batch)
+        mask = observed(batch["targets"])
+        total = masked_sum(self.losses(self.answer(batch), batch), mask)
+        mine = torch.stack([total.detach(), mask.sum().to(total.dtype)])
+        overall, count = self.trainer.strategy.reduce(mine, reduce_op="sum")
+        count = count.clamp(1)
+        self.log("train/loss", overall / count, prog_bar=True)
+        # The gradients are averaged over the ranks, and this needs their sum.
+        return total * self.trainer.world_size / count
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> None:
+        """Add a batch to the scores."""
+        batch = self.pose(batch)
+        prediction = self.answer(batch)
+        values = {"loss": self.losses(prediction, batch)}
+        values |= self.scores(prediction, batch, self.data)
+        self._tally = self._tally or Tally(list(values), self.metrics(), self.device)
+        self._tally.update(values, prediction, batch["targets"], batch["index"])
+
+    def test_step(self, batch: Batch, batch_idx: int) -> None:
+        """Add a batch to the scores."""
+        self.validation_step(batch, batch_idx)
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
+        """``index``, and the model's answer as ``prediction``."""
+        return {"index": batch["index"], "prediction": self.answer(batch)}
+
+    def on_validation_start(self) -> None:
+        """Clear the scores."""
+        self._start_evaluating()
+
+    def on_test_start(self) -> None:
+        """Clear the scores."""
+        self._start_evaluating()
+
+    def on_predict_start(self) -> None:
+        """Refuse to write down the guesses of a model that was never trained."""
+        if not hasattr(self, "model"):
+            raise ValueError("There is no trained model to predict with. Fit, or pass ckpt_path.")
+
+    def _start_evaluating(self) -> None:
+        if not hasattr(self, "model"):  # scoring before any training
+            with torch.inference_mode(False):
+                self.build(self.data)
+                self.model.to(self.device, self.dtype)
+            self.model.eval()
+        self._tally = None
+
+    def on_validation_epoch_end(self) -> None:
+        """Log the scores under ``val/``."""
+        self._log_scores("val")
+
+    def on_test_epoch_end(self) -> None:
+        """Log the scores under ``test/``."""
+        self._log_scores("test")
+
+    def _log_scores(self, split: str) -> None:
+        if self._tally is None:
+            return
+        scores, items = self._tally.compute()
+        if split == "test":
+            scores["windows" if self.model.lattice.time else "samples"] = items
+        self._tally = None
+        for name, score in scores.items():
+            shown = (split, name) == ("val", "loss")
+            # Every rank has the same score by now; the maximum leaves it unrounded.
+            self.log(f"{split}/{name}", score, prog_bar=shown, sync_dist=True, reduce_fx="max")
+
+    def examples(self, data: Data, count: int) -> tuple[str, Batch, Tensor]:
+        """A split's name, up to ``count`` of its items, evenly spaced, and the answers to them."""
+        self._align(data)
+        split = next(name for name in ("test", "val", "train") if data.size(name))
+        last = data.size(split) - 1
+        chosen = torch.linspace(last, 0, min(count, last + 1), dtype=torch.float64).long().flip(0)
+        was_training = self.training
+        self.eval()
+        try:
+            batches = [self.pose(data.batch(split, part)) for part in chosen.split(data.batch_size)]
+            with torch.no_grad():
+                answers = [
+                    self.answer({k: v.to(self.device) for k, v in b.items()}) for b in batches
+                ]
+        finally:
+            self.train(was_training)
+        batch = {key: torch.cat([b[key] for b in batches]) for key in batches[0]}
+        return split, batch, torch.cat(answers).cpu()
+
+
+def _check_same_wishes(asked: Mapping[str, Spec], stored: Mapping[str, Spec]) -> None:
+    for part, options in asked.items():
+        for key in options | stored[part]:
+            now, then = (spec.get(key, "not set") for spec in (options, stored[part]))
+            if now != then:
+                raise ValueError(
+                    f"{part}.{key} is {now} here and {then} in the checkpoint, whose weights are "
+                    "for that model. Set it back, or train from the start with no ckpt_path."
+                )

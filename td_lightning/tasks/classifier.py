@@ -1,0 +1,114 @@
+"""A class per sample, or per cell."""
+
+from typing import TYPE_CHECKING, ClassVar, cast
+
+from torch import Tensor
+from torch.nn import functional as F
+from torchmetrics import Metric
+from torchmetrics.classification import MulticlassF1Score, MulticlassJaccardIndex
+
+from data_modules import SampleDataModule
+from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.design import Design, check_targets
+from td_lightning.tasks.tables import sample_table, words
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_SAMPLES_DRAWN = 1000
+
+
+class Classifier(Task[SampleDataModule]):
+    """Gives each sample a class. Its model answers with logits, ``(B, classes)``."""
+
+    kind = "classifier"
+    data_class = SampleDataModule
+    _readout_kind: ClassVar[str] = "pool"
+    _target_ndim: ClassVar[int] = 1
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        """The classes' names, in the order of the logits."""
+        return cast(tuple[str, ...], self.model.features.outputs)
+
+    def design(self, data: SampleDataModule) -> Design:
+        """A linear encoder, and one logit per class."""
+        if len(data.classes or ()) < 2:
+            raise ValueError(
+                f"{type(self).__name__} needs labels of at least two classes, and the data has "
+                f"{list(data.classes or ())}."
+            )
+        return Design(
+            encoder={"kind": "linear"},
+            readout={"kind": self._readout_kind},
+            features={"values": data.info.features, "outputs": data.classes},
+        )
+
+    def check(self, data: SampleDataModule) -> None:
+        """Refuse targets that are another task's."""
+        check_targets(data, self._target_ndim)
+
+    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The cross-entropy."""
+        logits = prediction.movedim(-1, 1)
+        return F.cross_entropy(logits, batch["targets"], ignore_index=-1, reduction="none")
+
+    def scores(self, prediction: Tensor, batch: Batch, data: SampleDataModule) -> Batch:
+        """Whether the likeliest class is the right one."""
+        return {"accuracy": prediction.argmax(-1) == batch["targets"]}
+
+    def metrics(self) -> dict[str, Metric]:
+        """The F1 score, averaged over the classes."""
+        return {"macro_f1": MulticlassF1Score(len(self.classes), ignore_index=-1)}
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
+        """``index``, the likeliest ``class``, and all the classes' ``probabilities``."""
+        chances = self.answer(batch).softmax(-1)
+        return {"index": batch["index"], "class": chances.argmax(-1), "probabilities": chances}
+
+    def predictions_table(self, outputs: Batch, datamodule: SampleDataModule) -> "DataFrame":
+        """A row per sample: its class, and the probability of each, as ``p_cat``."""
+        chances = outputs["probabilities"].numpy()
+        columns = {"class": words(self.classes, outputs["class"])}
+        columns |= {f"p_{name}": chances[:, i] for i, name in enumerate(self.classes)}
+        return sample_table(outputs["index"], None, columns)
+
+    def picture(self, datamodule: SampleDataModule) -> "Figure":
+        """The confusion matrix of up to a thousand test samples."""
+        from td_lightning.tasks.pictures import confusion_picture
+
+        split, batch, logits = self.examples(datamodule, _SAMPLES_DRAWN)
+        return confusion_picture(self.classes, split, batch["targets"], logits.argmax(-1))
+
+
+class Segmenter(Classifier):
+    """Gives each cell a class. Its model answers with logits, ``(B, *shape, classes)``."""
+
+    kind = "segmenter"
+    _readout_kind = "per_cell"
+    _target_ndim = 2
+
+    def metrics(self) -> dict[str, Metric]:
+        """Intersection over union, averaged over the classes."""
+        return {"mean_iou": MulticlassJaccardIndex(len(self.classes), ignore_index=-1)}
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
+        """``index``, and each cell's likeliest ``class`` with its ``probability``."""
+        chance, likeliest = self.answer(batch).softmax(-1).max(-1)
+        return {"index": batch["index"], "class": likeliest, "probability": chance}
+
+    def predictions_table(self, outputs: Batch, datamodule: SampleDataModule) -> "DataFrame":
+        """A row per sample and cell: its class, and how probable that is."""
+        columns = {
+            "class": words(self.classes, outputs["class"].flatten()),
+            "probability": outputs["probability"].flatten().numpy(),
+        }
+        return sample_table(outputs["index"], self.model.lattice, columns)
+
+    def picture(self, datamodule: SampleDataModule) -> "Figure":
+        """A few test samples: the input, the true classes and the predicted ones."""
+        from td_lightning.tasks.pictures import cell_picture
+
+        split, batch, logits = self.examples(datamodule, 4)
+        return cell_picture(self.model, split, batch, logits.argmax(-1))

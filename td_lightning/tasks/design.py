@@ -1,0 +1,119 @@
+"""From a task's arguments and its data to a whole model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from data_modules import LatticeDataModule, SampleDataModule, SeriesDataModule
+from td_core import registry, schema
+from td_core.checks import one_of
+from td_core.config import assemble
+from td_core.models.backbone import can_skip
+from td_core.models.features import CYCLES, Features
+from td_core.models.model import Model
+
+Spec = dict[str, Any]
+_FEATURE_OPTIONS = ("calendar", "fill", "centre", "minimum")
+# By the number of dimensions of a batch's targets.
+_SAMPLE_TARGETS = {
+    1: ("a class per sample", "Classifier"),
+    2: ("a class per cell", "Segmenter"),
+    3: ("numbers per cell", "CellRegressor"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """The parts that a task would put around a backbone, had the user no wishes."""
+
+    encoder: Spec
+    readout: Spec
+    features: Spec
+
+    def build(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
+        """The model for ``data``, scaled for it, with the ``asked`` options laid over these."""
+        backbone = dict(asked["backbone"])
+        for key in ("lattice", "dim", "time"):
+            if key in backbone:
+                raise ValueError(f"backbone.{key} follows from the data; remove it.")
+        schema.split("model", backbone, "backbone")
+        if "absent" not in backbone and data.info.categorical_axes and can_skip(backbone):
+            backbone["absent"] = "skip"
+
+        encoder = asked["encoder"]
+        if "size" in encoder:
+            encoder = {"kind": "patch", **encoder}
+        if encoder.get("kind", self.encoder["kind"]) == self.encoder["kind"]:
+            encoder = self.encoder | encoder
+        readout = self.readout | asked["readout"]
+        self._check_readout(readout)
+        for key in asked["features"]:
+            one_of("key in features", key, _FEATURE_OPTIONS)
+        features = schema.parse(Features, self.features | asked["features"], "features")
+
+        backbone["lattice"] = data.lattice
+        model = assemble(backbone, encoder, readout, features, "backbone")
+        model.scale.set(data.scaling.mean, data.scaling.std)
+        return model
+
+    def _check_readout(self, spec: Spec) -> None:
+        own: Any = schema.split("readout", self.readout, "readout")[0]
+
+        def serves(part: Any) -> bool:
+            if own.answers == "values":
+                return isinstance(part, type) and issubclass(part, own)
+            return getattr(part, "answers", None) == own.answers
+
+        if not serves(schema.split("readout", spec, "readout")[0]):
+            kinds = registry.kinds("readout")
+            fitting = [kind for kind in kinds if serves(registry.lookup("readout", kind, ""))]
+            raise ValueError(
+                f"The readout {spec['kind']!r} does not serve this task. Choose from: "
+                f"{', '.join(fitting)}."
+            )
+
+
+def plain_spec(name: str, spec: Mapping[str, Any] | str | None) -> Spec:
+    """A task's argument as a dict of plain values. A bare name is a ``kind``."""
+    if isinstance(spec, str):
+        return {"kind": spec}
+    if not isinstance(spec, Mapping | None):
+        raise ValueError(
+            f"{name} must be a mapping of options, as td_core.build takes, and not a "
+            f"{type(spec).__name__}. Register a part of your own, and name it by its kind."
+        )
+    return schema.dump(spec or {})
+
+
+def check_targets(data: SampleDataModule, ndim: int) -> None:
+    """Refuse samples whose batched targets, if they have any, are not of ``ndim`` dimensions."""
+    targets = data.batch("train" if data.size("train") else "predict", [0]).get("targets")
+    if targets is not None and targets.ndim != ndim:
+        (found, task), needed = _SAMPLE_TARGETS[targets.ndim], _SAMPLE_TARGETS[ndim][0]
+        raise ValueError(
+            f"This task needs {needed}, and the data has {found}: use td_lightning.{task}. "
+            "Integers are classes, and floating-point numbers are regressed."
+        )
+
+
+def series_features(data: SeriesDataModule) -> Spec:
+    """The columns of a series, centred per window, with the calendar that training can learn."""
+    info = data.info
+    return {
+        "values": info.targets,
+        "past": info.past,
+        "known": info.known,
+        "categories": info.categories,
+        "calendar": _calendar(data),
+        "centre": True,
+    }
+
+
+def _calendar(data: SeriesDataModule) -> list[str]:
+    """The cycles that are longer than a step, and that the training split goes through twice."""
+    timeline = data.info.timeline
+    if timeline is None or not timeline.dated:
+        return []
+    steps = (data.windows("train") - 1) * data.stride + data.input_len + data.horizon
+    span = int(timeline.seconds(steps, steps + 1) - timeline.seconds(0, 1))
+    return [name for name, (period, _) in CYCLES.items() if 2 * span / steps <= period <= span / 2]

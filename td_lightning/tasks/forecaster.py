@@ -1,0 +1,149 @@
+"""Forecasting the next steps of every series."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from td_core.checks import positive
+from td_core.models.series_readouts import ForecastReadout
+from td_lightning.metrics import Loss, error_scores, pinball
+from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.design import Design, Spec, series_features
+from td_lightning.tasks.tables import series_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+_LONGEST_PATCH = 12
+
+
+class Forecaster(Task[SeriesDataModule]):
+    """Forecasts ``horizon`` steps, and is scored beside the last value and the last season.
+
+    Args:
+        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        encoder: Options laid over the default, time patches that divide the season.
+        readout: Options laid over the ``forecast`` readout.
+        features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
+        quantiles: Levels to forecast, such as ``[0.1, 0.9]``. The median is always added.
+        loss: ``huber``, ``mae`` or ``mse``, or a mapping of ``kind``, ``delta`` and ``scale``.
+        predict_horizon: Steps for ``predict``; past the trained horizon it rolls the forecast out.
+        lr: The peak learning rate.
+        weight_decay: AdamW's decay, for matrices that declare none of their own.
+        warmup_steps: By default a twentieth of the run, and at most 200.
+    """
+
+    kind = "forecaster"
+    predictions_name = "forecast.csv"
+    data_class = SeriesDataModule
+
+    def __init__(
+        self,
+        backbone: Spec,
+        encoder: Spec | str | None = None,
+        readout: Spec | str | None = None,
+        features: Spec | None = None,
+        quantiles: Sequence[float] = (),
+        loss: Spec | str | None = None,
+        predict_horizon: int | None = None,
+        lr: float = 3e-3,
+        weight_decay: float = 0.01,
+        warmup_steps: int | None = None,
+    ) -> None:
+        super().__init__(backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        if not all(0 < level < 1 for level in quantiles):
+            raise ValueError(f"quantiles must lie between 0 and 1, as in [0.1, 0.9]: {quantiles}.")
+        if "quantiles" in self._asked["readout"]:
+            raise ValueError("Give quantiles to the Forecaster itself, not to its readout.")
+        self.quantiles = sorted({*quantiles, 0.5}) if quantiles else []
+        if self.quantiles:
+            self._asked["readout"]["quantiles"] = self.quantiles
+        self.loss = Loss.of(loss, bool(self.quantiles))
+        if predict_horizon is not None:
+            positive(predict_horizon=predict_horizon)
+        self.predict_horizon = predict_horizon
+
+    @property
+    def _readout(self) -> ForecastReadout:
+        return cast(ForecastReadout, self.model.readout)
+
+    def design(self, data: SeriesDataModule) -> Design:
+        """Time patches, and a head that starts from the seasonal forecast."""
+        season = data.season if data.season <= data.input_len else 1
+        longest = max(1, min(data.input_len // (4 if season > 1 else 8), _LONGEST_PATCH))
+        patch = max(n for n in range(1, longest + 1) if season == 1 or season % n == 0)
+        window = {"input_len": data.input_len, "horizon": data.horizon}
+        for key in window.keys() & self._asked["readout"]:
+            raise ValueError(f"readout.{key} follows from the data module; remove it.")
+        return Design(
+            encoder={"kind": "patch", "size": {"time": patch}},
+            readout={"kind": "forecast", **window, "season": season},
+            features={**series_features(data), "fill": "forward"},
+        )
+
+    def check(self, data: SeriesDataModule) -> None:
+        """Refuse windows with no horizon, or of other lengths than the model's."""
+        if not data.horizon:
+            raise ValueError("A Forecaster needs a horizon of at least 1 in its data module.")
+        if not hasattr(self, "model"):
+            return
+        for name in ("input_len", "horizon"):
+            given, trained = getattr(data, name), getattr(self._readout, name)
+            if given != trained:
+                raise ValueError(
+                    f"The data module's {name} is {given}, and the model's is {trained}. Set it "
+                    "back. To predict further ahead, set the Forecaster's predict_horizon."
+                )
+
+    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The chosen loss, or with quantiles the pinball loss, on the model's scale."""
+        std = self.model.scale.std[:, : self.model.features.n_values]
+        if self.quantiles:
+            return pinball(prediction, batch["targets"], self.quantiles) / self.loss.unit(std)
+        return self.loss(prediction, batch["targets"], std)
+
+    def scores(self, prediction: Tensor, batch: Batch, data: SeriesDataModule) -> Batch:
+        """Errors of the forecast and of both baselines; with quantiles, pinball and coverage."""
+        targets = batch["targets"]
+        std = data.z_scale.std[:, : targets.shape[-1]].to(targets.device)
+        scores = error_scores(self._readout.point(prediction), targets, std)
+        if self.quantiles:
+            loss = pinball(prediction, targets, self.quantiles)
+            inside = (prediction[..., 0] <= targets) & (targets <= prediction[..., -1])
+            scores |= {"pinball": loss, "scaled_pinball": loss / std, "coverage": inside}
+        for baseline in ("last_value", "seasonal"):
+            scores |= error_scores(batch[baseline], targets, std, f"{baseline}/")
+        return scores
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
+        """``index``, ``start`` and ``prediction``, ``(B, steps, N, F, [quantiles])``."""
+        if self.predict_horizon is None:
+            return {**super().predict_step(batch), "start": batch["start"]}
+        length = self._readout.input_len
+        context = {
+            key: torch.cat([batch[key][:, :length], later[None].to(batch[key])], 1)
+            for key, later in self.data.future(self.predict_horizon).items()
+        }
+        forecast = self.model.rollout(batch["values"], self.predict_horizon, **context)
+        return {"index": batch["index"], "start": batch["start"], "prediction": forecast}
+
+    def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
+        """A row per cell and future step. Quantiles follow their target, as ``units_q0.9``."""
+        forecast = outputs["prediction"][-1]
+        columns = {"": self._readout.point(forecast)}
+        columns |= {f"_q{q}": forecast[..., i] for i, q in enumerate(self.quantiles) if q != 0.5}
+        first = int(outputs["start"][-1]) + self._readout.input_len
+        return series_table(datamodule, torch.arange(first, first + len(forecast)), columns)
+
+    def picture(self, datamodule: SeriesDataModule) -> "Figure":
+        """The last test window of the series that vary most in it."""
+        from td_lightning.tasks.pictures import forecast_picture
+
+        split, batch, forecast = self.examples(datamodule, 1)
+        band = (forecast[0, ..., 0], forecast[0, ..., -1]) if self.quantiles else None
+        point = self._readout.point(forecast)[0]
+        return forecast_picture(datamodule, split, batch, point, band, self.quantiles)

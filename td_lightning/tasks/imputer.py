@@ -1,0 +1,141 @@
+"""Filling the gaps in series."""
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from td_core.checks import positive
+from td_core.models.gaps import last_observed, neighbours
+from td_lightning.metrics import Loss, error_scores, observed
+from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.design import Design, Spec, series_features
+from td_lightning.tasks.tables import series_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+class Imputer(Task[SeriesDataModule]):
+    """Learns to restore observations that it hides, and is scored on them beside forward fill.
+
+    Args:
+        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        encoder: Options laid over the default, ``linear``, or another ``kind``.
+        readout: Options laid over the ``impute`` readout.
+        features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
+        hide: The share of the observations to hide.
+        max_gap: They are hidden in runs of 1 to this many steps. Match it to the real gaps.
+        loss: ``huber``, ``mae`` or ``mse``, or a mapping of ``kind``, ``delta`` and ``scale``.
+        lr: The peak learning rate.
+        weight_decay: AdamW's decay, for matrices that declare none of their own.
+        warmup_steps: By default a twentieth of the run, and at most 200.
+    """
+
+    kind = "imputer"
+    predictions_name = "imputed.csv"
+    data_class = SeriesDataModule
+
+    def __init__(
+        self,
+        backbone: Spec,
+        encoder: Spec | str | None = None,
+        readout: Spec | str | None = None,
+        features: Spec | None = None,
+        hide: float = 0.2,
+        max_gap: int = 4,
+        loss: Spec | str | None = None,
+        lr: float = 3e-3,
+        weight_decay: float = 0.01,
+        warmup_steps: int | None = None,
+    ) -> None:
+        super().__init__(backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        if not 0 < hide < 1:
+            raise ValueError(f"hide is a share, between 0 and 1, and not {hide!r}.")
+        positive(max_gap=max_gap)
+        self.hide, self.max_gap, self.loss = hide, max_gap, Loss.of(loss)
+
+    def design(self, data: SeriesDataModule) -> Design:
+        """A head that starts from linear interpolation."""
+        return Design(
+            encoder={"kind": "linear"},
+            readout={"kind": "impute"},
+            features={**series_features(data), "fill": "interpolate"},
+        )
+
+    def check(self, data: SeriesDataModule) -> None:
+        """Refuse windows that have a horizon, or no room for a gap."""
+        if data.horizon or data.input_len < 2:
+            raise ValueError(
+                "An Imputer needs horizon: 0 and an input_len of at least 2 in its data module, "
+                f"which has {data.horizon} and {data.input_len}."
+            )
+
+    def pose(self, batch: Batch) -> Batch:
+        """Move some observations from ``values`` to ``targets``.
+
+        Which ones depends on the window and, in training, the step; never on the batch or rank.
+        """
+        values = batch["values"]
+        step = self.global_step + 1 if self.training else 0
+        runs = [self._runs(values.shape[1:], start, step) for start in batch["start"].tolist()]
+        hidden = torch.stack(runs).to(values.device) & (batch["index"] >= 0).view(-1, 1, 1, 1)
+        if not self.training:
+            # A series' first observation stays, or forward fill would have nothing to carry.
+            hidden &= observed(values).cumsum(1) > 1
+        return batch | {
+            "values": values.masked_fill(hidden, torch.nan),
+            "targets": values.masked_fill(~hidden, torch.nan),
+        }
+
+    def _runs(self, shape: torch.Size, start: int, step: int) -> Tensor:
+        """``(T, N, F)``: runs of random length, which begin often enough to cover ``hide``."""
+        length, lead = shape[0], self.max_gap - 1
+        random = np.random.default_rng([start, step])
+        size = (lead + length, *shape[1:])
+        # With Poisson starts, the chance that no run covers a step is exp(-rate * mean length).
+        # A place where several runs start keeps the longest.
+        rate = -np.log1p(-self.hide) / ((self.max_gap + 1) / 2)
+        waits = random.standard_exponential(size, dtype=np.float32) / rate
+        lengths = np.ceil(self.max_gap * (1 - waits)).clip(0)
+        steps = np.arange(lead + length).reshape(-1, 1, 1)
+        return torch.from_numpy((np.maximum.accumulate(steps + lengths) > steps)[lead:])
+
+    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The chosen loss, on the model's scale."""
+        std = self.model.scale.std[:, : self.model.features.n_values]
+        return self.loss(prediction, batch["targets"], std)
+
+    def scores(self, prediction: Tensor, batch: Batch, data: SeriesDataModule) -> Batch:
+        """Errors of the model, of forward fill and of linear interpolation."""
+        values, targets = batch["values"], batch["targets"]
+        std = data.z_scale.std[:, : targets.shape[-1]].to(targets.device)
+        seen = observed(values)
+        return (
+            error_scores(prediction, targets, std)
+            | error_scores(last_observed(values, seen)[0], targets, std, "forward_fill/")
+            | error_scores(neighbours(values, seen).line(), targets, std, "interpolation/")
+        )
+
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
+        """``index``, ``start``, the filled window as ``prediction``, and what was ``imputed``."""
+        imputed = ~observed(batch["values"])
+        return {**super().predict_step(batch), "start": batch["start"], "imputed": imputed}
+
+    def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
+        """A row per cell and step. ``units_imputed`` says where ``units`` is the model's."""
+        steps = outputs["start"][:, None] + torch.arange(outputs["prediction"].shape[1])
+        # The last window may overlap the one before it.
+        steps, first = np.unique(steps.flatten().numpy(), return_index=True)
+        filled, imputed = (outputs[key].flatten(0, 1)[first] for key in ("prediction", "imputed"))
+        return series_table(datamodule, torch.tensor(steps), {"": filled, "_imputed": imputed})
+
+    def picture(self, datamodule: SeriesDataModule) -> "Figure":
+        """The last test window of the series that vary most, with what was hidden and restored."""
+        from td_lightning.tasks.pictures import imputation_picture
+
+        split, batch, filled = self.examples(datamodule, 1)
+        return imputation_picture(datamodule, split, batch, filled[0])

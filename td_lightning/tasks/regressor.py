@@ -1,0 +1,87 @@
+"""Numbers per cell."""
+
+from typing import TYPE_CHECKING, cast
+
+from torch import Tensor
+
+from data_modules import SampleDataModule
+from td_lightning.metrics import Loss, error_scores
+from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.design import Design, Spec, check_targets
+from td_lightning.tasks.tables import sample_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+
+
+class CellRegressor(Task[SampleDataModule]):
+    """Predicts numbers at each cell. Its model answers in their units, ``(B, *shape, K)``.
+
+    Args:
+        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        encoder: Options laid over the default, ``linear``, or another ``kind``.
+        readout: Options laid over the ``per_cell`` readout.
+        features: Can hold ``minimum``.
+        loss: ``huber``, ``mae`` or ``mse``, or a mapping of ``kind``, ``delta`` and ``scale``.
+        lr: The peak learning rate.
+        weight_decay: AdamW's decay, for matrices that declare none of their own.
+        warmup_steps: By default a twentieth of the run, and at most 200.
+    """
+
+    kind = "cell regressor"
+    data_class = SampleDataModule
+
+    def __init__(
+        self,
+        backbone: Spec,
+        encoder: Spec | str | None = None,
+        readout: Spec | str | None = None,
+        features: Spec | None = None,
+        loss: Spec | str | None = None,
+        lr: float = 3e-3,
+        weight_decay: float = 0.01,
+        warmup_steps: int | None = None,
+    ) -> None:
+        super().__init__(backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        self.loss = Loss.of(loss)
+
+    def design(self, data: SampleDataModule) -> Design:
+        """A linear encoder, and one output per target."""
+        return Design(
+            encoder={"kind": "linear"},
+            readout={"kind": "per_cell"},
+            features={"values": data.info.features, "outputs": data.target_names},
+        )
+
+    def build(self, data: SampleDataModule) -> None:
+        """Make a new model, which answers on the scale of the training targets."""
+        super().build(data)
+        self.model.output_scale.set(data.target_scaling.mean, data.target_scaling.std)
+
+    def check(self, data: SampleDataModule) -> None:
+        """Refuse targets that are another task's."""
+        check_targets(data, 3)
+
+    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The chosen loss, on the scale of the training targets."""
+        return self.loss(prediction, batch["targets"], self.model.output_scale.std)
+
+    def scores(self, prediction: Tensor, batch: Batch, data: SampleDataModule) -> Batch:
+        """Errors of the model, and of answering with the training mean."""
+        targets, scale = batch["targets"], self.model.output_scale
+        baseline = error_scores(scale.mean, targets, scale.std, "mean/")
+        return error_scores(prediction, targets, scale.std) | baseline
+
+    def predictions_table(self, outputs: Batch, datamodule: SampleDataModule) -> "DataFrame":
+        """A row per sample and cell, with a column per target."""
+        names = cast(tuple[str, ...], self.model.features.outputs)
+        columns = dict(zip(names, outputs["prediction"].flatten(0, 1).numpy().T, strict=True))
+        return sample_table(outputs["index"], self.model.lattice, columns)
+
+    def picture(self, datamodule: SampleDataModule) -> "Figure":
+        """A few test samples: the input, and the first target, true and predicted."""
+        from td_lightning.tasks.pictures import cell_picture
+
+        split, batch, prediction = self.examples(datamodule, 4)
+        return cell_picture(self.model, split, batch, prediction[..., 0])

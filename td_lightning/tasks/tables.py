@@ -1,0 +1,90 @@
+"""Predictions as tables, under the user's labels, time stamps and column names."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from data_modules.timeline import Timeline
+from td_core.lattice import Lattice
+
+Column = tuple[str, Any]
+
+
+def series_table(
+    data: SeriesDataModule, steps: Tensor, parts: Mapping[str, Tensor]
+) -> pd.DataFrame:
+    """A row per cell and step, and a column per target and part.
+
+    Args:
+        data: Names the cells, steps and targets.
+        steps: ``(T,)`` step numbers.
+        parts: ``(T, N, F)`` tensors, by what their columns add to a target's name.
+    """
+    lattice, info = data.lattice, data.info
+    axes, coords = list(lattice.names), lattice.coords
+    names: Sequence[object] = info.targets
+    if info.targets_axis is not None:  # it was the user's columns, and becomes them again
+        at = axes.index(info.targets_axis)
+        names = lattice.labels.get(axes.pop(at)) or range(lattice.shape[at])
+        column, others = coords[:, at], [i for i in range(lattice.rank) if i != at]
+        unique, row = np.unique(coords[:, others].numpy(), axis=0, return_inverse=True)
+        coords = torch.from_numpy(unique)
+        parts = {
+            suffix: _widened(part, torch.from_numpy(row), column, (len(coords), len(names)))
+            for suffix, part in parts.items()
+        }
+
+    timeline = info.timeline or Timeline.steps()
+    columns = _cell_columns(lattice, axes, coords.repeat_interleave(len(steps), 0))
+    columns += timeline.columns(steps.repeat(len(coords)).numpy()).items()
+    targets = [
+        (f"{name}{suffix}", part[..., i].T.flatten().numpy())
+        for i, name in enumerate(names)
+        for suffix, part in parts.items()
+    ]
+    return _frame(columns + targets)
+
+
+def sample_table(
+    index: Tensor, lattice: Lattice | None, columns: Mapping[str, Any]
+) -> pd.DataFrame:
+    """``columns`` after each row's sample number and, given a lattice, its cell."""
+    if lattice is None:
+        return _frame([("sample", index.numpy()), *columns.items()])
+    cells = _cell_columns(lattice, lattice.names, lattice.coords.repeat(len(index), 1))
+    samples = index.repeat_interleave(lattice.n_valid).numpy()
+    return _frame([("sample", samples), *cells, *columns.items()])
+
+
+def words(vocabulary: Sequence[object], codes: Tensor) -> Any:
+    """The entries of ``vocabulary`` at ``codes``, each with the type that it had."""
+    return pd.Series(vocabulary).array.take(codes.numpy())
+
+
+def _widened(part: Tensor, row: Tensor, column: Tensor, shape: tuple[int, int]) -> Tensor:
+    wide = part.new_full((len(part), *shape), torch.nan if part.is_floating_point() else 0)
+    wide[:, row, column] = part[..., 0]
+    return wide
+
+
+def _cell_columns(lattice: Lattice, axes: Iterable[str], coords: Tensor) -> list[Column]:
+    labels = lattice.labels
+    return [
+        (axis, words(labels[axis], at) if axis in labels else at.numpy())
+        for axis, at in zip(axes, coords.T, strict=True)
+    ]
+
+
+def _frame(columns: Iterable[Column]) -> pd.DataFrame:
+    """A name that is taken, as by an axis called ``class``, gains an underscore."""
+    named: dict[str, Any] = {}
+    for name, values in columns:
+        while name in named:
+            name += "_"
+        named[name] = values
+    return pd.DataFrame(named)

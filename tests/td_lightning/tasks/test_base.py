@@ -1,0 +1,133 @@
+"""What all tasks share."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from torch.testing import assert_close
+
+from td_core import registry
+from td_core.checkpoint import load, save
+from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
+from tests.td_lightning.tasks.small import (
+    GRU,
+    fitted,
+    sales,
+    samples,
+    scores,
+    series,
+    table,
+    trainer,
+)
+
+DATA = {
+    Forecaster: lambda size=8: series(batch_size=size),
+    Imputer: lambda size=8: series(input_len=8, horizon=0, batch_size=size),
+    Classifier: lambda size=64: samples(lambda x: np.where(x[:, 0, 0, 0] > 0, "$a^$", "b"), size),
+    Segmenter: lambda size=64: samples(lambda x: (x[..., 0] > 0).long(), size),
+    CellRegressor: lambda size=64: samples(lambda x: x.where(x > -1, torch.nan), size),
+}
+
+
+@pytest.mark.parametrize("kind", DATA)
+def test_a_task_trains_reloads_scores_exports_predicts_and_draws(kind):
+    task, data = kind(GRU), DATA[kind]()
+    fitting = fitted(task, data)
+    assert {"train/loss", "val/loss"} <= set(fitting.callback_metrics)
+    fitting.save_checkpoint("last.ckpt")
+    again = kind.load_from_checkpoint("last.ckpt", weights_only=True)
+
+    assert scores(again, DATA[kind](5)) == pytest.approx(scores(task, data), rel=1e-5)
+    pd.testing.assert_frame_equal(table(again, DATA[kind]()), table(task, data))
+    save(again.model, "model.safetensors")
+    batch = data.batch("test", [0, 1])
+    exported = load("model.safetensors")(batch["values"], batch.get("times"))
+    assert torch.equal(exported, task.eval().answer(batch))
+    # Drawing fails on these labels if they are taken for mathematics.
+    again.picture(data).savefig(io.BytesIO(), dpi=20)
+
+
+@pytest.mark.parametrize("kind", registry.kinds("model"))
+def test_every_backbone_trains_by_its_kind_alone(kind):
+    mixer = {"mixer": "gru"} if kind.startswith("axial_") else {}
+    task, data = Forecaster({"kind": kind, "d_model": 8, **mixer}), series()
+    fitting = fitted(task, data, max_steps=2, limit_val_batches=0)
+    assert fitting.callback_metrics["train/loss"].isfinite()
+    assert all(parameter.grad.isfinite().all() for parameter in task.parameters())
+    assert task.model.backbone.absent == ("zero" if kind in ("s4_nd", "axial_kernel") else "skip")
+
+
+def test_a_checkpoint_brings_its_own_lattice_and_scaling():
+    task = Forecaster(GRU)
+    fitted(task, series()).save_checkpoint("last.ckpt")
+    fewer = sales().query("shop != '007'").assign(units=lambda frame: 2 * frame["units"])
+    fresh = Forecaster(GRU)
+    with pytest.warns(UserWarning, match="lacks 1 cell"):
+        trainer(max_epochs=2).fit(fresh, series(fewer), ckpt_path="last.ckpt")
+    assert fresh.model.lattice == task.model.lattice
+    assert torch.equal(fresh.model.scale.mean, task.model.scale.mean)
+
+
+def test_a_resumed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path):
+    from lightning.pytorch.callbacks import ModelCheckpoint
+
+    every = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
+    unbroken, resumed, faster = Imputer(GRU), Imputer(GRU), Imputer(GRU, lr=0.5)
+    fitted(unbroken, DATA[Imputer](), max_epochs=2, callbacks=every, enable_checkpointing=True)
+    for task in (resumed, faster):
+        trainer(max_epochs=2).fit(task, DATA[Imputer](), ckpt_path="epoch=0.ckpt")
+    assert_close(resumed.state_dict(), unbroken.state_dict(), atol=0, rtol=0)
+    rates = [task.trainer.optimizers[0].param_groups[0]["lr"] for task in (faster, resumed)]
+    assert rates[0] / rates[1] == pytest.approx(0.5 / 3e-3)
+
+
+def test_a_checkpoint_of_another_model_task_or_window_is_refused():
+    fitted(Forecaster(GRU), series(), max_steps=1).save_checkpoint("last.ckpt")
+    for task, data, message in [
+        (Forecaster(GRU | {"d_model": 4}), series(), "backbone.d_model is 4 here and 8 in"),
+        (Forecaster(GRU, quantiles=[0.9]), series(), "readout.quantiles is"),
+        (Imputer(GRU), DATA[Imputer](), "holds a forecaster"),
+        (Forecaster(GRU), series(horizon=5), "horizon is 5.*predict_horizon"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            trainer().test(task, data, ckpt_path="last.ckpt")
+    stored = torch.load("last.ckpt")
+    stored["td_task"]["version"] += 1
+    torch.save(stored, "newer.ckpt")
+    with pytest.raises(ValueError, match="Upgrade"):
+        Forecaster.load_from_checkpoint("newer.ckpt")
+
+
+@pytest.mark.parametrize(
+    ("make", "data", "message"),
+    [
+        (lambda: Forecaster(GRU), Classifier, "needs a data_modules.SeriesDataModule"),
+        (lambda: Forecaster(GRU), Imputer, "horizon of at least 1"),
+        (lambda: Imputer(GRU), Forecaster, "needs horizon: 0"),
+        (lambda: Classifier(GRU), Segmenter, "use td_lightning.Segmenter"),
+        (lambda: Segmenter(GRU), CellRegressor, "use td_lightning.CellRegressor"),
+        (lambda: Classifier(GRU, readout="per_cell"), Classifier, "from: cross_attention, pool"),
+        (lambda: Forecaster(GRU, readout="impute"), Forecaster, "Choose from: forecast"),
+        (lambda: Forecaster(GRU, readout={"horizon": 1}), Forecaster, "follows from the data"),
+        (lambda: Forecaster(GRU | {"dim": 2}), Forecaster, "backbone.dim follows from the data"),
+        (lambda: Forecaster(GRU | {"layrs": 2}), Forecaster, "Unknown key backbone.layrs"),
+        (lambda: Forecaster(GRU, features={"values": 2}), Forecaster, "key in features"),
+        (lambda: Forecaster(torch.nn.GRU(1, 1)), Forecaster, "mapping of options"),
+        (lambda: Forecaster(GRU, quantiles=[10, 90]), Forecaster, "between 0 and 1"),
+        (lambda: Imputer(GRU, hide=20), Imputer, "hide is a share"),
+    ],
+)
+def test_mistakes_are_refused_before_training(make, data, message):
+    with pytest.raises(ValueError, match=message):
+        fitted(make(), DATA[data]())
+
+
+def test_an_untrained_task_can_be_scored_and_then_trained_but_does_not_predict():
+    with pytest.raises(ValueError, match="no trained model"):
+        table(Forecaster(GRU), series())
+    task = Forecaster(GRU)
+    got = scores(task, series())
+    assert got["test/mae"] == pytest.approx(got["test/seasonal/mae"], rel=0.01)
+    assert fitted(task, series()).callback_metrics["train/loss"] > 0
