@@ -1,11 +1,14 @@
 """Sequence models over N-dimensional lattices: a 1-D mixer, and a plan for running it."""
 
 from td_core import data, mixers
+from td_core.checkpoint import load, save
 from td_core.compose.kernel import cafa
 from td_core.compose.scan import axial_scan, flatten
+from td_core.config import build, build_from_yaml, to_config
 from td_core.lattice import Lattice
 from td_core.models.axial import AxialKernel, AxialScan, axial_attention
 from td_core.models.backbone import Backbone, optimizer_settings
+from td_core.models.model import Model
 from td_core.models.named import GRU, LSTM, S4, S4D, S4ND, S5, TCN, Mamba, MambaND, Transformer
 from td_core.models.stack import Stack
 from td_core.ops.dispatch import use_backend
@@ -26,17 +29,23 @@ __all__ = [
     "Lattice",
     "Mamba",
     "MambaND",
+    "Model",
     "ScanPlan",
     "Stack",
     "Transformer",
     "axial_attention",
     "axial_scan",
+    "build",
+    "build_from_yaml",
     "cafa",
     "data",
     "flatten",
     "kinds",
+    "load",
     "mixers",
     "optimizer_settings",
     "register",
+    "save",
+    "to_config",
     "use_backend",
 ]
