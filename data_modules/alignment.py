@@ -50,6 +50,9 @@ class Alignment:
             raise ValueError(f"The checkpoint was trained on a {needed}'s data; use one here too.")
         _check_step(info.timeline.step if info.timeline else None, signature["step"])
         self.notes: list[str] = []
+        if (axis := info.targets_axis) and axis in self.lattice.labels:
+            # These labels are columns, and a column that is left out is no series that stopped.
+            check_same("targets", lattice.labels[axis], self.lattice.labels[axis])
         self._cells = self._match_cells(lattice, drop_new, info.missing_is_zero)
 
         stored = {role: tuple(signature["features"][role]) for role in _ROLES}
@@ -131,7 +134,7 @@ class Alignment:
         return torch.tensor([*(codes.get(word, torch.nan) for word in given), torch.nan])
 
 
-def check_same(what: str, given: Sequence[str], stored: Sequence[str]) -> None:
+def check_same(what: str, given: Sequence[Label], stored: Sequence[Label]) -> None:
     """Refuse names that differ from the stored ones in more than their order."""
     if set(given) != set(stored):
         raise ValueError(

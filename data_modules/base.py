@@ -20,6 +20,7 @@ from data_modules.samplers import Batch, Loader, Shards, TrainingLoader
 from data_modules.scaling import SCALINGS, Scaling, ScalingHook, per_cell
 from data_modules.splits import SPLITS
 from td_core.checks import one_of, positive
+from td_core.data import LatticeSource
 from td_core.lattice import Lattice
 
 ScalingChoice = Literal["cell", "feature", "none"] | ScalingHook
@@ -145,6 +146,11 @@ class LatticeDataModule(LightningDataModule, ABC):
     def info(self) -> SourceInfo:
         """The features' names and roles, the timeline, and notes on the data."""
         return self._served.reader.info
+
+    @property
+    def rows(self) -> LatticeSource:
+        """All the data as it is served: packed, float32, and aligned if it has been."""
+        return self._served.reader.rows
 
     @property
     def scaling(self) -> Scaling:

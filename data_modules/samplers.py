@@ -142,7 +142,8 @@ class TrainingLoader(Loader):
             # number does not serve: that also advances when max_steps stops a run mid-epoch.
             batches = trainer.fit_loop.epoch_loop.batch_progress
             done = batches.current.ready
-            return (batches.total.ready - done) // int(trainer.num_training_batches), done
+            epoch = (batches.total.ready - done) // int(trainer.num_training_batches)
+            return 0 if trainer.overfit_batches else epoch, done
         if self._restored and self.served < len(self):
             return self.epoch, self.served
         return self.epoch + (self.served > 0), 0

@@ -95,6 +95,11 @@ class SeriesDataModule(LatticeDataModule):
         """Steps per season."""
         return self._series.season
 
+    @property
+    def bounds(self) -> dict[str, tuple[int, int]]:
+        """The ``(start, stop)`` steps of ``train``, ``val`` and ``test``."""
+        return dict(self._series.bounds)
+
     def windows(self, split: str) -> int:
         """The number of windows in ``train``, ``val``, ``test`` or ``predict``."""
         return self.size(split)

@@ -121,6 +121,8 @@ def take(source: LatticeSource, rows: Tensor) -> Tensor:
         values = packed(source.take(distinct), source.lattice)
     else:
         values = torch.cat([read(source, start, stop) for start, stop in runs(distinct)])
+    if distinct.equal(rows):
+        return values
     return values.index_select(0, position.flatten()).unflatten(0, rows.shape)
 
 
@@ -160,7 +162,8 @@ def as_tensor(values: Any) -> Tensor:
             array = array.astype(np.result_type(array.dtype, np.float32)).filled(np.nan)
         # Torch takes neither read-only memory, nor the other byte order, nor negative strides.
         native = array.dtype.newbyteorder("=")
-        values = torch.from_numpy(np.array(array, dtype=native, order="C"))
+        usable = array.flags.writeable and all(stride >= 0 for stride in array.strides)
+        values = torch.from_numpy(np.array(array, dtype=native, copy=None if usable else True))
     if values.is_complex():
         raise ValueError(f"The data must be real numbers, not {values.dtype}.")
     return values
