@@ -137,7 +137,7 @@ def _draw(datamodule: LatticeDataModule, census: _Census) -> Figure:
     else:
         axes = figure.subplots()
     image = axes.imshow(
-        100 * census.share,
+        100 * census.share.numpy(),
         cmap="Blues",
         vmin=0,
         vmax=100,

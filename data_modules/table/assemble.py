@@ -35,7 +35,8 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     timeline, steps, time_notes = read_time(parts, options)
     _check_size(name, int(steps.max()) + 1, lattice, timeline, options)
     features, categories, notes = _features(parts, options)
-    notes = [*time_notes, *notes, *_lookalikes(lattice)]
+    notes = [*[note for part in parts for note in part.notes][:3], *time_notes, *notes]
+    notes += _lookalikes(lattice)
 
     keys = steps * lattice.n_valid + cells
     del steps, cells
@@ -221,7 +222,8 @@ def _lookalikes(lattice: Lattice) -> list[str]:
     notes = []
     for axis, labels in lattice.labels.items():
         plain = {
-            word: fold(unicodedata.normalize("NFKC", word)).rstrip(".\0") for word in map(str, labels)
+            word: fold(unicodedata.normalize("NFKC", word)).rstrip(".\0")
+            for word in map(str, labels)
         }
         spelling, count = Counter(plain.values()).most_common(1)[0]
         if count > 1:

@@ -6,6 +6,7 @@ import csv
 import gzip
 import re
 import tempfile
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import IO
 
 import duckdb
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
@@ -22,6 +22,8 @@ from data_modules.table.part import HEADER_ROWS, Part, find_columns, header_scor
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SPARE = 2  # columns read past the header's last, to catch a row with too many fields
+# When it pads short rows, DuckDB drops all that follows an unclosed quote. This last row shows it.
+_END = "\2"
 
 
 @contextmanager
@@ -41,7 +43,7 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
 
 
 @contextmanager
-def plain_copy(path: Path, stream: IO[str], n_columns: int) -> Iterator[str]:
+def plain_copy(path: Path, stream: IO[str], n_columns: int, end: str = "") -> Iterator[str]:
     """The rest of ``stream`` as a UTF-8 file for DuckDB, refused as soon as it is too long."""
     with tempfile.TemporaryDirectory(prefix="td-table-") as folder:
         copy, n_lines = Path(folder, "rows"), 0
@@ -50,7 +52,7 @@ def plain_copy(path: Path, stream: IO[str], n_columns: int) -> Iterator[str]:
                 n_lines += block.count("\n")
                 check_fields(str(path), n_lines * n_columns)
                 out.write(block)
-            out.write("\n")
+            out.write(f"\n{end}\n")
         yield str(copy)
 
 
@@ -94,24 +96,36 @@ def read_delimited(path: Path, options: Options) -> Part:
     while not header[width - 1].strip():
         width -= 1
     every = {f"c{i}": "VARCHAR" for i in range(len(header) + _SPARE)}
-    past = ", ".join(list(every)[width:])
-    sql = (
-        f"SELECT {', '.join(f'c{i}' for i in positions.values())}, concat({past}) FROM read_csv("
-        "?, delim = ?, columns = ?, header = false, auto_detect = false, quote = '\"', "
-        "escape = '\"', new_line = '\\n', null_padding = true, parallel = false)"
-    )
+    wanted = ", ".join(f"c{i}" for i in positions.values())
+    # With this nullstr, NULL means that a row had no such field, and not that it was empty.
+    sql = rf"""
+        SELECT {wanted},
+            trim(concat({", ".join(list(every)[width:])})) <> '',
+            c{width - 1} IS NULL AND trim(concat({wanted})) <> '',
+            c0 = chr(2)
+        FROM read_csv(?, delim = ?, columns = ?, header = false, auto_detect = false, quote = '"',
+            escape = '"', new_line = '\n', nullstr = chr(1), null_padding = true, parallel = false)
+    """
     with open_text(path, options.encoding) as stream:
         for _ in range(n_above):
             stream.readline()
-        with plain_copy(path, stream, len(positions)) as copy:
+        with plain_copy(path, stream, len(positions), _END) as copy:
             try:
-                *columns, overflow = query(sql, [copy, separator, every]).columns
+                rows = query(sql, [copy, separator, every])
             except duckdb.InvalidInputException as error:
                 raise _malformed(path, str(error), n_above) from None
-    overflowing = np.asarray(pc.not_equal(pc.utf8_trim_whitespace(overflow), ""))
-    if overflowing.any():
-        line, content = locate(int(overflowing.argmax()))
+    if not len(rows) or not rows.columns[-1][-1].as_py():
+        raise _unclosed(path, options.encoding, n_above, separator)
+    *columns, long, short, _ = rows[:-1].columns
+    if (first := pc.index(long, True).as_py()) >= 0:
+        line, content = locate(first)
         raise _broken_row(path, line, f"it has more than the header's {width} fields", content)
+    notes = []
+    if (first := pc.index(short, True).as_py()) >= 0:
+        notes.append(
+            f"{path} has {pc.sum(short).as_py():,} row(s) with fewer fields than its header, first "
+            f"row {locate(first)[0]}. Their last fields count as empty."
+        )
     return Part(
         name=str(path),
         header=header,
@@ -119,6 +133,7 @@ def read_delimited(path: Path, options: Options) -> Part:
         locate=locate,
         separator=separator,
         layout=f"separated by {_SEPARATORS[separator]}, header in row {n_above}",
+        notes=tuple(notes),
     )
 
 
@@ -136,9 +151,22 @@ def _broken_row(path: Path, line: int, problem: str, content: str) -> ValueError
     )
 
 
+def _unclosed(path: Path, encoding: str, n_above: int, separator: str) -> ValueError:
+    """The error for a quote that runs to the end of the file, and so starts its last record."""
+    starts = deque([0, 0], maxlen=2)
+    with open_text(path, encoding) as stream:
+        try:
+            starts.extend(line for line, _ in _records(islice(stream, n_above, None), separator))
+        except csv.Error:  # the field is too long to finish
+            starts.append(0)
+        stream.seek(0)
+        content = next(islice(stream, n_above + starts[0], None)).rstrip()
+    return _broken_row(path, n_above + starts[0] + 1, "a quote is not closed", content)
+
+
 def _malformed(path: Path, message: str, n_above: int) -> ValueError:
     found = re.search(r"Line: (\d+)\s+Original Line: (.*)", message)
     if not found:
         return ValueError(f"{path} is not well-formed CSV: {message.splitlines()[0]}")
-    problem = "a quote is not closed" if "unterminated" in message else "it has too many fields"
+    problem = "it has too many fields" if "Columns" in message else "a quote is not closed"
     return _broken_row(path, n_above + int(found[1]), problem, found[2])

@@ -10,11 +10,9 @@ import numpy as np
 import pyarrow as pa
 
 from data_modules.table.options import MAX_WORDS, Options
-from data_modules.table.part import Part, brief, refuse
+from data_modules.table.part import GUARD, Part, brief, refuse
 
 _TOTAL = re.compile(r"(grand |sub[ -]?)?totals?:?", re.IGNORECASE)
-# A CSV file that we wrote guards a label such as =1+1 with an apostrophe.
-_GUARD = re.compile(r"^'(?=[=+\-@].)")
 _NO_WORD = ("", "NA", "NaN", "nan", "N/A", "#N/A", "NULL", "null")
 
 
@@ -73,7 +71,7 @@ def _words(parts: Sequence[Part], column: str) -> tuple[list[str], np.ndarray]:
     texts, codes = distinct(parts, column)
     # Two encodings of one accent, or of one space, look alike to whoever typed them.
     words = (unicodedata.normalize("NFC", t).replace("\u00a0", " ") for t in texts.to_pylist())
-    return [_GUARD.sub("", word) for word in words], codes
+    return [GUARD.sub("", word) for word in words], codes
 
 
 def _ordered(

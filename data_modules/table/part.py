@@ -15,6 +15,8 @@ from data_modules.table.options import Options
 from td_core.checks import nearest
 
 HEADER_ROWS = 100  # how far down a header is looked for
+# A CSV file that we wrote guards a text such as =1+1 with an apostrophe.
+GUARD = re.compile(r"^'(?=[=+\-@].)")
 _STAMP_LIKE = re.compile(r"^\d+$|\d{4}|\d[-/.]\d|^[A-Za-z]{3}[- ]\d\d$")
 
 
@@ -35,6 +37,7 @@ class Part:
     typed: dict[str, np.ndarray] = field(default_factory=dict)
     separator: str | None = None
     layout: str = ""
+    notes: tuple[str, ...] = ()
     _kept: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -116,7 +119,7 @@ def _tidy(column: pa.Array | pa.ChunkedArray) -> pa.Array:
 
 def fold(name: str) -> str:
     """A column's name without its letter case and stray spaces."""
-    return " ".join(unicodedata.normalize("NFC", name).casefold().split())
+    return " ".join(unicodedata.normalize("NFC", GUARD.sub("", name)).casefold().split())
 
 
 def header_score(cells: Iterable[str], options: Options) -> tuple[int, bool]:
@@ -130,7 +133,7 @@ def find_columns(name: str, header: Sequence[str], options: Options) -> dict[str
 
     Where the time and the one target are no columns but the header has dates, those are read.
     """
-    header = [cell.strip() for cell in header]
+    header = [GUARD.sub("", cell.strip()) for cell in header]
     folded = [fold(cell) for cell in header]
     named, others = options.columns, [] if options.targets else [c for c in header if c]
     melted = options.time + options.targets

@@ -29,5 +29,6 @@ def unpivoted(part: Part, options: Options) -> Part:
         locate=lambda i: part.origin(row[i]),
         typed=typed,
         separator=part.separator,
+        notes=part.notes,
         layout=", ".join(filter(None, [part.layout, f"a column for each of {len(dates):,} times"])),
     )

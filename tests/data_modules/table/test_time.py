@@ -1,0 +1,160 @@
+"""Date spellings, time zones, several time columns, gaps and stray stamps."""
+
+import pandas as pd
+import pytest
+
+from data_modules import TableSource
+from tests.data_modules.table.samples import assert_refused, csv_source, listed, series
+
+DAYS = pd.date_range("2024-01-05", periods=40)
+HOURS = pd.date_range("2024-01-13", periods=30, freq="h")
+MONTHS = pd.date_range("2023-01-01", periods=14, freq="MS")
+
+
+def assert_stamps(source, stamps):
+    assert listed(source[:]) == list(range(len(stamps)))
+    assert list(source.info.timeline.columns(range(len(stamps)))["t"]) == list(stamps)
+
+
+@pytest.mark.parametrize(
+    "stamps, form",
+    [
+        *((DAYS, f) for f in ("%Y/%m/%d", "%Y.%m.%d", "%Y%m%d", "%d/%m/%Y", "%m/%d/%Y")),
+        *((DAYS, f) for f in ("%d.%m.%Y", "%d/%m/%y", "%m-%d-%y", "%y-%m-%d", "%d-%b-%y")),
+        *((DAYS, f) for f in ("%d %B %Y", "%b %d, %Y", "%A, %B %dth, %Y", "%d%b%Y")),
+        *((HOURS, f) for f in ("%Y-%m-%dT%H:%M:%S.000", "%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p")),
+        *((MONTHS, f) for f in ("%Y-%m", "%Y%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m")),
+        (pd.date_range("2020-12-14", periods=6, freq="7D"), "%G-W%V"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_date_spellings(tmp_path, stamps, form):
+    assert_stamps(series(tmp_path, stamps.strftime(form)), stamps)
+
+
+def test_quarters_and_mixed_spellings(tmp_path):
+    source = series(tmp_path, ["2023Q3", "2023-Q4", "Q1 2024", "2024-04-01"])
+    assert_stamps(source, pd.date_range("2023-07-01", periods=4, freq="QS"))
+
+
+@pytest.mark.parametrize("clock", ["", " 00:00"])
+def test_day_or_month_first_names_the_option(tmp_path, clock):
+    times = [f"01/0{i}/2024{clock}" for i in (1, 2, 3)]
+    assert_refused(
+        series(tmp_path, times), "row 3", "two ways", "`date_format`", '"%d/%m/%Y" for 2024-02-01'
+    )
+    assert series(tmp_path, times, date_format="%d/%m/%Y").info.timeline.step == "month"
+    assert series(tmp_path, times, date_format="%m/%d/%Y").info.timeline.step == "day"
+
+
+@pytest.mark.parametrize(
+    "form, times",
+    [
+        ("%Y%m%d%H", HOURS.strftime("%Y%m%d%H")),
+        ("unix", [1705104000 + 3600 * i for i in range(30)]),
+        ("unix_ms", [1705104000000 + 3600000 * i for i in range(30)]),
+        ("excel", [round(45304 + i / 24, 8) for i in range(30)]),
+    ],
+)
+def test_date_format(tmp_path, form, times):
+    stamps = HOURS.tz_localize("UTC") if "unix" in form else HOURS
+    assert_stamps(series(tmp_path, times, date_format=form), stamps)
+    assert_refused(series(tmp_path, [*times, "now"], date_format=form), "row 32", "does not fit")
+
+
+def test_numbers_that_may_be_dates_are_steps_with_a_hint(tmp_path):
+    source = series(tmp_path, [45304, 45305])
+    assert not source.info.timeline.dated and "`date_format: excel`" in source.info.notes[0]
+
+
+@pytest.mark.parametrize(
+    "times, row",
+    [
+        (["2024-02-27", "2024-02-28", "2024-02-30"], 4),
+        (["13/01/2024", "14/01/2024", "01/15/2024"], 4),
+        (["2024-01-01 00:00", "2024-01-01 25:00"], 3),
+        (["2024-01-01 00:00Z", "2024-01-01 01:00", "2024-01-01 02:00Z"], 3),
+        (["Jan-01", "Jan-02"], 2),
+        (["1", "2", "2.5"], 4),
+    ],
+)
+def test_a_time_that_cannot_be_read_is_quoted(tmp_path, times, row):
+    assert_refused(series(tmp_path, times), f"row {row}, column 't'", repr(times[row - 2]))
+
+
+@pytest.mark.parametrize("start", ["2024-03-30 20:00", "2024-10-26 20:00"])
+def test_a_clock_change_gives_one_regular_axis_in_utc(tmp_path, start):
+    local = pd.date_range(start, periods=12, freq="h", tz="Europe/Berlin")
+    assert_stamps(series(tmp_path, local), local.tz_convert("UTC"))
+    frame = pd.DataFrame({"t": local, "y": range(12)})
+    frame.to_parquet(tmp_path / "a.parquet")
+    for path in (frame, tmp_path / "a.parquet"):
+        assert_stamps(TableSource(path, time="t"), local.tz_convert("UTC"))
+
+
+def test_zones_may_differ_between_rows(tmp_path):
+    times = ["2024-01-01T00:00Z", "2024-01-01 06:30:00 +0530", "2023-12-31T21:00:00-05:00"]
+    assert_stamps(series(tmp_path, times), pd.date_range("2024", periods=3, freq="h", tz="UTC"))
+
+
+def test_repeated_local_hours_are_duplicates(tmp_path):
+    local = pd.date_range("2024-10-27", periods=6, freq="h", tz="Europe/Berlin").tz_localize(None)
+    assert_refused(series(tmp_path, local), "1 duplicate row", "2024-10-27 02:00", "clock change")
+
+
+def test_local_midnights_stay_days_across_a_clock_change(tmp_path):
+    local = pd.date_range("2024-03-28", periods=8, tz="Europe/Berlin")
+    assert_stamps(series(tmp_path, local), local.tz_localize(None))
+
+
+@pytest.mark.parametrize(
+    "header, rows, following",
+    [
+        ("year,month,day,hour", ["2023,12,31,22", "2023,12,31,23"], [2024, 1, 1, 0]),
+        ("Jahr,Monat", ["2023,11", "2023,12"], [2024, 1]),
+        ("month,year", ["Nov,2023", "December,2023"], [1, 2024]),
+        ("year,quarter", ["2023,Q3", "2023,4"], [2024, 1]),
+        ("year,week", ["2020,52", "2020,53"], [2021, 1]),
+        ("date,hour", ["2023-12-31,23", "2023-12-31,24"], [pd.Timestamp("2024"), 1]),
+        ("day,time", ["31.12.2023,23:00", "31.12.2023,23:30"], [pd.Timestamp("2024"), "00:00:00"]),
+    ],
+)
+def test_several_time_columns_come_back_as_such(tmp_path, header, rows, following):
+    text = f"s,{header},y\n" + "".join(f"a,{row},1\n" for row in rows)
+    source = csv_source(tmp_path, text, time=header.split(","))
+    future = pd.DataFrame(source.info.timeline.columns([len(source)]))
+    assert (len(source), list(future), list(future.iloc[0])) == (2, header.split(","), following)
+
+
+def test_time_columns_that_make_no_stamp_are_refused(tmp_path):
+    text = "s,year,month,day,y\na,2024,2,28,1\na,2024,2,30,1\n"
+    assert_refused(csv_source(tmp_path, text, time=["year", "month", "day"]), "row 3", "2024-02-30")
+    assert_refused(csv_source(tmp_path, text, time=["year", "day"]), "Cannot make one stamp")
+
+
+def test_a_missing_day_is_a_step_and_is_reported(tmp_path):
+    times = [f"2024-01-0{day}" for day in (1, 2, 4, 5)]
+    source = series(tmp_path, times)
+    assert listed(source[:]) == [0, 1, None, 2, 3]
+    assert source.info.notes == ("1 of 5 steps is unobserved in every cell: 2024-01-03.",)
+    source = series(tmp_path, times, missing_rows="zero")
+    assert listed(source[:]) == [0, 1, 0, 2, 3]
+    assert "zeros: 2024-01-03" in source.info.notes[0]
+
+
+def test_step_overrides_the_inferred_one(tmp_path):
+    weekdays = pd.bdate_range("2024-01-04", periods=4)
+    assert listed(series(tmp_path, weekdays)[:]) == [0, 1, 2, 3]
+    assert listed(series(tmp_path, weekdays, step="day")[:]) == [0, 1, None, None, 2, 3]
+    source = series(tmp_path, weekdays, step="week", duplicates="sum")
+    assert (listed(source[:]), source.info.timeline.label(0)) == ([1, 5], "2024-01-01")
+    assert_refused(series(tmp_path, DAYS, step="business day"), "row 3", "weekend")
+
+
+@pytest.mark.parametrize(
+    "stray", ["1970-01-01", "2204-01-20", "9999-12-31", "0024-01-20", "2024-01-20 00:00:01"]
+)
+def test_one_stray_stamp_is_refused_and_quoted(tmp_path, stray):
+    times = list(DAYS.strftime("%Y-%m-%d"))
+    times.insert(7, stray)
+    assert_refused(series(tmp_path, times), "row 9, column 't'", f"The time {stray} ")
