@@ -1,0 +1,1 @@
+"""The callbacks that the `td` command adds to every fit."""

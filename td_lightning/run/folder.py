@@ -1,0 +1,69 @@
+"""Run folders, ``<root>/version_N``, and writing into them safely."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_NAME = re.compile(r"version_(\d+)")
+
+
+def runs(root: Path) -> dict[int, Path]:
+    """The run folders under ``root`` by number, oldest first."""
+    matches = ((_NAME.fullmatch(path.name), path) for path in root.glob("version_*"))
+    return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+
+def new_run(root: Path) -> Path:
+    """Create the next run folder. Commands that start together get one each."""
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise ValueError(
+            f"Cannot keep runs in {root}: {error.strerror}. Set --trainer.default_root_dir."
+        ) from None
+    number = max(runs(root), default=-1) + 1
+    while True:
+        try:
+            (root / f"version_{number}").mkdir()
+        except FileExistsError:
+            number += 1
+        else:
+            return root / f"version_{number}"
+
+
+def checkpoint(run: Path, name: str) -> Path:
+    """Where ``run`` keeps its ``best`` or ``last`` checkpoint."""
+    return run / "checkpoints" / f"{name}.ckpt"
+
+
+def latest_checkpoint(root: Path, name: str) -> Path | None:
+    """The ``best`` or ``last`` checkpoint of the latest run under ``root`` that has one."""
+    paths = (checkpoint(run, name) for run in reversed(runs(root).values()))
+    return next((path for path in paths if path.is_file()), None)
+
+
+def belongs_to_a_run(path: Path) -> bool:
+    """Whether ``path`` lies in some run's folder."""
+    return any(
+        _NAME.fullmatch(parent.name) and (parent / "config.yaml").is_file()
+        for parent in path.resolve().parents
+    )
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A file to write, which takes the place of ``path`` only once it is whole and on disk.
+
+    It is a sibling because a rename is atomic only within one filesystem.
+    """
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield partial
+        with partial.open("rb+") as file:
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,87 @@
+"""Several processes: how many the launcher started, and how they end together."""
+
+import os
+import signal
+from typing import Any
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
+from lightning.pytorch.strategies.launchers import (
+    _MultiProcessingLauncher,
+    _SubprocessScriptLauncher,
+)
+from torch import Tensor
+
+
+def layout(devices: Any, num_nodes: int) -> dict[str, Any]:
+    """The trainer's ``devices`` and ``num_nodes``, filled in from torchrun's or SLURM's."""
+    if TorchElasticEnvironment.detect():
+        total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    elif SLURMEnvironment.detect():
+        total = int(os.environ["SLURM_NTASKS"])
+        local = total // int(os.environ.get("SLURM_NNODES", 1))
+    else:
+        if num_nodes > 1 and "MASTER_ADDR" not in os.environ:
+            raise ValueError(
+                f"trainer.num_nodes is {num_nodes}, but nothing says where the other machines "
+                "are. Start td on each with torchrun or srun."
+            )
+        return {"devices": devices, "num_nodes": num_nodes}
+    return {
+        "devices": local if total > 1 and str(devices) in ("auto", "1") else devices,
+        "num_nodes": total // local if num_nodes == 1 else num_nodes,
+    }
+
+
+def make_trainer(settings: dict[str, Any]) -> Trainer:
+    """A trainer whose ranks each run the whole command, and which leaves signals to us."""
+    trainer = Trainer(**settings)
+    if isinstance(trainer.strategy.launcher, _MultiProcessingLauncher):
+        raise ValueError(
+            "td cannot use a strategy that spawns or forks its ranks for each stage. "
+            "Set trainer.strategy to ddp."
+        )
+    # Lightning's SIGTERM handler starts a collective on one rank, which hangs the others.
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    return trainer
+
+
+def gather_predictions(trainer: Trainer, batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
+    """All ranks' predictions in the data's order, without fillers. Empty except on rank 0."""
+    if trainer.world_size > 1:
+        shards: list[Any] = [None] * trainer.world_size
+        torch.distributed.gather_object(batches, shards if trainer.is_global_zero else None)
+        batches = [batch for shard in shards if shard for batch in shard]
+    if not trainer.is_global_zero:
+        return {}
+    index = torch.cat([batch["index"] for batch in batches])
+    order = index.argsort(stable=True)[int((index < 0).sum()) :]
+    return {key: torch.cat([batch[key] for batch in batches])[order] for key in batches[0]}
+
+
+def leave_together(trainer: Trainer) -> None:
+    """Wait for all ranks, so that no launcher kills one that is still closing its files."""
+    children = _disown(trainer)
+    trainer.strategy.barrier()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    for child in children:
+        child.wait()
+
+
+def abandon(trainer: Trainer) -> None:
+    """End the ranks that this process started, which may be waiting for it."""
+    for child in _disown(trainer):
+        child.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+        child.wait()
+
+
+def _disown(trainer: Trainer) -> list[Any]:
+    """Take the child processes from Lightning, which kills us when one of them exits non-zero."""
+    launcher = trainer.strategy.launcher
+    if not isinstance(launcher, _SubprocessScriptLauncher):
+        return []
+    children = list(launcher.procs)
+    launcher.procs.clear()
+    return children
