@@ -1,0 +1,60 @@
+"""Compiling the CPU kernels, and running them on torch's number of threads.
+
+A kernel is serial and releases the GIL; ``run`` gives each thread a range of its work. Numba's own
+thread pools stay unused, because none of them is safe under both ``fork`` and threads everywhere.
+"""
+
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numba
+import numpy as np
+import torch
+from torch import Tensor
+
+# Below this many values per thread, waking another costs more than it saves.
+LEAST_WORK = 2**15
+
+kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
+helper = numba.njit(forceinline=True, error_model="numpy")
+
+_pools: dict[int, ThreadPoolExecutor] = {}  # by process, as threads do not survive a fork
+
+
+def n_parts(n_items: int, work: int) -> int:
+    """How many threads to share ``n_items`` among, which together touch ``work`` values."""
+    return max(1, min(torch.get_num_threads(), n_items, work // LEAST_WORK))
+
+
+def run(compiled: Callable[..., None], parts: int, n_items: int, *arguments: Any) -> None:
+    """Call ``compiled(part, start, stop, *arguments)`` on ``parts`` ranges of items, at once.
+
+    Tensors go in as arrays that share their memory. For a sum over items, give each part a row of
+    its own, which keeps the result deterministic.
+    """
+    arrays = [x.detach().numpy() if isinstance(x, Tensor) else x for x in arguments]
+
+    def work(part: int) -> None:
+        compiled(part, n_items * part // parts, n_items * (part + 1) // parts, *arrays)
+
+    if os.getpid() not in _pools:
+        _pools[os.getpid()] = ThreadPoolExecutor(os.cpu_count(), "td-kernel")
+    others = [_pools[os.getpid()].submit(work, part) for part in range(1, parts)]
+    work(0)
+    for other in others:
+        other.result()
+
+
+def floats(*tensors: Tensor) -> list[Tensor]:
+    """The tensors as the kernels take them: contiguous float32."""
+    return [x.float().contiguous() for x in tensors]
+
+
+@numba.njit(cache=True)
+def scratch(size: int) -> Any:
+    """``size`` float32 zeros that start on a cache line."""
+    buffer = np.zeros(size + 16, np.float32)
+    start = -(np.int64(buffer.ctypes.data) // 4) % 16
+    return buffer[start : start + size]

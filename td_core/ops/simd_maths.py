@@ -1,0 +1,71 @@
+"""Elementary functions of a ``simd.Vector``, good to a few units of float32's last place."""
+
+import math
+from typing import Any
+
+from td_core.ops.numba_support import helper
+from td_core.ops.simd import if_less, load, power_of_two, rint, store
+
+LOG2_E = math.log2(math.e)
+# 2^f on [-1/2, 1/2]: the Taylor coefficients ln(2)^k / k!.
+_E1, _E2, _E3, _E4, _E5, _E6 = (math.log(2) ** k / math.factorial(k) for k in range(1, 7))
+# 2π in two parts; the first has so few bits that its multiples are exact.
+_TAU_HIGH = 6.28125
+_TAU_LOW = math.tau - _TAU_HIGH
+
+
+@helper
+def add_to(array: Any, index: Any, value: Any) -> None:
+    store(array, index, load(array, index) + value)
+
+
+@helper
+def exp2_negative(x: Any) -> Any:
+    """``2^x`` for ``x`` of at most 0."""
+    x = if_less(x, -127.0, -127.0, x)
+    n = rint(x)
+    f = x - n
+    return power_of_two(n) * (
+        1 + f * (_E1 + f * (_E2 + f * (_E3 + f * (_E4 + f * (_E5 + f * _E6)))))
+    )
+
+
+@helper
+def exp(x: Any) -> Any:
+    """``e^x``, which stops growing near float32's largest value."""
+    x = x * LOG2_E
+    return exp2_negative(if_less(126.0, x, 126.0, x))
+
+
+@helper
+def sigmoid(x: Any) -> Any:
+    return 1 / (1 + exp(-x))
+
+
+@helper
+def silu_with_slope(x: Any) -> tuple[Any, Any]:
+    s = sigmoid(x)
+    return x * s, s * (1 + x * (1 - s))
+
+
+@helper
+def softplus(x: Any) -> Any:
+    """``max(x, 0) + log(1 + u)`` for ``u = e^-|x|``, with the logarithm as ``2 atanh(u / (2 + u))``."""
+    u = exp2_negative(if_less(x, 0.0, x, -x) * LOG2_E)
+    s = u / (2 + u)
+    q = s * s
+    series = 2 + q * (2 / 3 + q * (2 / 5 + q * (2 / 7 + q * (2 / 9 + q * (2 / 11 + q * (2 / 13))))))
+    return if_less(x, 0.0, 0.0, x) + s * series
+
+
+@helper
+def sin_cos(x: Any) -> tuple[Any, Any]:
+    """From the Taylor series of half the angle, reduced to [-π/2, π/2]."""
+    turns = rint(x * (1 / math.tau))
+    h = (x - turns * _TAU_HIGH - turns * _TAU_LOW) * 0.5
+    q = h * h
+    s = 1 / 120 + q * (-1 / 5040 + q * (1 / 362880 + q * (-1 / 39916800)))
+    s = h + h * q * (-1 / 6 + q * s)
+    c = 1 / 24 + q * (-1 / 720 + q * (1 / 40320 + q * (-1 / 3628800 + q * (1 / 479001600))))
+    c = 1 + q * (-0.5 + q * c)
+    return 2 * s * c, (c - s) * (c + s)
