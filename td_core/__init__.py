@@ -6,6 +6,7 @@ from td_core.compose.kernel import cafa
 from td_core.compose.scan import axial_scan, flatten
 from td_core.config import build, build_from_yaml, to_config
 from td_core.lattice import Lattice
+from td_core.memory import DepthMemory
 from td_core.models.axial import AxialKernel, AxialScan, axial_attention
 from td_core.models.backbone import Backbone, optimizer_settings
 from td_core.models.model import Model
@@ -26,6 +27,7 @@ __all__ = [
     "AxialKernel",
     "AxialScan",
     "Backbone",
+    "DepthMemory",
     "Lattice",
     "Mamba",
     "MambaND",

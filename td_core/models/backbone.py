@@ -11,6 +11,7 @@ from td_core.checks import one_of, positive
 from td_core.compose.reach import Sweep
 from td_core.compose.scan import axial_scan
 from td_core.lattice import TIME, Lattice
+from td_core.memory import DepthMemory
 from td_core.models import parts, stepping
 from td_core.models.field import Cell, receptive_field
 from td_core.models.inputs import Packer
@@ -36,7 +37,7 @@ class Backbone(nn.Module):
             ``td.axial_scan`` by default.
         absent: ``"zero"`` leaves a zero in each hole of a line; ``"skip"`` closes the holes.
         mlp_ratio: If above 0, an MLP of this many times the width follows each mixer.
-        memory: A ``DepthMemory``.
+        memory: A ``DepthMemory``, or a mapping of its options.
         dropout: The dropout rate on what each mixer and MLP adds.
         checkpoint: Recompute activations in backward instead of keeping them.
         layers: Another name for ``n_layers``.
@@ -54,7 +55,7 @@ class Backbone(nn.Module):
     )
     absent: Literal["zero", "skip"] = "zero"
     mlp_ratio: float = 0
-    memory: Any = None
+    memory: DepthMemory | None = None
     dropout: float = 0.0
     checkpoint: bool = False
     layers: InitVar[int | None] = None
@@ -71,6 +72,7 @@ class Backbone(nn.Module):
             self.n_layers = layers
         if self.n_layers is not None:
             positive(n_layers=self.n_layers)
+        self.memory = schema.parse(DepthMemory | None, self.memory, "memory")
         self._cells = self._resolve_lattice()
         self.packer = Packer(self._cells, self.d_model, sized=self.lattice is not None)
         self.stack = Stack(

@@ -3,22 +3,20 @@
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from td_core import schema
 from td_core.checks import positive
 from td_core.compose.contract import takes_mask
+from td_core.memory import DepthMemory
 from td_core.ops.dispatch import requested_backend, use_backend
 
 Sublayer = Callable[[Tensor], Tensor]
-
-
-class MemoryOptions(Protocol):
-    def build(self, d_model: int, n_sublayers: int) -> nn.Module: ...
 
 
 class Layer(nn.Module):
@@ -56,7 +54,7 @@ class Stack(nn.Module):
         *,
         mlp_ratio: float = 0,
         dropout: float = 0.0,
-        memory: MemoryOptions | None = None,
+        memory: DepthMemory | Mapping[str, Any] | None = None,
         checkpoint: bool = False,
     ) -> None:
         super().__init__()
@@ -72,7 +70,8 @@ class Stack(nn.Module):
         self.layers = nn.ModuleList(Layer(branch, d_model, hidden) for branch in branches)
         self.dropout, self.checkpoint = dropout, checkpoint
         n_sublayers = len(branches) * (2 if hidden else 1)
-        self.memory = None if memory is None else memory.build(d_model, n_sublayers)
+        options = schema.parse(DepthMemory | None, memory, "memory")
+        self.memory = None if options is None else options.build(d_model, n_sublayers)
 
     @property
     def branches(self) -> list[nn.Module]:

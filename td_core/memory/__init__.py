@@ -1,0 +1,5 @@
+"""The depth memory, which each cell carries through the layers beside the residual stream."""
+
+from td_core.memory.depth import DepthMemory
+
+__all__ = ["DepthMemory"]

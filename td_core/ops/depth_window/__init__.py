@@ -1,0 +1,51 @@
+"""The depth memory's pass through a stack.
+
+``reference`` is the whole method in plain autograd. Every other backend is the five kernels of
+``torch_backend``, which ``address`` and ``window`` make into differentiable ops and ``reversible``
+strings together.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from td_core.ops.depth_window import reference, reversible
+from td_core.ops.depth_window.reference import Sublayer, Weights
+from td_core.ops.dispatch import Dispatcher
+
+
+class DepthWindow(Dispatcher):
+    """Chooses with ``select(x, weights.w2)``: a backend sees ``(..., d)`` and ``(S, 2, G, K, H)``."""
+
+    def run(
+        self,
+        backend: str,
+        x: Tensor,
+        sublayers: Sequence[Sublayer],
+        weights: Weights,
+        rule: str,
+        window: int,
+    ) -> Tensor:
+        """The stack's output for ``x`` (..., d), computed by ``backend``."""
+        if backend == "reference":
+            return reference.run(x, sublayers, weights, rule)
+        return reversible.run(x, sublayers, weights, rule, window, backend)
+
+    def probe(self, backend: str, device: torch.device) -> list[Tensor]:
+        generator = torch.Generator().manual_seed(0)
+
+        def draw(*shape: int) -> Tensor:
+            values = torch.rand(shape, generator=generator, dtype=torch.float32, device="cpu")
+            return (values - 0.5).to(device)
+
+        # Three windows: one with no state before it, one with no gradient after, and one with both.
+        S, G, K, H, d = 7, 2, 8, 32, 24
+        shapes = [(d,), (H, d), (H,), (G, K, H), (G, K), (G, H), (G,)]
+        nets = [draw(S, 2, *shape) for shape in shapes]
+        inputs = [t.requires_grad_() for t in (draw(5, d), *nets, draw(S, G), 1 + draw(S, G) / 5)]
+        y = self.run(backend, inputs[0], [torch.sin] * (S - 1), Weights(*inputs[1:]), "rls", 2)
+        return [y.detach(), *torch.autograd.grad(y, inputs, draw(*y.shape))]
+
+
+depth_window = DepthWindow("depth_window")

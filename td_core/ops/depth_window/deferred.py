@@ -1,0 +1,18 @@
+"""A matrix per cell and group whose latest rank-one updates have not been applied."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Deferred(NamedTuple):
+    """``base + Σ_m columns[m] rows[m]ᵀ``: a state, or a state's gradient.
+
+    ``base`` is stored transposed, ``(N, G, K, D)``, so that its long side is contiguous; None stands
+    for zero. Each column is ``(N, G, D)`` and each row ``(N, G, K)``. There may be no terms.
+    """
+
+    base: Tensor | None
+    columns: Sequence[Tensor]
+    rows: Sequence[Tensor]
