@@ -36,10 +36,10 @@ class Shards:
     def __len__(self) -> int:
         return math.ceil(self.n / (self.batch_size * self.world_size))
 
-    def cut(self, order: Tensor) -> list[Tensor]:
-        """This rank's batches."""
-        whole = order.split(self.batch_size * self.world_size) if self.n else ()
-        return [batch.tensor_split(self.world_size)[self.rank] for batch in whole]
+    def part(self, order: Tensor, i: int) -> Tensor:
+        """This rank's part of global batch ``i``."""
+        size = self.batch_size * self.world_size
+        return order[i * size : (i + 1) * size].tensor_split(self.world_size)[self.rank]
 
 
 def epoch_order(n: int, seed: int, epoch: int) -> Tensor:
@@ -49,16 +49,15 @@ def epoch_order(n: int, seed: int, epoch: int) -> Tensor:
 
 @dataclass
 class _Batches(Dataset[Batch]):
-    """Whole batches as a dataset's items, for worker processes."""
+    """One pass, with whole batches as its items."""
 
     fetch: Callable[[Tensor], Batch]
-    parts: list[list[int]]
-
-    def __len__(self) -> int:
-        return len(self.parts)
+    shards: Shards
+    order: Tensor
 
     def __getitem__(self, i: int) -> Batch:
-        return self.fetch(torch.tensor(self.parts[i], dtype=torch.long))
+        # A copy, or each batch's index would keep the whole order alive, and ship it when pickled.
+        return self.fetch(self.shards.part(self.order, i).clone())
 
 
 def _outlive_sigterm(worker: int) -> None:
@@ -91,13 +90,15 @@ class Loader:
         return len(self.shards)
 
     def __iter__(self) -> Iterator[Batch]:
-        yield from self._serve(self.shards.cut(torch.arange(self.shards.n)))
+        yield from self._serve(torch.arange(self.shards.n))
 
-    def _serve(self, parts: list[Tensor]) -> Iterator[Batch]:
+    def _serve(self, order: Tensor, skip: int = 0) -> Iterator[Batch]:
+        batches, numbers = _Batches(self.fetch, self.shards, order), range(skip, len(self))
         if not self.num_workers:
-            return map(self.fetch, parts)
+            return map(batches.__getitem__, numbers)
         workers = DataLoader(
-            _Batches(self.fetch, [part.tolist() for part in parts]),
+            batches,
+            sampler=numbers,
             batch_size=None,
             num_workers=self.num_workers,
             worker_init_fn=_outlive_sigterm,
@@ -129,8 +130,8 @@ class TrainingLoader(Loader):
         # restored its counters.
         self.epoch, self.served = self._position()
         self._restored = False
-        parts = self.shards.cut(epoch_order(self.shards.n, self.seed, self.epoch))
-        for batch in self._serve(parts[self.served :]):
+        order = epoch_order(self.shards.n, self.seed, self.epoch)
+        for batch in self._serve(order, skip=self.served):
             self.served += 1
             yield batch
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -15,7 +16,7 @@ from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
 from data_modules.grids import NpyRows
 from data_modules.info import Source, info_of
 from data_modules.reading import Reader
-from data_modules.samplers import Batch, epoch_order
+from data_modules.samplers import Batch
 from data_modules.scaling import Scaling
 from data_modules.splits import SPLITS, check_counts, check_shares, ends_of
 from data_modules.targets import Targets, class_order
@@ -178,7 +179,9 @@ class _Samples(Served):
     @cached_property
     def rows(self) -> dict[str, Tensor]:
         n = len(self.reader)
-        order = epoch_order(n, seed=0, epoch=0) if self.shuffle else torch.arange(n)
+        # A row's key does not depend on n, so adding rows moves few old ones to another split.
+        keys = np.random.default_rng(0).random(n) if self.shuffle else np.arange(n)
+        order = torch.from_numpy(keys.argsort())
         parts = order.tensor_split(ends_of(self.split, n))
         rows = {split: part.sort().values for split, part in zip(SPLITS, parts, strict=False)}
         whole = torch.arange(len(self.test.inputs))

@@ -74,10 +74,8 @@ def test_ranks_share_out_each_global_batch(world_size):
     for n in range(1, 20):
         shuffled = torch.randperm(n)
         ranks = [Shards(n, 2, rank, world_size) for rank in range(world_size)]
-        parts = [shards.cut(shuffled) for shards in ranks]
-        assert {len(part) for part in parts} == {len(ranks[0])}
-        together = [torch.cat(step) for step in zip(*parts, strict=True)]
-        assert_same(together, Shards(n, 2 * world_size).cut(shuffled))
+        together = [torch.cat([r.part(shuffled, i) for r in ranks]) for i in range(len(ranks[-1]))]
+        assert_same(together, shuffled.split(2 * world_size))
 
 
 def test_the_order_follows_the_seed_and_the_epoch_and_draws_no_global_randomness(monkeypatch):

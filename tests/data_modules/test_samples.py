@@ -37,6 +37,12 @@ def test_splits_are_disjoint_mixed_and_alike_for_any_seed(monkeypatch):
     assert joined(in_order.test_dataloader())["index"].tolist() == [70, 71, 72, 73, 74]
 
 
+def test_appending_samples_moves_no_training_sample_to_the_test_split():
+    old, new = (SampleDataModule(source_of(steps(n)), [0, 1] * (n // 2)) for n in (200, 210))
+    trained, tested = joined(old.train_dataloader()), joined(new.test_dataloader())
+    assert not torch.isin(tested["index"], trained["index"]).any()
+
+
 @pytest.mark.parametrize(
     ("targets", "options", "classes", "numbers"),
     [
