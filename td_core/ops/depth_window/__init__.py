@@ -16,7 +16,7 @@ from td_core.ops.dispatch import Dispatcher
 
 
 class DepthWindow(Dispatcher):
-    """Chooses with ``select(x, weights.w2)``: a backend sees ``(..., d)`` and ``(S, 2, G, K, H)``."""
+    """Chooses by ``select(x, weights.w2)``, of shapes ``(..., d)`` and ``(S, 2, G, K, H)``."""
 
     def run(
         self,
@@ -48,4 +48,4 @@ class DepthWindow(Dispatcher):
         return [y.detach(), *torch.autograd.grad(y, inputs, draw(*y.shape))]
 
 
-depth_window = DepthWindow("depth_window")
+depth_window = DepthWindow("depth_window", fused=("numba",))

@@ -43,7 +43,7 @@ def address(x: Tensor, w: Weights, i: int, net: int) -> tuple[Tensor, Tensor]:
 def write(
     M: Tensor, P: Tensor, k: Tensor, v: Tensor, lam: Tensor, rule: str
 ) -> tuple[Tensor, Tensor]:
-    """``M`` (..., D, K) and ``P`` (..., K, K) after storing the column ``v`` under the key ``k``."""
+    """``M`` (..., D, K) and ``P`` (..., K, K) after storing ``v`` under the key ``k``."""
     Pk = P @ k if rule == "rls" else k
     kappa = Pk / (lam + k.mT @ Pk)
     M = M + (v - M @ k) * kappa.mT

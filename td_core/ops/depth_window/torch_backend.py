@@ -4,11 +4,11 @@ There are N cells and G groups, each with D channels and addresses of length K; 
 depends on another. Inputs are contiguous, never empty, and all float32 (or float64, here alone).
 Outputs are new contiguous tensors, and no input is written to. Nothing here is differentiated.
 
-The write gate ω is moved into κ: with a unit key, ``κ = ω P k / (λ + ω kᵀ P k)`` and ``u = δ - M k``
-give the reference's ``u κᵀ``, with no square root and no need to keep δ.
+The write gate ω is moved into κ: with a unit key, ``κ = ω P k / (λ + ω kᵀ P k)`` and
+``u = δ - M k`` give the reference's ``u κᵀ``, with no square root and no need to keep δ.
 
-``P`` is its upper triangle in row-major order, ``(K (K + 1) / 2, N, G)``. It is None under the delta
-rule, and so are its successor and their gradients.
+``P`` is its upper triangle in row-major order, ``(K (K + 1) / 2, N, G)``. It is None under the
+delta rule, and so are its successor and their gradients.
 """
 
 import torch
@@ -74,7 +74,7 @@ def step(
 ) -> tuple[Tensor, Tensor]:
     """A write and the read after it: ``y = x + (M + u κᵀ) q`` and ``u = δ - M k``, (N, G, D)."""
     u = _add_product(delta, M, -k)
-    return _add_product(x, _with(M, u, kappa), q), u
+    return _add_product(x, M.plus(u, kappa), q), u
 
 
 def step_backward(
@@ -85,9 +85,9 @@ def step_backward(
     ``M`` is the state before the write, and ``dM`` the gradient that later steps give the state
     after it.
     """
-    dM = _with(dM, dy, q)
+    dM = dM.plus(dy, q)
     du = _add_product(torch.zeros_like(u), dM, kappa)
-    dq = _transposed(_with(M, u, kappa), dy, q)
+    dq = _transposed(M.plus(u, kappa), dy, q)
     return du, -_transposed(M, du, q), _transposed(dM, u, q), dq
 
 
@@ -99,10 +99,6 @@ def fold(M: Deferred, sign: float) -> Tensor:
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:
     return (a * b).sum(-1, keepdim=True)
-
-
-def _with(M: Deferred, column: Tensor, row: Tensor) -> Deferred:
-    return Deferred(M.base, [*M.columns, column], [*M.rows, row])
 
 
 def _add_product(start: Tensor, M: Deferred, a: Tensor) -> Tensor:
