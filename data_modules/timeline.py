@@ -80,17 +80,17 @@ class Timeline:
         ticks = np.sort(given)
         ticks = ticks[np.r_[True, ticks[1:] != ticks[:-1]]]
         timeline, misfit = (_imposed(ticks, dated, step), None) if step else _fitted(ticks, dated)
-        stray = _stray(ticks, timeline)
-        culprit = misfit if stray is None else stray
-        if culprit is None:
+        steps = timeline._locate(ticks)
+        size = f"{steps[-1] + 1:,} steps ({timeline.step}), of which {len(ticks):,} have data"
+        if (culprit := _stray(steps)) is not None:
+            problem = f"would stretch the time axis to {size}. Correct or remove it"
+        elif (culprit := misfit) is not None:
+            problem = f"is off the others' step ({timeline.step}). Correct it, or {_SET_STEP}"
+        elif not step and steps[-1] > 100 * len(ticks):
+            culprit = int(np.diff(ticks).argmax())
+            problem = f"starts a long gap in an axis of {size}. Check the times, or {_SET_STEP}"
+        else:
             return timeline
-        problem = (
-            f"is off the others' step ({timeline.step}). Correct it, or {_SET_STEP}"
-            if stray is None
-            else "lies so far from the others that it would stretch the time axis to "
-            f"{timeline._locate(ticks[-1:])[0] + 1:,} steps, where {len(ticks):,} have data. "
-            "Correct or remove it"
-        )
         raise StampError(
             f"The time {_iso(ticks[culprit], dated)} {problem}.",
             int(np.argmax(given == ticks[culprit])),
@@ -271,14 +271,14 @@ def _stride(units: np.ndarray) -> tuple[int, int | None]:
         return usual, None
     # A finer step is believed when many stamps need it and it leaves the axis fairly full.
     off = units % usual != _mode(units % usual)
-    if off.mean() > 0.1 and usual <= 10 * finest:
+    if off.mean() > 0.1 and (off.sum() > 1 or len(units) < 6) and usual <= 10 * finest:
         return finest, None
     return usual, int(off.argmax())
 
 
-def _stray(ticks: np.ndarray, timeline: Timeline) -> int | None:
-    """The position of an outer tick cut off by a gap of several times the others' whole span."""
-    steps, outer = timeline._locate(ticks), max(1, len(ticks) // 10)
+def _stray(steps: np.ndarray) -> int | None:
+    """The position of an outer step cut off by a gap of several times the others' whole span."""
+    outer = max(1, len(steps) // 10)
     if len(steps) < 3:
         return None
     far = np.diff(steps) > max(100, 3 * (steps[-1 - outer] - steps[outer]))

@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -46,8 +47,8 @@ def inspect(datamodule: LatticeDataModule, folder: str | os.PathLike[str]) -> Pa
     The report comes before the check that the data can train, since it often shows why it cannot.
     """
     census = _take_census(datamodule)
-    source = getattr(datamodule, "source", None)
-    rows = source.describe() if source and hasattr(source, "describe") else {}
+    source: Any = getattr(datamodule, "source", None)
+    rows = source.describe() if hasattr(source, "describe") else {}
     rows |= datamodule.describe()
     for axis, labels in datamodule.lattice.labels.items():
         rows[f"labels of {axis}"] = _some(labels)
@@ -91,15 +92,15 @@ def _some(words: Iterable[object]) -> str:
 
 def _take_census(datamodule: LatticeDataModule) -> _Census:
     n_valid, info = datamodule.lattice.n_valid, datamodule.info
-    reader = datamodule._served.reader
-    n_rows, n_features, n_targets = len(reader), len(info.features), len(info.targets)
+    rows = datamodule.rows
+    n_rows, n_features, n_targets = len(rows), len(info.features), len(info.targets)
     row_bin, cell_bin = (torch.arange(n) * min(n, _BINS) // n for n in (n_rows, n_valid))
     seen = torch.zeros(int(row_bin[-1]) + 1, int(cell_bin[-1]) + 1, dtype=torch.float64)
     count = torch.zeros(n_features, dtype=torch.long)
     low, high = torch.full((n_features,), torch.inf), torch.full((n_features,), -torch.inf)
     size = max(1, _CHUNK_VALUES // (n_valid * n_features))
     for start in range(0, n_rows, size):
-        values = reader[start : start + size]
+        values = rows[start : start + size]
         observed = ~values.isnan()
         count += observed.sum((0, 1))
         low = torch.minimum(low, values.where(observed, torch.inf).amin((0, 1)))
@@ -161,7 +162,7 @@ def _draw(datamodule: LatticeDataModule, census: _Census) -> Figure:
         steps = _spread(census.n_rows, 6)
         axes.set_xticks(steps, [timeline.label(s).replace(" ", "\n", 1) for s in steps], fontsize=8)
     if isinstance(datamodule, SeriesDataModule):
-        for split, (start, stop) in datamodule._series.bounds.items():
+        for split, (start, stop) in datamodule.bounds.items():
             if stop > start:
                 axes.axvline(start - 0.5, color="tab:orange", visible=start > 0)
                 where = axes.get_xaxis_transform()

@@ -26,7 +26,7 @@ WIDE_TARGET = "value"  # the one target's name, once the target columns have bec
 
 def assemble(parts: Sequence[Part], options: Options) -> Table:
     """Give the parts' columns their meaning, and order their rows by step and cell."""
-    options = with_targets(options, parts[0])
+    named, options = options.targets, with_targets(options, parts[0])
     name = parts[0].name + f" (and {len(parts) - 1} more)" * (len(parts) > 1)
     facts = _facts(parts, options)
     if not (parts := [part for part in parts if len(part)]):
@@ -37,6 +37,9 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     features, categories, notes = _features(parts, options)
     notes = [*[note for part in parts for note in part.notes][:3], *time_notes, *notes]
     notes += _lookalikes(lattice)
+    if not named and len(options.targets) > 1:
+        listed = brief(", ".join(options.targets), 200)
+        notes.append(f"With no `targets` given, every other column is one: {listed}.")
 
     keys = steps * lattice.n_valid + cells
     del steps, cells
@@ -136,8 +139,8 @@ def _duplicate_error(
         shown.append(f"({', '.join([*words, timeline.label(step)])})")
     problem = (
         f"{len(repeats):,} duplicate row{'s' * (len(repeats) > 1)}, with the labels and time of "
-        f"an earlier one: {', '.join(shown)}{' and more' * (len(repeated) > 3)}. Add the column that "
-        "tells them apart to `axes`, or set `duplicates` to sum, mean or last."
+        f"an earlier one: {', '.join(shown)}{' and more' * (len(repeated) > 3)}. Add the column "
+        "that tells them apart to `axes`, or set `duplicates` to sum, mean or last."
     )
     if timeline.step.endswith(("hour", "minute", "minutes")) and not timeline.utc:
         problem += " If a clock change repeats local hours, write the times with their offsets."
@@ -206,8 +209,8 @@ def _gaps(table: Table, timeline: Timeline) -> list[str]:
     n_missing = table.length * n_valid - inside
     if n_missing > n_empty * n_valid and not zero_fill:
         notes.append(
-            f"{n_missing:,} of {table.length * n_valid:,} rows are missing, and count as unobserved. "
-            "If no row means none sold or none happened, set `missing_rows: zero`."
+            f"{n_missing:,} of {table.length * n_valid:,} rows are missing, and count as "
+            "unobserved. If no row means that nothing happened, set `missing_rows: zero`."
         )
     if inside < len(table.keys):
         last = timeline.label(int(table.keys[-1]) // n_valid)

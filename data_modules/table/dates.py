@@ -99,7 +99,12 @@ def _unfit(date_format: str | None) -> str:
 
 
 def _strptime(texts: pd.Series, form: str) -> np.ndarray:
-    stamps = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    if "%V" in form and "%u" not in form:  # a week stands for its Monday
+        texts, form = texts + " 1", form + " %u"
+    try:
+        stamps = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    except (ValueError, re.error) as error:
+        raise ValueError(f"Correct the date_format {form!r}: {error}.") from None
     # pandas takes the words "now" and "today" for dates, under any format.
     stamps = stamps.where(texts.str.contains(r"\d"))
     return stamps.dt.tz_localize(None).to_numpy("datetime64[us]", copy=True)
@@ -108,7 +113,9 @@ def _strptime(texts: pd.Series, form: str) -> np.ndarray:
 def _numbered(texts: pa.Array) -> Parsed:
     """Whole numbers are steps, unless nearly all spell dates, as 20240131 and 202401 do."""
     numbers = texts.cast(pa.int64()).to_numpy()
-    for form, size, name in (("%Y%m%d", 10_000, "YYYYMMDD"), ("%Y%m", 100, "YYYYMM")):
+    for n_fields in range(2, 7):
+        form, size = "%Y%m%d%H%M%S"[: 2 * n_fields], 100 ** (n_fields - 1)
+        name = "YYYYMMDDhhmmss"[: 2 + 2 * n_fields]
         if 1800 <= np.median(numbers) // size < 2200:
             days = _strptime(texts.to_pandas(), form)
             dated = ~np.isnat(days) & (numbers >= 1000 * size)
@@ -155,7 +162,7 @@ def _days(dates: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
     words = words.str.replace(r" q ([1-4])$", lambda q: f" {3 * int(q[1]) - 2}", regex=True)
     # Jan-01, Jan-02 are more likely days without a year than the months of 2001 and 2002.
     yearless = words.str.fullmatch(r"[a-z]{3} 0?1").any()
-    days = _strptime(words + " 1", "%G w %V %u")
+    days = _strptime(words, "%G w %V")
     for form in _PLAIN + _MONTHS[: -1 if yearless else None]:
         if (open_ := np.isnat(days)).any():
             days[open_] = _strptime(words[open_], form)

@@ -36,10 +36,7 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
                 stream.seek(0)
             yield stream
     except UnicodeError:
-        raise ValueError(
-            f"{path} is not {encoding} text. Set `encoding` to the file's own, such as cp1252 "
-            "(Excel's CSV in the West) or utf-16 (its Unicode text)."
-        ) from None
+        raise _not_text(path, encoding) from None
 
 
 @contextmanager
@@ -70,10 +67,7 @@ def read_delimited(path: Path, options: Options) -> Part:
     if not "".join(top).strip():
         raise ValueError(f"{path} is empty.")
     if "\0" in top[0]:
-        raise ValueError(
-            f"{path} is not {options.encoding} text. Set `encoding`, perhaps to utf-16-le, or "
-            "save it as CSV, Parquet, JSON Lines or xlsx."
-        )
+        raise _not_text(path, options.encoding)
     n_above, separator, header = max(
         (
             (i + n_lines, separator, cells)
@@ -116,7 +110,9 @@ def read_delimited(path: Path, options: Options) -> Part:
                 raise _malformed(path, str(error), n_above) from None
     if not len(rows) or not rows.columns[-1][-1].as_py():
         raise _unclosed(path, options.encoding, n_above, separator)
-    *columns, long, short, _ = rows[:-1].columns
+    columns = dict(zip(positions, rows[:-1].columns, strict=False))
+    long, short, _ = rows[:-1].columns[-3:]
+    del rows
     if (first := pc.index(long, True).as_py()) >= 0:
         line, content = locate(first)
         raise _broken_row(path, line, f"it has more than the header's {width} fields", content)
@@ -129,7 +125,7 @@ def read_delimited(path: Path, options: Options) -> Part:
     return Part(
         name=str(path),
         header=header,
-        columns=dict(zip(positions, columns, strict=True)),
+        columns=columns,
         locate=locate,
         separator=separator,
         layout=f"separated by {_SEPARATORS[separator]}, header in row {n_above}",
@@ -139,9 +135,18 @@ def read_delimited(path: Path, options: Options) -> Part:
 
 def _records(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
     """Each record's last line, counted from 1, and its fields."""
+    # Under a wrong separator, a wide table's whole line is one field.
+    csv.field_size_limit(max(csv.field_size_limit(), 1 << 24))
     reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
     for cells in reader:
         yield reader.line_num, cells
+
+
+def _not_text(path: Path, encoding: str) -> ValueError:
+    return ValueError(
+        f"{path} is not {encoding} text. Set `encoding` to the file's own, such as cp1252 (Excel's "
+        "CSV in the West) or utf-16. If it is no text file, save it as CSV, Parquet or xlsx."
+    )
 
 
 def _broken_row(path: Path, line: int, problem: str, content: str) -> ValueError:

@@ -11,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ import pyarrow.parquet as pq
 
 from data_modules.table.delimited import open_text, plain_copy, query, read_delimited
 from data_modules.table.options import Options, check_fields
-from data_modules.table.part import HEADER_ROWS, Part, find_columns, header_score
+from data_modules.table.part import HEADER_ROWS, Part, find_columns, fold, header_score
 from data_modules.table.pivoted import unpivoted
 from td_core.checks import one_of
 
@@ -147,7 +148,8 @@ def _of_cells(name: str, header: Sequence[str], cells: dict[str, pd.Series], fir
     for column, series in cells.items():
         if isinstance(series.dtype, pd.PeriodDtype):
             series = series.dt.to_timestamp()
-        if getattr(series.dtype, "categories", series).dtype == object:
+        held = getattr(series.dtype, "categories", series).dtype
+        if held.kind in "Oc" and not isinstance(held, pd.StringDtype | pd.ArrowDtype):
             values = series.astype(object).where(series.notna(), None).tolist()
             numbers[column] = np.array([v if isinstance(v, float) else np.nan for v in values])
             series = [
@@ -181,6 +183,9 @@ def _read_json(path: Path, options: Options) -> Part:
         if not (header := list(dict.fromkeys(key for record in records for key in record or ()))):
             raise ValueError(f"{path} has no records. Write one JSON object on each line.")
         positions = find_columns(str(path), header, options)
+        for column in positions:
+            if len(alike := [key for key in header if fold(key) == fold(column)]) > 1:
+                raise ValueError(f"{path} has the keys {alike}. Spell {column!r} in one way.")
         # Taken as JSON, a value is text as typed, and a number only where it has no quotes.
         names = [f"c{i}" for i in positions.values()]
         select = ", ".join(f"{c} ->> '$', try_cast({c}::VARCHAR AS DOUBLE)" for c in names)
@@ -197,7 +202,10 @@ def _read_workbook(path: Path, options: Options) -> Part:
     import openpyxl
 
     with path.open("rb") as file:
-        book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        try:
+            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
+        except KeyError:
+            raise zipfile.BadZipFile("the archive holds no workbook") from None
         sheets = {sheet.title: sheet for sheet in book.worksheets}
         if options.sheet is not None:
             one_of(f"sheet of {path}:", options.sheet, sheets)
@@ -218,10 +226,18 @@ def _read_workbook(path: Path, options: Options) -> Part:
                 f"{path} has these columns on the sheets {rivals}. Set `sheet` to one."
             )
         body = sheets[title].iter_rows(min_row=n_above + 1, max_col=len(header), values_only=True)
-        frame = pd.DataFrame(list(body), columns=range(len(header)), dtype=object)
+        cells = [list(map(_undrifted, row)) for row in body]
+    frame = pd.DataFrame(cells, columns=range(len(header)), dtype=object)
     part = _of_cells(name, header, {c: frame[i] for c, i in positions.items()}, n_above + 1)
     part.layout = f"sheet {title!r}, header in row {n_above}"
     return part
+
+
+def _undrifted(cell: object) -> object:
+    """A workbook's times are fractions of a day, so a column filled down drifts to 00:59:59.998."""
+    if isinstance(cell, datetime) and not 10_000 < cell.microsecond < 990_000:
+        return (cell + timedelta(milliseconds=10)).replace(microsecond=0)
+    return cell
 
 
 _READERS: dict[str, Callable[[Path, Options], Part]] = {

@@ -41,7 +41,8 @@ class Part:
     _kept: np.ndarray | None = None
 
     def __post_init__(self) -> None:
-        self.columns = {name: _tidy(column) for name, column in self.columns.items()}
+        for name in self.columns:  # in place, so that each column is freed before the next
+            self.columns[name] = _tidy(self.columns[name])
         if all(column.null_count for column in self.columns.values()):
             filled = np.zeros(len(self), bool)
             for column in self.columns.values():

@@ -85,7 +85,9 @@ class TableSource:
         )
         self._frame = None
         self._paths = list(path) if isinstance(path, list | tuple) else [path]
-        if isinstance(path, pd.DataFrame) or hasattr(path, "features"):
+        if isinstance(path, pd.DataFrame) or (
+            hasattr(path, "features") and hasattr(path, "num_rows")
+        ):
             self._frame, self._paths = path, []
         elif not self._paths or not all(isinstance(p, str | os.PathLike) for p in self._paths):
             raise ValueError(

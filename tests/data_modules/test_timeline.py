@@ -106,6 +106,13 @@ def test_a_stray_stamp_is_pointed_at(name, stray, phrase):
     assert caught.value.position == 3
 
 
+def test_irregular_events_need_a_step():
+    seconds = np.r_[0, 1, np.random.default_rng(0).integers(0, 30 * 86400, 200)]
+    with pytest.raises(StampError, match="set `step`"):
+        Timeline.infer(seconds.astype("datetime64[s]"))
+    assert Timeline.infer(seconds.astype("datetime64[s]"), "day").label(0) == "1970-01-01"
+
+
 def test_a_long_outage_is_no_stray():
     assert Timeline.infer(np.r_[0:50, 5000:5050]).step == "1"
 

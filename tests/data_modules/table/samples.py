@@ -30,7 +30,7 @@ def assert_is_sales(source):
 
 
 def csv_source(folder, text, **options):
-    """A source over ``text``; by default its columns are the axis s, the time t and the target y."""
+    """A source over ``text``; by default with the axis s, the time t and the target y."""
     path = folder / "table.csv"
     path.write_bytes(text if isinstance(text, bytes) else text.encode())
     return TableSource(path, **{"axes": ["s"], "time": "t", "targets": ["y"]} | options)

@@ -174,12 +174,18 @@ def test_the_sheet_with_the_columns_is_found_and_two_are_refused(tmp_path):
         ('s,t,y\na,1,2\n"a,2,3\na,3,4\n', ["row 3", "not closed", "a,2,3"]),
         ('s,t,y\na,1,"2\n"a",2,3\n', ["row 2", "not closed"]),
         pytest.param('s,t,y\na,1,"2\n' + "a,2,3\n" * 30_000, ["row 2", "not closed"], id="long"),
+        pytest.param(f"s,t,y,n\na,1,2,{'x' * 200_000}\na,2,?,", ["row 3", "'?'"], id="long field"),
         ('T\n\ns,t,y,n\na,1,2,"x\ny"\n\n,,\n \na,2,oops,\n', ["row 9", "'a,2,oops,'"]),
         ("s,t,y\na,1,NA\n", ["'y'", "no value"]),
     ],
 )
 def test_a_broken_file_is_refused_by_name(tmp_path, text, phrases):
     assert_refused(csv_source(tmp_path, text), "table.csv", *phrases)
+
+
+def test_json_keys_that_change_their_case_are_refused(tmp_path):
+    (tmp_path / "a.jsonl").write_text('{"t": 1, "y": 1}\n{"t": 2, "Y": 2}\n')
+    assert_refused(TableSource(tmp_path / "a.jsonl", [], "t", "y"), "'Y'", "in one way")
 
 
 def test_a_short_row_is_reported(tmp_path):

@@ -23,6 +23,7 @@ def assert_stamps(source, stamps):
         *((DAYS, f) for f in ("%d.%m.%Y", "%d/%m/%y", "%m-%d-%y", "%y-%m-%d", "%d-%b-%y")),
         *((DAYS, f) for f in ("%d %B %Y", "%b %d, %Y", "%A, %B %dth, %Y", "%d%b%Y")),
         *((HOURS, f) for f in ("%Y-%m-%dT%H:%M:%S.000", "%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p")),
+        *((HOURS, f) for f in ("%Y%m%d%H", "%Y%m%d%H%M%S")),
         *((MONTHS, f) for f in ("%Y-%m", "%Y%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m")),
         (pd.date_range("2020-12-14", periods=6, freq="7D"), "%G-W%V"),
     ],
@@ -50,7 +51,7 @@ def test_day_or_month_first_names_the_option(tmp_path, clock):
 @pytest.mark.parametrize(
     "form, times",
     [
-        ("%Y%m%d%H", HOURS.strftime("%Y%m%d%H")),
+        ("%Hh %j %Y", HOURS.strftime("%Hh %j %Y")),
         ("unix", [1705104000 + 3600 * i for i in range(30)]),
         ("unix_ms", [1705104000000 + 3600000 * i for i in range(30)]),
         ("excel", [round(45304 + i / 24, 8) for i in range(30)]),
@@ -90,6 +91,12 @@ def test_a_clock_change_gives_one_regular_axis_in_utc(tmp_path, start):
     frame.to_parquet(tmp_path / "a.parquet")
     for path in (frame, tmp_path / "a.parquet"):
         assert_stamps(TableSource(path, time="t"), local.tz_convert("UTC"))
+
+
+def test_a_workbook_s_rounding_drift_is_undone(tmp_path):
+    drifted = HOURS - pd.to_timedelta(range(30), "ms") // 4
+    pd.DataFrame({"t": drifted, "y": range(30)}).to_excel(tmp_path / "a.xlsx", index=False)
+    assert_stamps(TableSource(tmp_path / "a.xlsx", time="t"), HOURS)
 
 
 def test_zones_may_differ_between_rows(tmp_path):
