@@ -53,7 +53,7 @@ class Loss:
     Args:
         kind: ``mse`` aims at the mean and ``mae`` at the median; ``huber``, the default, lies
             between. Quantile forecasts use ``pinball``.
-        delta: The error at which ``huber`` turns from squared to absolute; 0.5 by default.
+        delta: The error at which ``huber`` turns from squared to absolute; 0.2 by default.
         scale: The unit of an error. ``cell`` is each cell's standard deviation, so all cells
             matter alike. ``shared`` is one unit per feature, so large cells matter more, as they
             do in scores in the data's units.
@@ -93,7 +93,7 @@ class Loss:
         if self.kind == "mae":
             return error.abs()
         zeros = torch.zeros_like(error)
-        return F.smooth_l1_loss(error, zeros, reduction="none", beta=self.delta or 0.5)
+        return F.smooth_l1_loss(error, zeros, reduction="none", beta=self.delta or 0.2)
 
 
 class MaskedMeans(Metric):

@@ -15,6 +15,8 @@ from td_core.registry import register
 
 _RECENT_TOKENS = 8  # the head reads this many; older ones reach it through the backbone
 _SEASONS = 4
+_STEP_WIDTH = 32
+_GATE_GAIN = 4  # lets the gate shut within the few hundred steps of a short run
 
 
 def _quiet_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
@@ -30,9 +32,12 @@ def _quiet_linear(inputs: int, outputs: int, bias: bool = True) -> nn.Linear:
 class ForecastReadout(Readout):
     """The next ``horizon`` steps of every series.
 
-    The forecast is the last season repeated, plus three corrections: a linear map of the window,
-    shared by all series; a pull, gated by the backbone, towards the same step of earlier seasons,
-    the last value and the centre; and a free offset, which covariates known ahead also move.
+    The forecast is the last season repeated, plus corrections that a small network sets for each
+    step, from the backbone's summary, the step's own history and the covariates known ahead:
+
+    - pulls towards the same step of earlier seasons, their median, the last value and the centre;
+    - an offset and a linear map of the window, behind a gate. A series that repeats exactly has no
+      seasonal pull and can shut the gate, so its forecast stays exact.
 
     Args:
         input_len: The steps in ``values``.
@@ -57,17 +62,21 @@ class ForecastReadout(Readout):
         seasons = min(self.input_len // self.season, _SEASONS)
         anchors = [steps - k * self.season for k in range(seasons)]
         anchors.append(torch.full_like(steps, self.input_len - 1))
+        self.anchors: Tensor
         self.register_buffer("anchors", torch.stack(anchors, 1), persistent=False)
 
         self.n_recent = min(math.ceil(self.input_len / self.patches.steps), _RECENT_TOKENS)
-        per_step = features.n_values * max(len(self.quantiles), 1)
+        n_pulls = len(anchors) + 1
         self.summary = nn.Linear(self.n_recent * self.d_model, self.patches.cells * width)
-        self.linear = _quiet_linear(self.input_len, self.horizon, bias=False)
-        self.gates = _quiet_linear(width, self.horizon * len(anchors))
-        self.offsets = _quiet_linear(width, self.horizon * per_step)
+        self.by_step = nn.Linear(width, self.horizon * _STEP_WIDTH)
+        self.by_feature = nn.Linear(width, features.n_values * _STEP_WIDTH)
+        self.by_history = nn.Linear(2 * n_pulls + len(anchors), _STEP_WIDTH)
         if features.known:
-            self.ahead = nn.Linear(2 * sum(map(features.width, features.known)), width)
-            self.effects = _quiet_linear(width, per_step)
+            known = sum(map(features.width, features.known))
+            self.by_known = nn.Linear(2 * known, features.n_values * _STEP_WIDTH)
+        self.linear = _quiet_linear(self.input_len, self.horizon, bias=False)
+        self.gates = _quiet_linear(_STEP_WIDTH, n_pulls + 1)
+        self.offsets = _quiet_linear(_STEP_WIDTH, max(len(self.quantiles), 1))
 
     def _check(self) -> None:
         positive(input_len=self.input_len, horizon=self.horizon, season=self.season)
@@ -93,31 +102,41 @@ class ForecastReadout(Readout):
     def forward(self, hidden: Tensor, window: Window) -> Tensor:
         """``(B, horizon, N, F)``, or ``(B, horizon, N, F, quantiles)``."""
         recent = self.norm(hidden[:, -self.n_recent :]).transpose(1, 2).flatten(2)
-        summary = self.patches.to_cells(self.summary(recent))  # (B, N, width)
-        state = F.gelu(summary)
+        summary = F.gelu(self.patches.to_cells(self.summary(recent)))  # (B, N, width)
 
-        series = window.values.permute(0, 2, 3, 1)  # (B, N, F, L)
-        anchors = series[..., self.anchors]  # (B, N, F, horizon, anchors)
-        start = anchors[..., 0]
-        pulls = F.pad(anchors[..., 1:], (0, 1)) - start[..., None]  # the padded 0 is the centre
-        gates = self.gates(state).unflatten(-1, (1, self.horizon, -1))
-        point = start + (gates * pulls).sum(-1) + self.linear(series.to(recent.dtype))
+        anchors, seen = (  # (B, horizon, N, F, anchors)
+            x[:, self.anchors].movedim(2, -1) for x in (window.values, window.observed)
+        )
+        start, last_three = anchors[..., :1], anchors[..., :-1][..., :3]
+        typical = last_three.sort(-1).values[..., last_three.shape[-1] // 2, None]
+        # The padded 0 is the centre.
+        pulls = F.pad(torch.cat([anchors[..., 1:], typical], -1), (0, 1)) - start
+        damped = pulls.asinh()
+        history = torch.cat([damped, damped.abs(), ~seen], -1)
 
-        offsets = self.offsets(state).unflatten(-1, (self.horizon, -1)).transpose(1, 2)
+        state = (  # (B, horizon, N, F, _STEP_WIDTH)
+            self.by_history(history.to(recent.dtype))
+            + self.by_step(summary).unflatten(-1, (self.horizon, 1, -1)).transpose(1, 2)
+            + self.by_feature(summary)[:, None].unflatten(-1, (-1, _STEP_WIDTH))
+        )
         if window.known is not None:
             # What matters is the change since the step that the forecast starts from.
             now, then = window.known[:, self.input_len :], window.known[:, self.anchors[:, 0]]
-            ahead = self.ahead(torch.cat([now, then], -1).to(recent.dtype))
-            offsets = offsets + self.effects(F.gelu(summary[:, None] + ahead))
+            known = self.by_known(torch.cat([now, then], -1).to(recent.dtype))
+            state = state + known.unflatten(-1, (-1, _STEP_WIDTH))
+        state = F.gelu(state)
 
-        point = point.permute(0, 3, 1, 2)
+        gates, offsets = self.gates(state).to(start.dtype), self.offsets(state).to(start.dtype)
+        middle = self.quantiles.index(0.5) if self.quantiles else 0
+        linear = self.linear(window.values.movedim(1, -1).to(recent.dtype)).movedim(-1, 1)
+        free = linear + offsets[..., middle]
+        opening = 2 * torch.sigmoid(_GATE_GAIN * gates[..., 0])
+        point = start[..., 0] + (gates[..., 1:] * pulls).sum(-1) + opening * free
         if not self.quantiles:
-            return point + offsets
-        offsets = offsets.to(point.dtype).unflatten(-1, (-1, len(self.quantiles)))
-        middle = self.quantiles.index(0.5)
+            return point
         below = F.softplus(offsets[..., :middle]).flip(-1).cumsum(-1).flip(-1)
         above = F.softplus(offsets[..., middle + 1 :]).cumsum(-1)
-        median = (point + offsets[..., middle])[..., None]
+        median = point[..., None]
         return torch.cat([median - below, median, median + above], -1)
 
 

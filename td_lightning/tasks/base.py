@@ -1,7 +1,7 @@
 """What every task does alike: building, checkpoints, optimisation and exact scores."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -172,7 +172,8 @@ class Task(LightningModule, ABC, Generic[Data]):
             )
         _check_same_wishes(self._asked, stored["asked"])
         if not hasattr(self, "model") or to_config(self.model) != stored["config"]:
-            self.model = rebuild(stored["config"]).to(self.device, self.dtype)
+            self.model = rebuild(stored["config"])
+            self.to(self.device, self.dtype)
         self._signature = stored["signature"]
         if self._trainer is not None:
             self._align(self.data)
@@ -234,7 +235,7 @@ class Task(LightningModule, ABC, Generic[Data]):
         if not hasattr(self, "model"):  # scoring before any training
             with torch.inference_mode(False):
                 self.build(self.data)
-                self.model.to(self.device, self.dtype)
+                self.to(self.device, self.dtype)
             self.model.eval()
         self._tally = None
 
@@ -258,24 +259,29 @@ class Task(LightningModule, ABC, Generic[Data]):
             # Every rank has the same score by now; the maximum leaves it unrounded.
             self.log(f"{split}/{name}", score, prog_bar=shown, sync_dist=True, reduce_fx="max")
 
-    def examples(self, data: Data, count: int) -> tuple[str, Batch, Tensor]:
-        """A split's name, up to ``count`` of its items, evenly spaced, and the answers to them."""
+    def examples(
+        self, data: Data, count: int, drop: Collection[str] = ()
+    ) -> tuple[str, Batch, Tensor]:
+        """A split's name, up to ``count`` of its items, and the answers to them.
+
+        The items are evenly spaced and end with the last. The keys in ``drop`` are not kept.
+        """
         self._align(data)
         split = next(name for name in ("test", "val", "train") if data.size(name))
         last = data.size(split) - 1
         chosen = torch.linspace(last, 0, min(count, last + 1), dtype=torch.float64).long().flip(0)
-        was_training = self.training
+        batches, answers, was_training = [], [], self.training
         self.eval()
         try:
-            batches = [self.pose(data.batch(split, part)) for part in chosen.split(data.batch_size)]
-            with torch.no_grad():
-                answers = [
-                    self.answer({k: v.to(self.device) for k, v in b.items()}) for b in batches
-                ]
+            for part in chosen.split(data.batch_size):
+                batch = self.pose(data.batch(split, part))
+                with torch.no_grad():
+                    answers.append(self.answer({k: v.to(self.device) for k, v in batch.items()}))
+                batches.append({key: batch[key] for key in batch if key not in drop})
         finally:
             self.train(was_training)
-        batch = {key: torch.cat([b[key] for b in batches]) for key in batches[0]}
-        return split, batch, torch.cat(answers).cpu()
+        joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
+        return split, joined, torch.cat(answers).cpu()
 
 
 def _check_same_wishes(asked: Mapping[str, Spec], stored: Mapping[str, Spec]) -> None:

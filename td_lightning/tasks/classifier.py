@@ -78,7 +78,7 @@ class Classifier(Task[SampleDataModule]):
         """The confusion matrix of up to a thousand test samples."""
         from td_lightning.tasks.pictures import confusion_picture
 
-        split, batch, logits = self.examples(datamodule, _SAMPLES_DRAWN)
+        split, batch, logits = self.examples(datamodule, _SAMPLES_DRAWN, drop=["values"])
         return confusion_picture(self.classes, split, batch["targets"], logits.argmax(-1))
 
 

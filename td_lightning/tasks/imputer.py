@@ -129,9 +129,9 @@ class Imputer(Task[SeriesDataModule]):
         """A row per cell and step. ``units_imputed`` says where ``units`` is the model's."""
         steps = outputs["start"][:, None] + torch.arange(outputs["prediction"].shape[1])
         # The last window may overlap the one before it.
-        steps, first = np.unique(steps.flatten().numpy(), return_index=True)
+        unique, first = np.unique(steps.flatten().numpy(), return_index=True)
         filled, imputed = (outputs[key].flatten(0, 1)[first] for key in ("prediction", "imputed"))
-        return series_table(datamodule, torch.tensor(steps), {"": filled, "_imputed": imputed})
+        return series_table(datamodule, torch.tensor(unique), {"": filled, "_imputed": imputed})
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
         """The last test window of the series that vary most, with what was hidden and restored."""

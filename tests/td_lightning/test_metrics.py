@@ -10,7 +10,7 @@ from td_lightning.metrics import Loss, MaskedMeans, pinball
     [
         ("mae", [0.25, 2.0]),
         ("mse", [0.0625, 4.0]),
-        (None, [0.0625, 1.75]),
+        (None, [0.15, 1.9]),
         ({"delta": 4}, [0.25**2 / 8, 0.5]),
         ({"kind": "mae", "scale": "shared"}, [0.25 / 5, 14 / 5]),
     ],

@@ -50,9 +50,9 @@ def test_it_learns_from_numeric_and_text_covariates_known_ahead():
 
 
 def test_quantiles_learn_their_levels():
-    frame = sales(400).assign(units=lambda f: np.random.default_rng(1).normal(size=len(f)))
+    frame = sales(1600).assign(units=lambda f: np.random.default_rng(1).normal(size=len(f)))
     task, data = Forecaster(GRU, quantiles=[0.25, 0.75], lr=0.02), series(frame, batch_size=32)
-    fitted(task, data, max_epochs=8, limit_val_batches=0)
+    fitted(task, data, max_epochs=2, limit_val_batches=0)
     assert scores(task, data)["test/coverage"] == pytest.approx(0.5, abs=0.08)
 
 
