@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import torch
 from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from data_modules.alignment import signature_of
@@ -209,7 +210,10 @@ class LatticeDataModule(LightningDataModule, ABC):
 
     def train_dataloader(self) -> TrainingLoader:
         """Training batches, in a new order each epoch."""
-        seed = self._training.seed if self._training else int(os.getenv("PL_GLOBAL_SEED", 0))
+        seed = int(os.getenv("PL_GLOBAL_SEED", 0))
+        if self._training is not None and self.trainer and self._training.trainer is self.trainer:
+            # A run that reloads its loaders keeps its seed, which may be a checkpoint's.
+            seed = self._training.seed
         plain = self._loader("train")
         loader = TrainingLoader(plain.fetch, plain.shards, self.num_workers, seed, self.trainer)
         if self._restored:
@@ -239,8 +243,12 @@ class LatticeDataModule(LightningDataModule, ABC):
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the training order."""
-        return self._restored or (self._training.state_dict() if self._training else {})
+        if self._restored or self._training is None:
+            return self._restored
+        return self._training.state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Make the next training loader continue from a ``state_dict()``."""
-        self._restored = dict(state_dict)
+        # Testing restores a checkpoint too, and that must not steer a later fit.
+        if not self.trainer or self.trainer.state.fn in (None, TrainerFn.FITTING):
+            self._restored = dict(state_dict)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -93,6 +94,8 @@ class HubSource(GridSource):
         grid = self._grid_of([column(name) for name in inputs])
         if target:
             grid.targets = column(target, mask=True)
+            per_cell = math.prod(grid.targets.shape[1:]) // math.prod(grid.shape)
+            grid.target_names = numbered(target, per_cell)
             # A list of class labels per sample keeps its names in its innermost feature.
             kind = kinds[target]
             while hasattr(kind, "feature"):
@@ -105,7 +108,9 @@ class HubSource(GridSource):
         if not pictured and (self.image_size or self.image_mode):
             raise ValueError("image_size and image_mode need a column of images among the inputs.")
         axes = self.axes if self.axes is not None or not pictured else ["height", "width"]
-        shapes, features, notes = {}, [], []
+        shapes = {}
+        features: list[str] = []
+        notes: list[str] = []
         for column in columns:
             if column[0:1].dtype.kind not in "biuf":
                 raise ValueError(

@@ -137,7 +137,7 @@ class TrainingLoader(Loader):
 
     def _position(self) -> tuple[int, int]:
         """The epoch of the pass that begins, and how many of its batches are already done."""
-        trainer = self.trainer
+        trainer: Any = self.trainer
         if trainer is not None and trainer.train_dataloader is self and trainer.training:
             # Lightning's count decides when the epoch ends, so the order follows it. Its epoch
             # number does not serve: that also advances when max_steps stops a run mid-epoch.

@@ -100,11 +100,15 @@ class SampleDataModule(LatticeDataModule):
         info = replace(info_of(source), timeline=None)
         lattice = source.lattice.with_time(False)
         inputs = Reader(source, lattice, info, signature, drop_new=self.new_cells == "drop")
-        array = getattr(source, "targets", None) if array is None else NpyRows.if_path(array)
+        names = self._names
+        if array is None:
+            array, names = (
+                getattr(source, "targets", None),
+                names or getattr(source, "classes", None),
+            )
         if array is None:
             return _Set(inputs, None)
-        names = self._names or getattr(source, "classes", None)
-        return _Set(inputs, Targets(array, inputs, names, self.unlabelled))
+        return _Set(inputs, Targets(NpyRows.if_path(array), inputs, names, self.unlabelled))
 
     @property
     def _samples(self) -> _Samples:

@@ -76,7 +76,9 @@ class Targets:
         self.value_names: tuple[str, ...] = ()
         self.has_unlabelled = False
         if first.ndim == 1:
-            codes, distinct = pd.factorize(np.asarray(array[0 : len(array)]))
+            # NumPy would turn a NaN in a list of words into the word "nan".
+            labels = array if isinstance(array, list | tuple) else np.asarray(array[0 : len(array)])
+            codes, distinct = pd.factorize(pd.Series(labels))
             self._codes, values = torch.from_numpy(codes), distinct.tolist()
         else:
             self.cells = _cell_reader(array, inputs, first.shape)
@@ -143,7 +145,9 @@ def _cell_reader(array: Any, inputs: Reader, shape: tuple[int, ...]) -> Reader:
             f"Each sample's target has shape {shape[1:]}. It must be one label, or have the "
             f"lattice's shape {lattice.shape}, with or without a last axis of values."
         )
-    names = getattr(inputs.source, "target_names", None) or numbered("target", cells[0:1].shape[-1])
+    own = getattr(inputs.source, "targets", None) is array
+    names = getattr(inputs.source, "target_names", None) if own else None
+    names = names or numbered("target", cells[0:1].shape[-1])
     info = SourceInfo(targets=tuple(names))
     return Reader(cells, lattice, info, signature_of(inputs.lattice, info), drop_new=True)
 

@@ -159,7 +159,7 @@ def as_tensor(values: Any) -> Tensor:
         if array.dtype.kind not in "biuf":
             raise ValueError(f"The data must be real numbers, not {array.dtype}.")
         if isinstance(array, np.ma.MaskedArray):
-            array = array.astype(np.result_type(array.dtype, np.float32)).filled(np.nan)
+            array = np.ma.filled(array.astype(np.result_type(array.dtype, np.float32)), np.nan)
         # Torch takes neither read-only memory, nor the other byte order, nor negative strides.
         native = array.dtype.newbyteorder("=")
         usable = array.flags.writeable and all(stride >= 0 for stride in array.strides)

@@ -127,6 +127,18 @@ def test_a_run_cut_short_by_max_steps_continues_its_epoch(tmp_path):
     assert start + fit(tmp_path / "cut.ckpt", max_steps=14)[1] == fit(max_steps=14)[1]
 
 
+def test_a_reused_data_module_follows_each_new_runs_seed(tmp_path, monkeypatch):
+    data, seen = series(), []
+    for seed in "1", "2":
+        monkeypatch.setenv("PL_GLOBAL_SEED", seed)
+        model, trainer = Recorder(), Trainer(max_epochs=1, enable_checkpointing=False, **QUIET)
+        trainer.fit(model, data)
+        trainer.save_checkpoint(tmp_path / "last.ckpt")
+        trainer.test(model, data, ckpt_path=tmp_path / "last.ckpt")
+        seen.append(model.seen["train"])
+    assert seen[0] != seen[1] == fit(max_epochs=1)[1]
+
+
 def test_overfit_batches_repeats_the_same_batches():
     _, seen = fit(overfit_batches=2, max_epochs=2)
     assert len(seen) == 4 and seen[:2] == seen[2:]

@@ -47,6 +47,7 @@ def test_appending_samples_moves_no_training_sample_to_the_test_split():
     ("targets", "options", "classes", "numbers"),
     [
         (["c10", "c2", None, "c2"], {}, ("c2", "c10"), [1, 0, -1, 0]),
+        (["b", "a", np.nan, ""], {}, ("a", "b"), [1, 0, -1, -1]),
         ([10, 2, -1, 2], {}, ("2", "10"), [1, 0, -1, 0]),
         ([1.0, 0.0, np.nan, 0.0], {}, ("0", "1"), [1, 0, -1, 0]),
         ([1, -1, 1, -2], {"unlabelled": None}, ("-2", "-1", "1"), [2, 1, 2, 0]),
@@ -63,6 +64,13 @@ def test_labels_become_class_numbers(targets, options, classes, numbers):
     data = SampleDataModule(source_of(steps(4)), targets, split=(1, 0, 0), **options)
     assert data.classes == classes
     assert data.batch("train", range(4))["targets"].tolist() == numbers
+
+
+def test_targets_given_to_the_module_do_not_take_the_sources_names():
+    source = labelled(steps(4), [0, 1, 0, 1], classes=("cat", "dog"), target_names=("pet",))
+    assert SampleDataModule(source).classes == ("cat", "dog")
+    assert SampleDataModule(source, [1, 1, 0, 0]).classes == ("0", "1")
+    assert SampleDataModule(source, torch.rand(4, 2)).target_names == ("target",)
 
 
 def test_taking_a_target_for_no_class_is_reported():
