@@ -1,0 +1,82 @@
+"""Each program walks a line step by step, with a block of channels' states in its registers.
+
+Many lines fill a GPU with no parallel scan, and so with none of its extra work. Only where they are
+too few is a line cut into segments: a first launch finds what each segment adds to the state, and
+each program of the second joins the summaries that precede its own segment.
+"""
+
+import torch
+from torch import Tensor
+
+from td_core.ops.dispatch import Shapes
+from td_core.ops.selective_scan import triton_kernels as kernels
+from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, partials
+
+# A channel's states stay in one program's registers.
+MOST_STATES = 256
+SHORTEST_SEGMENT = 64
+MOST_SEGMENTS = 64
+
+
+def declines(shapes: Shapes) -> str | None:
+    states = shapes[2][1]
+    return f"it takes up to {MOST_STATES} states, not {states}" if states > MOST_STATES else None
+
+
+def forward(*tensors: Tensor) -> Tensor:
+    x = tensors[0]
+    scan = _Scan(*tensors)
+    y = x.new_empty(x.shape)
+    arguments = (scan.inputs, scan.A, scan.summaries(None), y, scan.L, scan.span)
+    launch(kernels.forward, scan.segments * scan.blocks, x, *arguments, **scan.sizes)
+    return y
+
+
+def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
+    grad, scan = grad.contiguous(), _Scan(*tensors)
+    x, delta, B, _, _, z = scan.inputs
+    workers = min(scan.segments, cdiv(BUSY_WARPS, scan.blocks * scan.sizes["num_warps"]))
+    dx, ddelta, dz = (torch.empty_like(t) for t in (x, delta, z))
+    dA, dD = partials(x, workers, *scan.A.shape), partials(x, workers, x.shape[2])
+    dB, dC = (partials(x, *B.shape[:2], scan.blocks, B.shape[2]) for _ in range(2))
+    runs = cdiv(scan.span, kernels.RUN.value)
+    saved = partials(x, workers * scan.blocks, runs, scan.sizes["BN"], scan.sizes["BE"])
+    launch(
+        kernels.backward,
+        workers * scan.blocks,
+        x,
+        *(scan.inputs, scan.A, scan.summaries(None), scan.summaries(grad), grad),
+        *((dx, ddelta, dA, dB, dC, dD, dz), saved, scan.L, scan.span, scan.segments, workers),
+        **scan.sizes,
+    )
+    return dx, ddelta, dA.sum(0).T, dB.sum(2), dC.sum(2), dD.sum(0), dz
+
+
+class _Scan:
+    """The inputs as the kernels read them, and how the work is cut."""
+
+    def __init__(
+        self, x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor
+    ) -> None:
+        self.inputs = tuple(t.contiguous() for t in (x, delta, B, C, D, z))
+        self.A = A.T.contiguous()
+        (M, self.L, E), N = x.shape, A.shape[1]
+        BN = block(N)
+        BE = min(32, 4096 // BN)
+        warps = cdiv(BN * BE, 512)  # 16 states a thread
+        self.sizes = {"E": E, "N": N, "BE": BE, "BN": BN, "num_warps": warps}
+        self.blocks = cdiv(E, BE)
+        wanted = BUSY_WARPS // (M * self.blocks * warps)
+        cuts = max(1, min(wanted, self.L // SHORTEST_SEGMENT, MOST_SEGMENTS))
+        self.span = cdiv(self.L, cuts)
+        self.segments = M * cdiv(self.L, self.span)
+
+    def summaries(self, grad: Tensor | None) -> tuple[Tensor, Tensor] | None:
+        """What each segment adds to the state, or to its gradient, and its summed step sizes."""
+        if self.span == self.L:
+            return None
+        x = self.inputs[0]
+        out = partials(x, self.segments, *self.A.shape), partials(x, self.segments, x.shape[2])
+        arguments = (self.inputs, self.A, grad, out, self.L, self.span)
+        launch(kernels.summarise, self.segments * self.blocks, x, *arguments, **self.sizes)
+        return out

@@ -1,0 +1,57 @@
+"""What the Triton backends share.
+
+Every kernel runs on a one-dimensional grid, the only dimension that takes more than 65,535
+programs, and derives its offsets from a 64-bit program number. None uses atomics: a sum across
+programs is written as one float32 partial sum each, which torch then adds up.
+"""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+# Warps that keep a large GPU busy. Kernels split their work until they have about this many, and a
+# kernel that writes partial sums starts no more. A constant, so that results repeat across GPUs.
+BUSY_WARPS = 4096
+
+
+def cdiv(a: int, b: int) -> int:
+    """``a / b``, rounded up."""
+    return -(-a // b)
+
+
+def block(size: int, least: int = 1, most: int = 2**30) -> int:
+    """The power of two that covers ``size``, kept between two other powers of two."""
+    return min(max(1 << (size - 1).bit_length(), least), most)
+
+
+def partials(like: Tensor, *shape: int) -> Tensor:
+    """An unwritten float32 buffer on ``like``'s device."""
+    return like.new_empty(shape, dtype=torch.float32)
+
+
+def launch(kernel: Any, programs: int, like: Tensor, *args: object, **constants: object) -> None:
+    """Run ``kernel`` on ``like``'s device; by itself, Triton would take the current one."""
+    with torch.cuda.device_of(like):
+        kernel[(programs,)](*args, **constants)
+
+
+@triton.jit
+def program() -> tl.tensor:
+    """This program's number, in 64 bits."""
+    return tl.program_id(0).to(tl.int64)
+
+
+@triton.jit
+def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """Values in float32, and zero where ``mask`` is false."""
+    return tl.load(pointer, mask, 0.0).to(tl.float32)
+
+
+@triton.jit
+def silu(z: tl.tensor) -> tl.tuple:
+    """``silu(z)`` and its slope."""
+    gate = 1 / (1 + tl.exp(-z))
+    return z * gate, gate * (1 + z * (1 - gate))
