@@ -8,5 +8,5 @@ causal_conv = Op(
     reference.run,
     torch_backend.run,
     example=lambda draw: (draw(3, 7, 20), draw(20, 4), draw(20)),
-    fused=("numba",),
+    fused=("numba", "triton"),
 )

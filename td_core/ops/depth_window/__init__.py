@@ -48,4 +48,4 @@ class DepthWindow(Dispatcher):
         return [y.detach(), *torch.autograd.grad(y, inputs, draw(*y.shape))]
 
 
-depth_window = DepthWindow("depth_window", fused=("numba",))
+depth_window = DepthWindow("depth_window", fused=("numba", "triton"))

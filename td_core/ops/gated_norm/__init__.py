@@ -8,5 +8,5 @@ gated_norm = Op(
     reference.run,
     torch_backend.run,
     example=lambda draw: (draw(3, 7, 2, 20), draw(3, 7, 2, 20), draw(2, 20)),
-    fused=("numba",),
+    fused=("numba", "triton", "mamba_ssm"),
 )

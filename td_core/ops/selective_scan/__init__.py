@@ -11,4 +11,10 @@ def _example(draw: Draw) -> tuple[Tensor, ...]:
     return x, delta, -draw(20, 16).exp(), draw(3, 7, 16), draw(3, 7, 16), draw(20), z
 
 
-selective_scan = Op("selective_scan", reference.run, torch_backend.run, _example, fused=("numba",))
+selective_scan = Op(
+    "selective_scan",
+    reference.run,
+    torch_backend.run,
+    _example,
+    fused=("numba", "triton", "mamba_ssm"),
+)

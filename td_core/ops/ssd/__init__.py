@@ -11,4 +11,4 @@ def _example(draw: Draw) -> tuple[Tensor, ...]:
     return draw(2, 70, 2, 16), a, weight, own, draw(2, 70, 1, 16), draw(2, 70, 1, 16), draw(2)
 
 
-ssd = Op("ssd", reference.run, torch_backend.run, _example, fused=("numba",))
+ssd = Op("ssd", reference.run, torch_backend.run, _example, fused=("numba", "triton", "mamba_ssm"))
