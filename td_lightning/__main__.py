@@ -25,7 +25,8 @@ COMMANDS = {
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run ``td`` with ``argv``, by default the process's arguments, and return its exit status."""
-    options, unknown = _parser().parse_known_args(argv)
+    given = sys.argv[1:] if argv is None else list(argv)
+    options, unknown = _parser().parse_known_args(given or ["--help"])
     # The two options of `td` itself are also accepted after the subcommand.
     options, arguments = _shared().parse_known_args([*unknown, *options.arguments], options)
     try:

@@ -1,5 +1,6 @@
 """`td fit`, `validate`, `test`, `predict` and `inspect`, on Lightning's command-line interface."""
 
+import json
 import os
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
@@ -7,7 +8,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import yaml
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
@@ -23,7 +23,7 @@ from td_lightning.run import configs, folder, options, ranks
 from td_lightning.run.console import Stopped, complain, quiet, say
 from td_lightning.run.messages import explain
 from td_lightning.run.request import Request, prepare
-from td_lightning.run.session import Session, store_config
+from td_lightning.run.session import Session
 from td_lightning.spreadsheet import check_table_path
 from td_lightning.tasks.base import Task
 
@@ -31,6 +31,7 @@ from td_lightning.tasks.base import Task
 def run(command: str, summary: str, arguments: Sequence[str], imports: Sequence[str]) -> None:
     """Carry out ``td COMMAND ARGUMENTS``. A mistake is a ``ValueError`` or an ``OSError``."""
     options.refuse_idle_flags(command, arguments)
+    ranks.tie_to_first_rank()
     with quiet():
         try:
             cli = Command(command, summary, prepare(command, arguments, imports))
@@ -124,7 +125,7 @@ class Command(LightningCLI):
         if command in ("fit", "predict"):
             self._check_prediction()
 
-        plain = yaml.safe_load(self.parser.dump(config, skip_unset=False, format="yaml"))
+        plain = json.loads(self.parser.dump(config, skip_unset=False, format="json"))
         plain = {key: value for key, value in plain.items() if key not in options.PASSING}
         plain |= options.lasting(config)
         if command != "fit" and checkpoint is not None:
@@ -215,7 +216,7 @@ class Command(LightningCLI):
         self.datamodule.prepare_data()
         self.datamodule.lattice  # noqa: B018 - data that cannot be read must leave no folder.
         run = folder.new_run(self.root)
-        store_config(self.stored, run)
+        configs.store(self.stored, run)
         inspect(self.datamodule, run)
 
     def execute(self) -> None:

@@ -76,6 +76,21 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+def store(config: Mapping[str, Any], run: Path) -> None:
+    """Write ``run``'s config.yaml."""
+    text = yaml.dump(dict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    (run / "config.yaml").write_text(text, encoding="utf-8")
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 3e-4, which jsonargparse, unlike PyYAML, would read back as a number."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
 def import_modules(names: Iterable[str]) -> None:
     """Import modules, given by name or as .py files. The current folder is searched last."""
     _search(Path.cwd())

@@ -57,6 +57,7 @@ def quiet() -> Iterator[None]:
             ".*is smaller than the logging interval",
             ".*your dataloader is not resumable",  # The data module resumes it.
             ".*LeafSpec",
+            "Total length of `list` across ranks is zero",  # A split with no validation.
             ".*recommended to use `self.log.*sync_dist=True",
             ".*it is recommended to use `Trainer\\(devices=1",  # Our shards are not padded.
         ):

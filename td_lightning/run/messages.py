@@ -14,13 +14,14 @@ from td_core.checks import nearest
 
 _NOISE = re.compile(
     r"Parser key |Does not validate against|Subtypes: |Errors:|Given value|Expected a path but "
-    r"|Expected a <class 'NoneType'>|Expected a dot import path|Problem with given class_path"
+    r"|Expected a <class 'NoneType'>|Problem with given class_path"
 )
 _UNKNOWN = re.compile(
     r"Option '(?P<key>.*)' is not accepted"
     r"|Group '(?P<group>.*)' does not accept option '(?P<member>.*)'"
     r"|unrecognized arguments: --(?P<flag>[^ =]+)"
 )
+_ACTIONS = ("help", "print_config", "print_shtab")
 _PLAIN = {
     r"Expected a <class 'int'>": "Expected a whole number",
     r"Expected a <class 'float'>": "Expected a number",
@@ -28,6 +29,7 @@ _PLAIN = {
     r"Expected a <class 'str'>": "Expected text",
     r"Expected a <class '(?:\w+\.)*(\w+)'>": r"Expected a \1",
     r"Expected a typing.Literal\[(.*)\]": r"Expected one of \1",
+    r"Expected a dot import path string: .*": "Expected an import path",
     r"Not of type Positive\w+: .*": "Expected a number above 0",
     r"the following arguments are required: (.*)": r"Give its \1",
     r"\. Got value: ": ", not ",
@@ -72,7 +74,7 @@ def _unknown(key: str, flags: list[str], classes: Mapping[str, str]) -> str:
                     inspect.signature(pkgutil.resolve_name(classes[prefix[:-1]])).parameters
                 )
         if name not in known:
-            choices = [option for option in dict.fromkeys(known) if option != "help"]
+            choices = [option for option in dict.fromkeys(known) if option not in _ACTIONS]
             if choices:
                 return f"Unknown key {prefix}{name}. {nearest(name, choices)}"
             break

@@ -1,7 +1,8 @@
 """Several processes: how many the launcher started, and how they end together."""
 
 import os
-import signal
+import threading
+import time
 from typing import Any
 
 import torch
@@ -12,6 +13,26 @@ from lightning.pytorch.strategies.launchers import (
     _SubprocessScriptLauncher,
 )
 from torch import Tensor
+
+_FIRST_RANK = "TD_FIRST_RANK_PID"
+
+
+def tie_to_first_rank() -> None:
+    """Make the ranks that Lightning starts from this process end if it is killed.
+
+    They would otherwise wait for it, holding their devices, until a timeout of half an hour.
+    """
+    if "LOCAL_RANK" not in os.environ:
+        os.environ[_FIRST_RANK] = str(os.getpid())
+    elif int(os.environ["LOCAL_RANK"]) and _FIRST_RANK in os.environ:
+        parent = int(os.environ[_FIRST_RANK])
+        threading.Thread(target=_end_with, args=(parent,), daemon=True).start()
+
+
+def _end_with(parent: int) -> None:
+    while os.getppid() == parent:
+        time.sleep(1)
+    os._exit(1)
 
 
 def layout(devices: Any, num_nodes: int) -> dict[str, Any]:
@@ -73,7 +94,7 @@ def leave_together(trainer: Trainer) -> None:
 def abandon(trainer: Trainer) -> None:
     """End the ranks that this process started, which may be waiting for it."""
     for child in _disown(trainer):
-        child.send_signal(getattr(signal, "SIGKILL", signal.SIGTERM))
+        child.kill()
         child.wait()
 
 

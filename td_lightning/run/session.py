@@ -3,15 +3,17 @@
 import json
 import math
 import shutil
+import zlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import yaml
 from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger
 from lightning.pytorch.strategies import FSDPStrategy
 
+from data_modules import LatticeDataModule
 from td_core.checkpoint import save
 from td_lightning.callbacks.checkpoints import MONITOR, Checkpoints
 from td_lightning.callbacks.continuity import Patience
@@ -20,8 +22,16 @@ from td_lightning.run.console import say, score_table
 from td_lightning.run.tracking import Tracker, WandbSettings
 from td_lightning.spreadsheet import write_table
 
-# Settings of the data that leave the validation loss comparable between two runs.
-_LOADING = ("data.batch_size", "data.num_workers")
+# Settings that leave the validation loss comparable between two runs on the same values.
+_NEUTRAL = (
+    "model.lr",
+    "model.weight_decay",
+    "model.warmup_steps",
+    "model.predict_horizon",
+    "data.batch_size",
+    "data.num_workers",
+    "data.source.path",
+)
 
 
 class Session(Callback):
@@ -45,12 +55,16 @@ class Session(Callback):
         self.checkpoints = checkpoints
         self.folder = Path()
         self._open = False
+        self._resumed_step: int | None = None
+        # The user's own checkpoint callbacks that name no folder, and so get one in the run's.
+        self._homeless: list[ModelCheckpoint] = []
+        self._validation: list[int] = []
         self._tracker: Tracker | None = None
         self._earlier: dict[str, Any] = {}  # What the loaded checkpoint says about its run.
 
     def state_dict(self) -> dict[str, Any]:
         wandb_id = self._tracker.run.id if self._tracker else self._earlier.get("wandb_id")
-        return {"config": dict(self.config), "wandb_id": wandb_id}
+        return {"config": dict(self.config), "wandb_id": wandb_id, "validation": self._validation}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._earlier = state_dict
@@ -63,7 +77,32 @@ class Session(Callback):
                     "would override it. Set it back, or train from the start with no ckpt_path."
                 )
 
+    def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
+        self._homeless = [
+            saver
+            for saver in trainer.checkpoint_callbacks
+            if isinstance(saver, ModelCheckpoint) and saver.dirpath is None
+        ]
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self.command != "fit" or self._open:
+            return
+        self._resumed_step = checkpoint["global_step"]
+        done = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
+        if 0 <= (trainer.max_epochs or 0) < done:
+            raise ValueError(
+                f"The checkpoint has trained for {done} epochs, and trainer.max_epochs is "
+                f"{trainer.max_epochs}. Raise it, or train from the start with no ckpt_path."
+            )
+
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data: Any = trainer.datamodule  # type: ignore[attr-defined]
+        for stage in ("test", "predict"):
+            if self.config[f"{stage}_after_fit"]:
+                data.setup(stage)  # Refuses an empty split now, and not after hours of training.
+        self._validation = _fingerprint(data)
         self._start(trainer, pl_module)
         if trainer.is_global_zero:
             size = sum(weight.numel() for weight in pl_module.parameters())
@@ -71,6 +110,8 @@ class Session(Callback):
             say(f"Training a {type(pl_module).__name__} of {size:,} parameters on {device}.")
         if self.checkpoints is not None:
             self.checkpoints.run = self.folder
+        for saver in self._homeless:
+            saver.dirpath = str(self.folder / "checkpoints" / "extra")
         if trainer.ckpt_path is not None:
             self._resume(trainer, Path(trainer.ckpt_path))
 
@@ -88,7 +129,7 @@ class Session(Callback):
             trainer.loggers = [metrics, *trainer.loggers]
         if not trainer.is_global_zero:
             return
-        store_config(self.config, self.folder)
+        configs.store(self.config, self.folder)
         say(f"Run folder: {self.folder}")
         for note in trainer.datamodule.info.notes:  # type: ignore[attr-defined]
             say(f"Note: {note}")
@@ -104,15 +145,16 @@ class Session(Callback):
 
     def _resume(self, trainer: Trainer, resumed: Path) -> None:
         changed = configs.changes(self._earlier.get("config", self.config), self.config)
-        comparable = not any(
-            (key.startswith("data.") and key not in _LOADING)
-            or key in ("model.loss", "trainer.limit_val_batches")
+        comparable = self._earlier.get("validation") == self._validation and not any(
+            key.startswith(("model.", "data.", "trainer.limit_val")) and key not in _NEUTRAL
             for key in changed
         )
         if trainer.is_global_zero:
             say(f"Resuming from {resumed}")
             for key, (old, new) in changed.items():
-                say(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
+                # Of a callback that came or went, the class says enough.
+                if key.endswith("class_path") or None not in (old, new) or "callbacks" not in key:
+                    say(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
             if not comparable:
                 say(f"  Earlier values of {MONITOR} do not compare, so the best is chosen afresh.")
         if self.checkpoints is not None:
@@ -129,6 +171,8 @@ class Session(Callback):
         for stopper in trainer.early_stopping_callbacks:
             if stopper.wait_count >= stopper.patience:
                 say(f"Stopped early: no better {stopper.monitor} in {stopper.wait_count} checks.")
+        if trainer.global_step == self._resumed_step:
+            say("The run had already ended. To go on, raise trainer.max_epochs or patience.")
         if (kept := self.checkpoints) is not None:
             task = _whole(task, kept.best)
             if math.isfinite(kept.best_score):
@@ -183,10 +227,12 @@ class Session(Callback):
             self._tracker.finish(status)
 
 
-def store_config(config: Mapping[str, Any], run: Path) -> None:
-    """Write ``run``'s config.yaml."""
-    text = yaml.safe_dump(dict(config), sort_keys=False, allow_unicode=True)
-    (run / "config.yaml").write_text(text, encoding="utf-8")
+def _fingerprint(data: LatticeDataModule) -> list[int]:
+    """The validation split's size and a checksum of its ends, which rows added to a file move."""
+    if not (size := data.size("val")):
+        return [0]
+    values = data.batch("val", [0, -1])["values"]
+    return [size, zlib.crc32(values.float().nan_to_num().numpy().tobytes())]
 
 
 def _whole(task: LightningModule, checkpoint: Path) -> Any:

@@ -15,6 +15,7 @@ from io import StringIO
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import torch
 import yaml
 from lightning.pytorch import Callback
@@ -65,6 +66,26 @@ def write_project(folder):
         "trainer": {"max_epochs": 2, "accelerator": "cpu"},
     }
     (folder / "sales.yaml").write_text(yaml.safe_dump(config))
+
+
+def write_samples():
+    """samples.yaml, a classifier of 31 small grids, and its two arrays, in the current folder."""
+    grids = np.random.default_rng(0).normal(size=(31, 2, 3, 1)).astype("float32")
+    np.save("grids.npy", grids)
+    np.save("labels.npy", np.arange(31) % 3)
+    source = {"class_path": "data_modules.ArraySource", "init_args": {"path": "grids.npy"}}
+    config = {
+        "model": {
+            "class_path": "td_lightning.Classifier",
+            "init_args": {"backbone": {"kind": "gru", "d_model": 8}},
+        },
+        "data": {
+            "class_path": "data_modules.SampleDataModule",
+            "init_args": {"source": source, "targets": "labels.npy"},
+        },
+        "trainer": {"max_epochs": 1, "accelerator": "cpu"},
+    }
+    Path("samples.yaml").write_text(yaml.safe_dump(config))
 
 
 @dataclass

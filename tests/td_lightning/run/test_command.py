@@ -21,6 +21,7 @@ from tests.td_lightning.run.support import (
     scores,
     stored_config,
     td,
+    write_samples,
 )
 
 FIT = "fit --config sales.yaml"
@@ -58,6 +59,14 @@ def test_the_output_is_brief_and_has_the_scores_beside_the_baselines(trained):
     assert len(lines) < 30
 
 
+def test_a_terminal_gets_a_progress_bar(monkeypatch):
+    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("TERM", "xterm")
+    shown = td(f"{FIT} --trainer.max_epochs 1").ok().out
+    assert "5/5" in shown and "val/loss" in shown
+    assert shown.count("\x1b[?25l") == shown.count("\x1b[?25h") == 1  # The cursor is given back.
+
+
 def test_a_runs_config_works_from_another_folder_and_leaves_the_run_as_it_was(trained, project):
     run, _ = trained
     before = contents(run)
@@ -82,6 +91,26 @@ def test_a_runs_config_works_from_another_folder_and_leaves_the_run_as_it_was(tr
     assert contents(run) == before
 
 
+def test_a_classifier_on_arrays_is_tested_and_predicts_from_another_folder(monkeypatch):
+    write_samples()
+    td("fit --config samples.yaml --test_after_fit true").ok()
+    assert 0 <= scores(FIRST)["test/accuracy"] <= 1
+    config = (FIRST / "config.yaml").absolute()
+    Path("elsewhere").mkdir()
+    monkeypatch.chdir("elsewhere")
+    td("predict --output classes.csv --config", config).ok()
+    assert len(pd.read_csv("classes.csv"))
+    assert "--horizon is for a Forecaster" in td("predict --horizon 2 --config", config).err
+
+
+def test_dates_and_text_that_looks_like_a_number_survive_the_stored_config():
+    Path("dated.yaml").write_text("data: {init_args: {split: [2024-02-02, 2024-02-10]}}\n")
+    td("inspect --config sales.yaml --config dated.yaml --wandb.name 3e-4").ok()
+    td("inspect --config", FIRST / "config.yaml").ok()
+    assert stored_config(SECOND) == stored_config(FIRST)
+    assert stored_config(SECOND)["wandb"]["name"] == "3e-4"
+
+
 def test_output_never_replaces_a_runs_file_or_the_data(trained):
     run, _ = trained
     for target in (run / "forecast.csv", run.parents[1] / "sales.csv"):
@@ -96,12 +125,16 @@ def test_a_version_1_config_still_runs():
     assert stored_config(FIRST)["format_version"] == configs.FORMAT_VERSION == 1
 
 
-def test_a_logger_of_ones_own_gets_the_metrics_and_does_not_move_the_config():
+def test_ones_own_logger_and_checkpoints_are_added_and_do_not_move_the_config():
     logger = {"class_path": "CSVLogger", "init_args": {"save_dir": "mine", "version": "same"}}
     for run in (FIRST, SECOND):
-        td(f"{FIT} {BRIEF} --trainer.logger", json.dumps(logger)).ok()
+        td(
+            f"{FIT} {BRIEF} --trainer.callbacks+=ModelCheckpoint --trainer.logger",
+            json.dumps(logger),
+        ).ok()
         assert logged(run, "val/loss") == logged("mine/lightning_logs/same", "val/loss") != {}
         assert (run / "config.yaml").is_file()
+        assert len(list(run.glob("checkpoints/extra/*.ckpt"))) == 1
 
 
 def test_without_checkpoints_the_final_weights_are_tested_and_exported():
@@ -193,11 +226,13 @@ MISTAKES = [
     (f"{FIT} --data.source.axis [store]", "Did you mean 'axes'"),
     (f"{FIT} --model.backbone.d_modle 3", "Did you mean 'd_model'"),
     (f"{FIT} --model td_lightning.Forcaster", "Forcaster"),
-    (f"{FIT} --data.input_len long", "data.input_len"),
+    (f"{FIT} --data.input_len long", "data.input_len: Expected a whole number, not long"),
     (f"{FIT} --data.batch_size 0", "batch_size"),
     (f"{FIT} --data.source.path gone.csv", "gone.csv"),
     (f"{FIT} --data.source.targets [unit]", "units"),
     (f"{FIT} --data.input_len 60", "input_len"),
+    (f"{FIT} --data.split [40,8,0] --test_after_fit true", "test"),
+    (f"{FIT} --trainer.callbacks+=Nope", "Expected an import path, not Nope"),
     (f"{FIT} --ckpt_path gone.ckpt", "no checkpoint file at gone.ckpt"),
     (f"{FIT} --ckpt_path sales.csv", "not a checkpoint"),
     (f"{FIT} --output forecast.doc", ".parquet"),

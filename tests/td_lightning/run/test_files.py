@@ -1,7 +1,9 @@
 """Run folders, stored configs and the score table, without a trainer."""
 
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -51,6 +53,19 @@ def test_a_stored_config_makes_paths_absolute_and_leaves_other_words(project):
 def test_a_config_saved_by_notepad_reads_like_any_other():
     Path("marked.yaml").write_bytes("\ufefftrainer:\r\n  max_epochs: 3\r\n".encode())
     assert configs.read(Path("marked.yaml")) == {"trainer": {"max_epochs": 3}}
+
+
+def test_a_file_to_import_may_lie_in_a_package_and_may_not_shadow_a_module(monkeypatch):
+    monkeypatch.setattr(sys, "path", list(sys.path))
+    Path("code/own_kit").mkdir(parents=True)
+    for name, text in {"__init__": "", "a": "N = 3", "b": "from .a import N"}.items():
+        Path(f"code/own_kit/{name}.py").write_text(text)
+    Path("code/json.py").touch()
+    with mock.patch.dict(sys.modules):
+        configs.import_modules(["code/own_kit/b.py"])
+        assert sys.modules["own_kit.b"].N == 3
+        with pytest.raises(ValueError, match="Rename the file"):
+            configs.import_modules(["code/json.py"])
 
 
 def test_the_score_table_puts_baselines_in_columns():

@@ -22,6 +22,7 @@ from tests.td_lightning.run.support import (
     stored_config,
     td,
     td_process,
+    write_samples,
 )
 
 FIT = "fit --config sales.yaml"
@@ -129,6 +130,36 @@ def test_trouble_on_one_rank_stops_all_with_one_message(harm, rank, message):
     assert checkpoint(RUN)["global_step"] == 2
 
 
+KILLED_AT_LAUNCH = """
+import os, signal
+from lightning.pytorch.strategies import DDPStrategy
+
+if "LOCAL_RANK" not in os.environ:
+    DDPStrategy.setup_distributed = lambda self: signal.raise_signal(signal.SIGKILL)
+"""
+
+
+@full
+def test_a_rank_does_not_wait_for_a_first_rank_that_was_killed():
+    Path("die.py").write_text(KILLED_AT_LAUNCH)
+    with started(TWO, "--import=die.py") as process:
+        # The pipes close only once rank 1, which holds them too, has ended.
+        assert finished(process).status == -signal.SIGKILL
+
+
+@full
+def test_a_classifier_on_two_ranks_equals_one_process():
+    write_samples()
+    fit = f"fit --config samples.yaml {AFTER} --data.batch_size"
+    td(fit, 4).ok()
+    td_process(fit, 2, "--trainer.devices=2").ok()
+    other = Path("runs/version_1")
+    assert_same_weights(other, RUN, tolerance=ROUNDING)
+    assert scores(other) == pytest.approx(scores(RUN), rel=ROUNDING)
+    ours, theirs = (pd.read_csv(run / "predictions.csv") for run in (other, RUN))
+    pd.testing.assert_frame_equal(ours, theirs, rtol=ROUNDING)
+
+
 @full
 def test_a_mistake_is_reported_once():
     outcome = td_process(f"{TWO} --data.source.targets [unit]")
@@ -175,7 +206,8 @@ def test_gathering_sorts_by_index_and_drops_fillers():
 )
 def test_no_backbone_needs_find_unused_parameters(kind):
     # DDP refuses a parameter with no gradient at its second step, even with one rank.
-    td(f"{FIT} --config ddp --trainer.max_steps 2 --model.backbone.kind {kind}").ok()
+    mixer = "--model.backbone.mixer gru" if kind.startswith("axial") else ""
+    td(f"{FIT} --config ddp --trainer.max_steps 2 --model.backbone.kind {kind} {mixer}").ok()
     assert stored_config(RUN)["trainer"]["strategy"] == "ddp"
 
 

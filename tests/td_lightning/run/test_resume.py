@@ -156,6 +156,7 @@ def test_max_steps_ends_mid_epoch_with_last_as_best_and_more_steps_finish_that_e
     assert checkpoint(FIRST)["optimizer_states"][0]["param_groups"][0]["lr"] == 0.05
     td(fit, 7, "--ckpt_path=last").ok()
     td(fit, 7).ok()
+    assert "would override" in td(fit, 9, "--ckpt_path=last", "--optimizer.lr=0.5").err
     assert_same_weights(SECOND, "runs/version_2")
 
 
@@ -167,7 +168,7 @@ def test_last_follows_training_and_best_the_validation_loss_until_patience_runs_
     assert checkpoint(FIRST, "best")["global_step"] == 5
     assert checkpoint(FIRST)["global_step"] == 10
 
-    td(f"{still} --patience 1").ok()
+    assert "already ended" in td(f"{still} --patience 1").ok().out
     assert checkpoint(SECOND)["global_step"] == 10
     td(f"{still} --patience 2").ok()
     assert checkpoint("runs/version_2")["global_step"] == 15
@@ -184,18 +185,21 @@ def test_a_flag_wins_over_the_checkpoint_and_is_reported(trained):
     torch.testing.assert_close(after["state_dict"], before["state_dict"], rtol=0, atol=1e-9)
 
 
-def test_a_changed_backbone_is_refused(trained):
-    last = trained[0] / "checkpoints/last.ckpt"
-    outcome = td(f"{FIT} --model.backbone.d_model 16 --ckpt_path", last)
-    assert outcome.status == 2 and "d_model" in outcome.err
+@pytest.mark.parametrize("flag", ["--model.backbone.d_model 16", "--trainer.max_epochs 1"])
+def test_a_flag_that_cannot_take_effect_is_refused_by_name(trained, flag):
+    outcome = td(f"{FIT} {flag} --ckpt_path", trained[0] / "checkpoints/last.ckpt")
+    assert outcome.status == 2 and flag.split()[0].rpartition(".")[2] in outcome.err
     assert not Path("runs").exists()
 
 
-def test_other_data_does_not_inherit_the_best_score(trained):
-    last = trained[0] / "checkpoints/last.ckpt"
-    write_sales("sales.csv", days=50)
-    more = "--trainer.max_epochs 3 --data.split [32,10,8] --model.lr 5"
-    assert "chosen afresh" in td(f"{FIT} {more} --ckpt_path", last).ok().out
+@pytest.mark.parametrize("change", ["rows", pytest.param("--model.loss.kind mse", marks=full)])
+def test_a_best_score_that_no_longer_compares_is_not_inherited(trained, change):
+    if change == "rows":
+        table = pd.read_csv("sales.csv")
+        table.assign(units=table["units"] ** 2).to_csv("sales.csv", index=False)
+    # At this rate the new loss is far above the earlier best.
+    worse = f"{FIT} --trainer.max_epochs 3 --model.lr 5 {change.removeprefix('rows')} --ckpt_path"
+    assert "chosen afresh" in td(worse, trained[0] / "checkpoints/last.ckpt").ok().out
     assert checkpoint(FIRST, "best")["global_step"] == 15
 
 
