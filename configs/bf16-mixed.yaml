@@ -1,3 +1,3 @@
-# Overlay: matrix products in bfloat16; weights and recurrent states stay in float32.
+# Overlay: matrix products in bfloat16; weights stay in float32.
 trainer:
   precision: bf16-mixed

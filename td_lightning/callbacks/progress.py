@@ -112,7 +112,8 @@ class Throughput(Callback):
         self._seconds += now - self._mark
         self._mark = now
         self._samples += len(batch["index"]) * trainer.world_size
-        if (batch_idx + 1) % max(trainer.log_every_n_steps, 1) == 0:
+        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
+        if every and (batch_idx + 1) % every == 0:
             self._log(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

@@ -172,7 +172,10 @@ class Session(Callback):
             if stopper.wait_count >= stopper.patience:
                 say(f"Stopped early: no better {stopper.monitor} in {stopper.wait_count} checks.")
         if trainer.global_step == self._resumed_step:
-            say("The run had already ended. To go on, raise trainer.max_epochs or patience.")
+            say(
+                "The run had already ended. To go on, raise the limit that it met: patience, "
+                "or trainer.max_epochs, max_steps or max_time."
+            )
         if (kept := self.checkpoints) is not None:
             task = _whole(task, kept.best)
             if math.isfinite(kept.best_score):
