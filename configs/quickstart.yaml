@@ -7,10 +7,10 @@ trainer:
 model:
   class_path: td_lightning.Forecaster
   init_args:
-    backbone: {kind: mamba_nd, d_model: 32, n_layers: 7, d_state: 8}
+    backbone: {kind: mamba_nd, d_model: 16, n_layers: 7, d_state: 8}
     features: {minimum: 0}
     # Busy routes count for more, as they do in scores that are measured in flights.
-    loss: {kind: huber, delta: 0.15, scale: shared}
+    loss: {kind: huber, delta: 0.1, scale: shared}
     lr: 0.005
 data:
   class_path: data_modules.SeriesDataModule

@@ -1,15 +1,16 @@
 import json
 import os
+from pathlib import Path
 
 import pytest
 import torch
 from safetensors import safe_open
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 from torch import nn
 
 from td_core import registry
 from td_core.checkpoint import load, save
-from td_core.config import build, to_config
+from td_core.config import build, build_from_yaml, to_config
 from td_core.lattice import Lattice
 from tests.td_core.models.whole import (
     COVARIATES,
@@ -128,3 +129,12 @@ def test_load_does_not_unpickle_classes(tmp_path):
     torch.save(nn.Linear(1, 1), tmp_path / "m.pt")
     with pytest.raises(ValueError, match="did not write it"):
         load(tmp_path / "m.pt")
+
+
+@pytest.mark.parametrize("name", ["model_v1.safetensors", "model_v1.pt"])
+def test_files_of_version_1_give_the_answers_that_they_gave(name):
+    stored = Path(__file__).parent / "stored"
+    example = load_file(stored / "model_v1_example.safetensors")
+    model, expected = load(stored / name), example.pop("answer")
+    torch.testing.assert_close(model(**example), expected)
+    assert to_config(build_from_yaml(stored / "config_v1.yaml")) == to_config(model)

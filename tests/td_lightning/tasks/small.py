@@ -9,6 +9,7 @@ from data_modules import SampleDataModule, SeriesDataModule
 from data_modules.table import TableSource
 from td_core.data import TensorSource
 from td_core.lattice import Lattice
+from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
 
 GRU = {
     "kind": "gru",
@@ -47,9 +48,18 @@ def series(frame=None, input_len=14, horizon=3, batch_size=8, split=(0.6, 0.2, 0
 
 
 def samples(targets_of, batch_size=16):
-    x = torch.randn(120, 3, 4, 1, generator=torch.Generator().manual_seed(0))
+    x = torch.randn(121, 3, 4, 1, generator=torch.Generator().manual_seed(0))
     targets = None if targets_of is None else targets_of(x)
     return SampleDataModule(TensorSource(5 * x + 50, GRID), targets, batch_size=batch_size)
+
+
+DATA = {
+    Forecaster: lambda size=8: series(sales().drop(range(3, 200, 5)), batch_size=size),
+    Imputer: lambda size=8: series(input_len=8, horizon=0, batch_size=size),
+    Classifier: lambda size=64: samples(lambda x: np.where(x[:, 0, 0, 0] > 0, "$a^$", "b"), size),
+    Segmenter: lambda size=64: samples(lambda x: (x[..., 0] > 0).long(), size),
+    CellRegressor: lambda size=64: samples(lambda x: x.where(x > -1, torch.nan), size),
+}
 
 
 def fitted(task, data, **options):

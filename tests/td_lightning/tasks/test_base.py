@@ -1,34 +1,27 @@
 """What all tasks share."""
 
 import io
+from pathlib import Path
 
-import numpy as np
 import pandas as pd
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 
 from td_core import registry
 from td_core.checkpoint import load, save
 from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
 from tests.td_lightning.tasks.small import (
+    DATA,
     GRU,
     fitted,
     sales,
-    samples,
     scores,
     series,
     table,
     trainer,
 )
-
-DATA = {
-    Forecaster: lambda size=8: series(batch_size=size),
-    Imputer: lambda size=8: series(input_len=8, horizon=0, batch_size=size),
-    Classifier: lambda size=64: samples(lambda x: np.where(x[:, 0, 0, 0] > 0, "$a^$", "b"), size),
-    Segmenter: lambda size=64: samples(lambda x: (x[..., 0] > 0).long(), size),
-    CellRegressor: lambda size=64: samples(lambda x: x.where(x > -1, torch.nan), size),
-}
 
 
 @pytest.mark.parametrize("kind", DATA)
@@ -71,8 +64,6 @@ def test_a_checkpoint_brings_its_own_lattice_and_scaling():
 
 
 def test_a_resumed_run_ends_on_the_weights_of_an_unbroken_one(tmp_path):
-    from lightning.pytorch.callbacks import ModelCheckpoint
-
     every = ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1)
     unbroken, resumed, faster = Imputer(GRU), Imputer(GRU), Imputer(GRU, lr=0.5)
     fitted(unbroken, DATA[Imputer](), max_epochs=2, callbacks=every, enable_checkpointing=True)
@@ -131,3 +122,12 @@ def test_an_untrained_task_can_be_scored_and_then_trained_but_does_not_predict()
     got = scores(task, series())
     assert got["test/mae"] == pytest.approx(got["test/seasonal/mae"], rel=0.01)
     assert fitted(task, series()).callback_metrics["train/loss"] > 0
+
+
+def test_a_checkpoint_of_version_1_scores_as_it_did_and_resumes():
+    path = Path(__file__).parent / "forecaster_v1.ckpt"
+    task = Forecaster.load_from_checkpoint(path, weights_only=True)
+    assert scores(task, series())["test/mae"] == pytest.approx(4.115575, rel=1e-5)
+    fitting = trainer(max_epochs=2)
+    fitting.fit(Forecaster(**task.hparams), series(), ckpt_path=path)
+    assert fitting.global_step == 8

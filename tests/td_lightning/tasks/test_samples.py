@@ -28,9 +28,9 @@ def test_a_classifier_learns_and_predicts_words_for_unlabelled_data(readout):
     truth = label(GRID.scatter(samples(None).source[:] - 50))
     assert list(rows) == ["sample", "class", "p_cold", "p_warm"]
     assert got["test/accuracy"] == pytest.approx((rows["class"] == truth[rows["sample"]]).mean())
-    assert got["test/samples"] == len(rows) == 12
+    assert got["test/samples"] == len(rows) == 13
 
-    fresh, unlabelled = Classifier(GRU, readout=readout), samples(None, 120)
+    fresh, unlabelled = Classifier(GRU, readout=readout), samples(None, 200)
     (outputs,) = trainer().predict(fresh, unlabelled, ckpt_path="last.ckpt")
     rows = fresh.predictions_table(outputs, unlabelled)
     assert (rows["class"] == truth).mean() > 0.85
