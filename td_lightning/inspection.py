@@ -174,8 +174,8 @@ def _draw_cells(axes: Axes, lattice: Lattice) -> None:
     """Where the valid cells lie, seen along all but the two longest axes."""
     pair = sorted(np.argsort(lattice.shape, kind="stable")[-2:])
     height, width = sizes = [lattice.shape[i] for i in pair]
-    counts, _, _ = np.histogram2d(
-        *lattice.coords[:, pair].T.numpy(),
+    counts, _ = np.histogramdd(
+        lattice.coords[:, pair].numpy(),
         bins=[min(size, _BINS // 4) for size in sizes],
         range=[(0, size) for size in sizes],
     )

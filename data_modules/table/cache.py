@@ -91,7 +91,8 @@ def _store(table: Table, entry: Path) -> None:
 
 def _load(entry: Path) -> Table:
     plain = json.loads((entry / "table.json").read_text())
-    info = {k: tuple(v) if isinstance(v, list) else v for k, v in plain.pop("info").items()}
+    info = plain.pop("info")
+    info |= {name: tuple(value) for name, value in info.items() if isinstance(value, list)}
     info["timeline"] = timeline.Timeline.from_dict(info["timeline"])
     info["categories"] = {name: tuple(words) for name, words in info["categories"].items()}
     os.utime(entry)

@@ -29,7 +29,7 @@ def write(path: Path, n_rows: int) -> None:
         FROM range({n_rows}) AS t(i) ORDER BY random()
     """
     duckdb.execute("SET enable_progress_bar = false")
-    duckdb.sql(rows).write_csv(str(path))
+    duckdb.execute(f"COPY ({rows}) TO ? (FORMAT csv)", [str(path)])
 
 
 def load(path: Path, n_rows: int) -> tuple[float, float, float]:
