@@ -7,23 +7,23 @@ import gzip
 import re
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import IO
 
 import duckdb
+import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from data_modules.table.options import Options, check_fields
 from data_modules.table.part import HEADER_ROWS, Part, find_columns, header_score
 
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
-_SPARE = 2  # columns read past the header's last, to catch a row with too many fields
+_SPARE = 4  # columns read past the header's last, to catch a row with too many fields
 # When it pads short rows, DuckDB drops all that follows an unclosed quote. This last row shows it.
-_END = "\2"
+_END = "\n\2\n"
 
 
 @contextmanager
@@ -39,17 +39,22 @@ def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
         raise _not_text(path, encoding) from None
 
 
+def blocks(stream: IO[str]) -> Iterator[str]:
+    """The rest of ``stream``, in runs of whole lines."""
+    while block := stream.read(1 << 22):
+        yield block + stream.readline()
+
+
 @contextmanager
-def plain_copy(path: Path, stream: IO[str], n_columns: int, end: str = "") -> Iterator[str]:
-    """The rest of ``stream`` as a UTF-8 file for DuckDB, refused as soon as it is too long."""
+def plain_copy(path: Path, text: Iterable[str], n_columns: int) -> Iterator[str]:
+    """``text`` as a UTF-8 file for DuckDB, refused as soon as it is too long."""
     with tempfile.TemporaryDirectory(prefix="td-table-") as folder:
         copy, n_lines = Path(folder, "rows"), 0
         with copy.open("w", encoding="utf-8", newline="") as out:
-            while block := stream.read(1 << 22):
+            for block in text:
                 n_lines += block.count("\n")
                 check_fields(str(path), n_lines * n_columns)
                 out.write(block)
-            out.write(f"\n{end}\n")
         yield str(copy)
 
 
@@ -85,42 +90,19 @@ def read_delimited(path: Path, options: Options) -> Part:
             line, cells = next(islice(rows, row, None))
         return n_above + line, separator.join(cells)
 
-    # Columns go by position, so that no name of the user's reaches the SQL.
-    width = len(header)
-    while not header[width - 1].strip():
-        width -= 1
-    every = {f"c{i}": "VARCHAR" for i in range(len(header) + _SPARE)}
-    wanted = ", ".join(f"c{i}" for i in positions.values())
-    # With this nullstr, NULL means that a row had no such field, and not that it was empty.
-    sql = rf"""
-        SELECT {wanted},
-            trim(concat({", ".join(list(every)[width:])})) <> '',
-            c{width - 1} IS NULL AND trim(concat({wanted})) <> '',
-            c0 = chr(2)
-        FROM read_csv(?, delim = ?, columns = ?, header = false, auto_detect = false, quote = '"',
-            escape = '"', new_line = '\n', nullstr = chr(1), null_padding = true, parallel = false)
-    """
-    with open_text(path, options.encoding) as stream:
-        for _ in range(n_above):
-            stream.readline()
-        with plain_copy(path, stream, len(positions), _END) as copy:
-            try:
-                rows = query(sql, [copy, separator, every])
-            except duckdb.InvalidInputException as error:
-                raise _malformed(path, str(error), n_above) from None
-    if not len(rows) or not rows.columns[-1][-1].as_py():
-        raise _unclosed(path, options.encoding, n_above, separator)
-    columns = dict(zip(positions, rows[:-1].columns, strict=False))
-    long, short, _ = rows[:-1].columns[-3:]
-    del rows
-    if (first := pc.index(long, True).as_py()) >= 0:
-        line, content = locate(first)
-        raise _broken_row(path, line, f"it has more than the header's {width} fields", content)
+    columns, widths, overflow = _parse(path, options, n_above, separator, header, positions)
+    if overflow.any():
+        line, content = locate(int(overflow.argmax()))
+        raise _broken_row(
+            path, line, f"it has more than the header's {len(header)} fields", content
+        )
+    # A field too few or too many shifts the rest, but it may as well be an empty last one.
+    odd = (widths > 0) & (widths != np.bincount(widths, widths > 0, 1).argmax())
     notes = []
-    if (first := pc.index(short, True).as_py()) >= 0:
+    if odd.any():
         notes.append(
-            f"{path} has {pc.sum(short).as_py():,} row(s) with fewer fields than its header, first "
-            f"row {locate(first)[0]}. Their last fields count as empty."
+            f"{path} has {odd.sum():,} row(s) with fewer or more fields than the others, first "
+            f"row {locate(int(odd.argmax()))[0]}. Check that no value there has changed columns."
         )
     return Part(
         name=str(path),
@@ -131,6 +113,50 @@ def read_delimited(path: Path, options: Options) -> Part:
         layout=f"separated by {_SEPARATORS[separator]}, header in row {n_above}",
         notes=tuple(notes),
     )
+
+
+def _parse(
+    path: Path,
+    options: Options,
+    n_above: int,
+    separator: str,
+    header: list[str],
+    positions: dict[str, int],
+) -> tuple[dict[str, pa.ChunkedArray], np.ndarray, np.ndarray]:
+    """The columns, each row's width, and whether it has text past the header's last field.
+
+    A width is 0 for a blank row, and otherwise counts only the fields near the header's end.
+    """
+    # Columns go by position, so that no name of the user's reaches the SQL.
+    every = [f"c{i}" for i in range(len(header) + _SPARE)]
+    wanted = ", ".join(every[i] for i in positions.values())
+    # With this nullstr, NULL means that a row had no such field, and not that it was empty.
+    last = every[max(0, len(header) - 2) :]
+    widths = " + ".join(f"({name} IS NOT NULL)::INTEGER" for name in last)
+    sql = rf"""
+        SELECT {wanted},
+            CASE WHEN trim(concat({wanted})) = '' THEN 0 ELSE 1 + {widths} END::TINYINT,
+            trim(concat({", ".join(every[len(header) :])})) <> '',
+            c0 = chr(2)
+        FROM read_csv(?, delim = ?, columns = ?, header = false, auto_detect = false, quote = '"',
+            escape = '"', new_line = '\n', nullstr = ?, null_padding = true, parallel = false)
+    """
+    with open_text(path, options.encoding) as stream:
+        for _ in range(n_above):
+            stream.readline()
+        # DuckDB refuses a row wider than `every`, even one of separators alone.
+        wide = separator * len(every)
+        blank = re.compile(f"^[{separator}]+$", re.MULTILINE)
+        text = (blank.sub(separator, block) if wide in block else block for block in blocks(stream))
+        with plain_copy(path, chain(text, [_END]), len(positions)) as copy:
+            try:
+                rows = query(sql, [copy, separator, dict.fromkeys(every, "VARCHAR"), "\1"])
+            except duckdb.InvalidInputException as error:
+                raise _malformed(path, str(error), n_above) from None
+    if not len(rows) or not rows.columns[-1][-1].as_py():
+        raise _unclosed(path, options.encoding, n_above, separator)
+    *columns, counts, overflow, _ = rows[:-1].columns
+    return dict(zip(positions, columns, strict=True)), counts.to_numpy(), overflow.to_numpy()
 
 
 def _records(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:

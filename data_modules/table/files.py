@@ -22,7 +22,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_modules.table.delimited import open_text, plain_copy, query, read_delimited
+from data_modules.table.delimited import blocks, open_text, plain_copy, query, read_delimited
 from data_modules.table.options import Options, check_fields
 from data_modules.table.part import HEADER_ROWS, Part, find_columns, fold, header_score
 from data_modules.table.pivoted import unpivoted
@@ -176,7 +176,7 @@ def _read_parquet(path: Path, options: Options) -> Part:
 def _read_json(path: Path, options: Options) -> Part:
     with (
         open_text(path, options.encoding) as stream,
-        plain_copy(path, stream, len(options.columns)) as copy,
+        plain_copy(path, blocks(stream), len(options.columns)) as copy,
     ):
         keys = "SELECT DISTINCT json_keys(json) AS keys FROM read_json_objects(?) ORDER BY 1"
         records = query(keys, [copy])["keys"].to_pylist()

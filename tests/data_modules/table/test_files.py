@@ -38,6 +38,9 @@ TEXTS = {
     "all quoted": sales().to_csv(index=False, quoting=1),
     "spaces before quotes": sales().to_csv(index=False, quoting=1).replace(",", ", "),
     "trailing separators": CLEAN.replace("\n", ",\n"),
+    "trailing separators below the header": f"{HEADER}\n" + BODY.replace("\n", ",\n"),
+    "a remark in an unnamed column": CLEAN.replace("\n", ",\n").replace("5,\n", "5,check\n", 1),
+    "a wide separator-only row": CLEAN + ",,,,,,,,,,,,,,\n",
     "shuffled": sales().sample(frac=1, random_state=0).to_csv(index=False),
     "extra columns": sales().assign(note='a "b",\nc').iloc[:, ::-1].to_csv(),
     "decimal commas": sales().to_csv(index=False, sep=";", decimal=","),
@@ -51,7 +54,7 @@ TEXTS = {
 def test_text_as_people_save_it(tmp_path, name):
     source = csv_source(tmp_path, TEXTS[name], **SALES)
     assert_is_sales(source)
-    assert "fewer fields" not in str(source.info.notes)
+    assert "fields" not in str(source.info.notes)
 
 
 def typed():
@@ -170,7 +173,7 @@ def test_the_sheet_with_the_columns_is_found_and_two_are_refused(tmp_path):
         ("title\ns;t;yy\na;1;2\n", ["no column 'y'", "Did you mean 'yy'"]),
         ("s,t,y,y\na,1,2,3\n", ["2 columns 'y'"]),
         ("s,t,y\na,1,2\n\na,2,1,234\n", ["row 4", "more than the header's 3", "a,2,1,234"]),
-        ("T\ns,t,y\na,1,2\na,2,1,2,3,4,5\n", ["row 4", "too many fields", "a,2,1,2"]),
+        ("T\ns,t,y\na,1,2\na,2,1,2,3,4,5,6,7\n", ["row 4", "too many fields", "a,2,1,2"]),
         ('s,t,y\na,1,2\n"a,2,3\na,3,4\n', ["row 3", "not closed", "a,2,3"]),
         ('s,t,y\na,1,"2\n"a",2,3\n', ["row 2", "not closed"]),
         pytest.param('s,t,y\na,1,"2\n' + "a,2,3\n" * 30_000, ["row 2", "not closed"], id="long"),
@@ -188,10 +191,11 @@ def test_json_keys_that_change_their_case_are_refused(tmp_path):
     assert_refused(TableSource(tmp_path / "a.jsonl", [], "t", "y"), "'Y'", "in one way")
 
 
-def test_a_short_row_is_reported(tmp_path):
-    source = csv_source(tmp_path, "s,t,y\na,1,2\na,2\na,3,\na,4,5\n")
-    assert listed(source[:]) == [2, None, None, 5]
-    assert "1 row(s) with fewer fields than its header, first row 3" in source.info.notes[0]
+@pytest.mark.parametrize("row, value", [("a,2", None), ("a,2,1,234,", 1)])
+def test_a_row_that_may_have_shifted_is_reported(tmp_path, row, value):
+    source = csv_source(tmp_path, f"s,t,y,note\na,1,2,\n{row}\na,3,,x\na,4,5,\n")
+    assert listed(source[:]) == [2, value, None, 5]
+    assert "1 row(s) with fewer or more fields than the others, first row 3" in source.info.notes[0]
 
 
 @pytest.mark.parametrize("name", ["a.xlsx", "a.parquet", "a.jsonl", "a.csv.gz", "cut.csv.gz"])
