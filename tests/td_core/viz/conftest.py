@@ -1,0 +1,43 @@
+import pytest
+
+import td_core as td
+
+
+@pytest.fixture(scope="package")
+def tab():
+    """One browser and one tab for all the tests: starting either costs more than a test does."""
+    pytest.importorskip("playwright")
+    from scripts.browser import CHROMIUM, chromium
+
+    if CHROMIUM is None:
+        pytest.skip("no chromium on the PATH")
+    with chromium() as browser:
+        yield browser.new_page(viewport={"width": 1280, "height": 900})
+
+
+@pytest.fixture
+def view(tab, tmp_path):
+    """Opens a target's page. No page may log an error, or request anything but its own file."""
+    pages, requests, errors = [], [], []
+    listeners = {
+        "request": lambda request: requests.append(request.url),
+        "console": lambda message: message.type == "error" and errors.append(message.text),
+        "pageerror": lambda error: errors.append(str(error)),
+    }
+
+    def visit(target, wrap=None, motion="reduce", **options):
+        path = td.viz.show(target, tmp_path / f"{len(pages)}.html", open=False, **options)
+        if wrap:
+            path.write_text(wrap(), encoding="utf-8")
+        pages.append(path.as_uri())
+        tab.emulate_media(color_scheme="light", reduced_motion=motion)
+        tab.goto(pages[-1])
+        return tab
+
+    for event, listener in listeners.items():
+        tab.on(event, listener)
+    yield visit
+    for event, listener in listeners.items():
+        tab.remove_listener(event, listener)
+    assert errors == []
+    assert requests == pages
