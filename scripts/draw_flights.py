@@ -21,7 +21,6 @@ def main() -> None:
         path = td.viz.show(model, Path(folder, "flights.html"), open=False, n_steps=28)
         page = browser.new_page(
             viewport={"width": 1440, "height": 900},
-            device_scale_factor=1.25,
             color_scheme="dark",
             reduced_motion="reduce",  # This holds the sweep still, halfway along its axis.
         )

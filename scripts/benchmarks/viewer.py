@@ -75,8 +75,8 @@ def main() -> None:
         page = browser.new_page(viewport={"width": 1440, "height": 900})
         for _ in range(1 if quick else 7):
             for name, path in paths.items():
-                for action, wait in waits(page, path).items():
-                    seen[name, action].append(wait)
+                for action, milliseconds in waits(page, path).items():
+                    seen[name, action].append(milliseconds)
 
     medians = {key: statistics.median(values) for key, values in seen.items()}
     print("Median milliseconds with 12 layers, and the ratio to the small lattice\n")

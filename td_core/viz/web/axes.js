@@ -43,7 +43,8 @@ class AxisControls {
 
   slider(axis) {
     const picture = this.picture, { name, size } = picture.cells.axes[axis];
-    const range = Object.assign(element("input"), { type: "range", max: size - 1, ariaLabel: name });
+    const range = Object.assign(element("input"), { type: "range", max: size - 1 });
+    range.ariaLabel = name;
     const all = Object.assign(element("input"), { type: "checkbox" });
     const [motion, output] = [element("div.motion"), element("output")];
     const change = (overlaid) => {
@@ -54,8 +55,8 @@ class AxisControls {
     };
     range.oninput = () => change(false);
     all.onchange = () => change(all.checked);
-    const track = element("div.track", motion, range);
-    const row = element("div.slider", element("span", name), track, output, element("label", all, "all"));
+    const track = element("div.track", motion, range), tick = element("label", all, "all");
+    const row = element("div.slider", element("span", name), track, output, tick);
     return { axis, row, range, all, motion, output };
   }
 
@@ -65,8 +66,9 @@ class AxisControls {
     for (const { axis, range, all, motion, output } of this.sliders) {
       range.value = slice[axis];
       all.checked = overlaid[axis];
-      output.textContent = overlaid[axis] ? `all ${grouped(cells.axes[axis].size)}` : cells.label(axis, slice[axis]);
-      motion.replaceChildren(...bands(sweeps, cells.axes[axis].name, "across"));
+      const { name, size } = cells.axes[axis];
+      output.textContent = overlaid[axis] ? `all ${grouped(size)}` : cells.label(axis, slice[axis]);
+      motion.replaceChildren(...bands(sweeps, name, "across"));
     }
   }
 }

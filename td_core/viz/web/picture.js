@@ -101,7 +101,9 @@ class Picture {
       const name = element("span", cells.axes[roles.panels].name);
       frame.append(element("h3", name, element("b", cells.label(roles.panels, panel.index))));
     }
-    if (y.axis >= 0) frame.append(this.ticks(y, "down"), element("h4.down", cells.axes[y.axis].name));
+    if (y.axis >= 0) {
+      frame.append(this.ticks(y, "down"), element("h4.down", cells.axes[y.axis].name));
+    }
     if (x.axis >= 0 && panel.index >= this.panels.length - this.across) {
       frame.append(this.ticks(x, "across"), element("h4.across", cells.axes[x.axis].name));
     }
@@ -111,7 +113,8 @@ class Picture {
   marker(panel, fixed) {
     if (this.chosen < 0) return [];
     const position = this.cells.position(this.chosen);
-    const [left, top] = [this.x, this.y].map((s) => ((position[s.axis] ?? 0) - s.start + 0.5) * s.cell);
+    const [left, top] = [this.x, this.y]
+      .map((s) => ((position[s.axis] ?? 0) - s.start + 0.5) * s.cell);
     const here = (position[this.roles.panels] ?? 0) === panel.index
       && fixed.every(([axis, at]) => position[axis] === at)
       && left > 0 && left < this.x.pixels && top > 0 && top < this.y.pixels;
@@ -135,7 +138,8 @@ class Picture {
       ticks.append(styled(tick, { "--at": (at - start + 0.5) * cell }));
     }
     const font = Math.min(11, cell * every - 0.5);
-    return styled(ticks, { "font-size": font, "--length": Math.min(0.75 * font * longest + 4, 96) });
+    const length = Math.min(0.75 * font * longest + 4, 104);
+    return styled(ticks, { "font-size": font, "--length": length });
   }
 
   /** Colour the field after `layer` layers, and animate that layer's `sweeps`. */
@@ -153,7 +157,10 @@ class Picture {
         });
       });
       motion.replaceChildren(
-        ...bands(sweeps, name("columns"), "across"), ...bands(sweeps, name("rows"), "down"), ...pulses);
+        ...bands(sweeps, name("columns"), "across"),
+        ...bands(sweeps, name("rows"), "down"),
+        ...pulses,
+      );
     }
   }
 
@@ -179,7 +186,8 @@ class Picture {
   nearest(bins, u, v) {
     const { x, y } = this;
     const column = Math.floor(u * x.bins), row = Math.floor(v * y.bins);
-    const [dx, dy] = [x, y].map((s) => (s.cell < SMALLEST_TILE ? Math.round((5 * s.bins) / s.pixels) : 0));
+    const [dx, dy] = [x, y]
+      .map((s) => (s.cell < SMALLEST_TILE ? Math.round((5 * s.bins) / s.pixels) : 0));
     let found = -1, least = Infinity;
     for (let r = Math.max(0, row - dy); r <= Math.min(y.bins - 1, row + dy); r++) {
       for (let c = Math.max(0, column - dx); c <= Math.min(x.bins - 1, column + dx); c++) {
@@ -196,7 +204,8 @@ class Picture {
     this.measure();
     const focus = spot?.position ?? (this.chosen < 0 ? null : this.cells.position(this.chosen));
     for (const [{ axis, count }, share] of [[this.x, spot?.u], [this.y, spot?.v]]) {
-      if (focus && axis >= 0) this.centre[axis] = focus[axis] + 0.5 + (0.5 - (share ?? 0.5)) * count;
+      if (!focus || axis < 0) continue;
+      this.centre[axis] = focus[axis] + 0.5 + (0.5 - (share ?? 0.5)) * count;
     }
     this.draw();
   }
@@ -244,7 +253,8 @@ class Picture {
     const position = absent ? spot.position : cells.position(spot.cell);
     const rows = position.flatMap((at, axis) => {
       const any = absent && this.overlaid[axis] && this.sliderAxes.includes(axis);
-      return [element("dt", cells.axes[axis].name), element("dd", any ? "all" : cells.label(axis, at))];
+      const label = any ? "all" : cells.label(axis, at);
+      return [element("dt", cells.axes[axis].name), element("dd", label)];
     });
     let verdict = `influences it from layer ${depth} on`;
     if (absent) verdict = "absent";

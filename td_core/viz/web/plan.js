@@ -9,7 +9,7 @@ class PlanList {
     this.rows = layers.map((layer, i) => {
       const details = [layer.mixer];
       const limit = layer.sweeps.find((sweep) => sweep.limit !== null)?.limit;
-      if (limit !== undefined) details.push(`reach ${grouped(limit)}`);
+      if (limit !== undefined) details.push(`reach\u00a0${grouped(limit)}`);
       if (layer.shared) details.push(`${grouped(layer.shared)} shared`);
       const row = element(
         "button.layer",
@@ -37,7 +37,9 @@ class PlanList {
 
   /** `counts[k]` of the `total` cells are reached after k layers. */
   showCounts(counts, total) {
-    this.rows.forEach((row, i) => row.lastChild.replaceWith(meter("reached", counts[i + 1], total)));
+    this.rows.forEach((row, i) => {
+      row.lastChild.replaceWith(meter("reached", counts[i + 1], total));
+    });
   }
 }
 

@@ -45,10 +45,11 @@ class Viewer {
 
   /** A box per axis, which shows the chosen cell and takes another by its labels. */
   addCellInputs() {
-    const boxes = ({ cells }) => cells.axes.map(({ name }) => {
+    const boxes = ({ cells }) => cells.axes.map((axis) => {
       const input = Object.assign(element("input"), { spellcheck: false, placeholder: "–" });
       input.onkeydown = (event) => event.key === "Enter" && this.chooseTyped();
-      byId("cell").append(element("label", element("span", name), input));
+      styled(input, { width: clamp(8 * longestLabel(axis) + 24, 60, 160) });
+      byId("cell").append(element("label", element("span", axis.name), input));
       return input;
     });
     this.inputs = { time: this.scene.steps ? boxes(this.time) : [], lattice: boxes(this.lattice) };
@@ -103,11 +104,14 @@ class Viewer {
   report() {
     this.controls.update();
     const { axes, steps } = this.scene;
-    if (!this.counts) return this.answer(`Click a ${axes.length ? "cell" : "step"} to see what can influence it.`);
+    if (!this.counts) {
+      return this.answer(`Click a ${axes.length ? "cell" : "step"} to see what can influence it.`);
+    }
     const share = (part, noun) =>
       `${grouped(this.counts[part][this.layer])} of ${grouped(this[part].cells.count)} ${noun}`;
     const parts = [axes.length && share("lattice", "cells"), steps && share("time", "steps")];
-    this.answer(`After layer ${this.layer}, it sees `, element("b", parts.filter(Boolean).join(", at ")));
+    const seen = parts.filter(Boolean).join(", at ");
+    this.answer(`After layer ${this.layer}, it sees `, element("b", seen));
   }
 
   answer(...content) {

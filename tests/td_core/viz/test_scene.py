@@ -62,6 +62,11 @@ def test_the_parameters_add_up():
     assert found["facts"][0] == f"{5 * 744 + sum(parts.values()):,} parameters"
 
 
+def test_the_depth_memory_has_its_own_row():
+    model = td.GRU(4, 2, memory=td.DepthMemory(key_dim=2, window=2))
+    assert scene(model)["parts"] == [("Depth memory", count(model) - count(td.GRU(4, 2)))]
+
+
 def test_a_shared_mixer_counts_once():
     mixer = td.mixers.GRUMixer(4)
     found = scene(td.AxialScan(4, 3, mixer=mixer))
