@@ -64,8 +64,11 @@ class Task(LightningModule, ABC, Generic[Data]):
         parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
         self._asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
         self.optimisation = Optimisation(lr, weight_decay, warmup_steps)
-        self._signature: Mapping[str, Any] = {}
+        self._record: dict[str, Any] = {}  # all that it takes to build `model` again
         self._tally: Tally | None = None
+        # Spawned ranks hand back only a state_dict, to a process that has built no model.
+        self.register_state_dict_post_hook(_attach_record)
+        self.register_load_state_dict_pre_hook(_build_from_record)
 
     @abstractmethod
     def design(self, data: Data) -> Design:
@@ -126,7 +129,13 @@ class Task(LightningModule, ABC, Generic[Data]):
         """Make a new, untrained ``.model`` for ``data``."""
         self.check(data)
         self.model = self.design(data).build(self._asked, data)
-        self._signature = data.signature()
+        self._record = {
+            "version": VERSION,
+            "kind": self.kind,
+            "asked": self._asked,
+            "config": to_config(self.model),
+            "signature": data.signature(),
+        }
 
     @property
     def data(self) -> Data:
@@ -141,25 +150,24 @@ class Task(LightningModule, ABC, Generic[Data]):
         return data  # type: ignore[return-value]
 
     def _align(self, data: Data) -> None:
-        data.align_to(self._signature)
+        data.align_to(self._record["signature"])
         self.check(data)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store, as plain values, the model's config and what its data looked like."""
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = schema.dump(self.hparams)
-        checkpoint[_KEY] = {
-            "version": VERSION,
-            "kind": self.kind,
-            "asked": self._asked,
-            "config": to_config(self.model),
-            "signature": self._signature,
-        }
+        checkpoint[_KEY] = self._record
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take the checkpoint's model, and have the data served on its lattice."""
         stored = checkpoint.get(_KEY)
         if stored is None:
             raise ValueError("This checkpoint was not written by a td_lightning task.")
+        self._restore(stored)
+        if self._trainer is not None:
+            self._align(self.data)
+
+    def _restore(self, stored: dict[str, Any]) -> None:
         if stored["version"] != VERSION:
             raise ValueError(
                 f"The checkpoint has format version {stored['version']}, and this td-lightning "
@@ -171,12 +179,10 @@ class Task(LightningModule, ABC, Generic[Data]):
                 "Use the task that it was trained with."
             )
         _check_same_wishes(self._asked, stored["asked"])
-        if not hasattr(self, "model") or to_config(self.model) != stored["config"]:
+        if self._record.get("config") != stored["config"]:
             self.model = rebuild(stored["config"])
             self.to(self.device, self.dtype)
-        self._signature = stored["signature"]
-        if self._trainer is not None:
-            self._align(self.data)
+        self._record = stored
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """AdamW. Its rate is set before each step, as a function of that step."""
@@ -282,6 +288,17 @@ class Task(LightningModule, ABC, Generic[Data]):
             self.train(was_training)
         joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
         return split, joined, torch.cat(answers).cpu()
+
+
+def _attach_record(task: Task, state: object, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata[_KEY] = task._record
+
+
+def _build_from_record(
+    task: Task, state: object, prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
+    if not task._record and metadata.get(_KEY):
+        task._restore(metadata[_KEY])
 
 
 def _check_same_wishes(asked: Mapping[str, Spec], stored: Mapping[str, Spec]) -> None:

@@ -8,10 +8,11 @@ from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import nn
 
-from td_core import registry
+from td_core import AxialScan, registry
 from td_core.checkpoint import load, save
 from td_core.config import build, build_from_yaml, to_config
 from td_core.lattice import Lattice
+from td_core.mixers import GRUMixer
 from tests.td_core.models.whole import (
     COVARIATES,
     FORECAST,
@@ -61,6 +62,14 @@ def test_tied_weights_are_stored_once_and_stay_tied(path):
     save(model, path)
     loaded, x = load(path), gappy(1, 2, N, 1)
     assert loaded.readout.norm.weight is loaded.encoder.project.bias
+    assert torch.equal(loaded(x), model(x))
+
+
+def test_a_mixer_that_all_layers_share_is_still_shared(path):
+    model = AxialScan(8, 6, SPARSE, mixer=GRUMixer(8))
+    save(model, path)
+    loaded, x = load(path), torch.randn(1, 2, N, 8)
+    assert len(list(loaded.parameters())) == len(list(model.parameters()))
     assert torch.equal(loaded(x), model(x))
 
 

@@ -52,6 +52,15 @@ def test_every_backbone_trains_by_its_kind_alone(kind):
     assert task.model.backbone.absent == ("zero" if kind in ("s4_nd", "axial_kernel") else "skip")
 
 
+@pytest.mark.parametrize("kind", DATA)
+def test_a_task_runs_in_mixed_precision(kind):
+    task, data = kind(GRU), DATA[kind]()
+    fitting = fitted(task, data, precision="bf16-mixed")
+    assert all(score.isfinite() for score in fitting.callback_metrics.values())
+    outputs = fitting.predict(task, data)[0]
+    assert len(task.predictions_table(outputs, data).dropna())
+
+
 def test_a_checkpoint_brings_its_own_lattice_and_scaling():
     task = Forecaster(GRU)
     fitted(task, series()).save_checkpoint("last.ckpt")

@@ -1,4 +1,4 @@
-"""Every task on two real gloo ranks under a plain Trainer. Run as a script, it is those ranks."""
+"""Every task on two real gloo ranks under a plain Trainer. As a script, it starts them."""
 
 import os
 import subprocess
@@ -20,8 +20,9 @@ def outcomes(devices):
         torch.manual_seed(0)
         # These leave a rank with no share of the last batch: of 35 training windows, and of 13
         # test samples.
-        task, data = kind(GRU), make((34 if kind is Imputer else 6) // devices)
-        strategy = "ddp" if devices > 1 else "auto"
+        task, data = kind(GRU).double(), make((34 if kind is Imputer else 6) // devices)
+        # As in a notebook: the weights must also come back to a process that built no model.
+        strategy = "ddp_fork" if devices > 1 else "auto"
         fitting = trainer(devices=devices, strategy=strategy, precision="64-true")
         fitting.fit(task, data)
         results[kind.__name__] = task.state_dict(), fitting.test(task, data, verbose=False)[0]
@@ -32,11 +33,11 @@ def test_two_ranks_reach_the_weights_and_scores_of_one_process():
     root = Path(__file__).parents[3]
     environment = os.environ | {"PYTHONPATH": str(root), "OMP_NUM_THREADS": "1"}
     subprocess.run([sys.executable, __file__], env=environment, check=True, timeout=300)
-    shared = torch.load("rank0.pt")
+    shared = torch.load("ranks.pt")
     for name, (weights, scores) in outcomes(1).items():
         assert_close(shared[name][0], weights, rtol=1e-7, atol=1e-9)
         assert shared[name][1] == pytest.approx(scores, rel=1e-6)
 
 
 if __name__ == "__main__":
-    torch.save(outcomes(2), f"rank{torch.distributed.get_rank()}.pt")
+    torch.save(outcomes(2), "ranks.pt")
