@@ -62,6 +62,7 @@ class _Batches(Dataset[Batch]):
 
 def _outlive_sigterm(worker: int) -> None:
     """Let only its parent end a worker: a job that is told to stop must first save its place."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C also goes to the whole group.
     parent = multiprocessing.parent_process()
     if parent is None or not hasattr(signal, "sigwaitinfo"):
         return

@@ -187,6 +187,9 @@ class Saboteur(Callback):
     def terminate_group(self, task):
         os.killpg(0, signal.SIGTERM)
 
+    def interrupt_group(self, task):
+        os.killpg(0, signal.SIGINT)
+
     def crash(self, task):
         raise OSError("the power went")
 

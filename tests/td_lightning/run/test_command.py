@@ -15,12 +15,14 @@ from td_lightning import Forecaster
 from td_lightning.__main__ import COMMANDS, main
 from td_lightning.run import configs
 from tests.td_lightning.run.support import (
+    REPO,
     checkpoint,
     contents,
     logged,
     scores,
     stored_config,
     td,
+    write_sales,
     write_samples,
 )
 
@@ -118,6 +120,15 @@ def test_output_never_replaces_a_runs_file_or_the_data(trained):
         outcome = td("predict --config", run / "config.yaml", "--output", target)
         assert outcome.status == 2 and "Choose another name" in outcome.err
         assert target.read_bytes() == before
+
+
+def test_the_manuals_config_and_first_commands_run_as_written():
+    page = (REPO / "docs/command.md").read_text()
+    Path("sales.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+    write_sales("sales.csv", days=90)
+    for line in page.split("```bash")[1].split("```")[0].strip().splitlines():
+        td(line.removeprefix("td "), *(BRIEF.split() if line.startswith("td fit") else ())).ok()
+    assert pd.read_excel("forecast.xlsx")["date"].nunique() == 28
 
 
 def test_a_version_1_config_still_runs():

@@ -98,6 +98,15 @@ def test_a_run_survives_ctrl_c_then_a_crash_with_periodic_saves(unbroken):
     assert_same_weights("runs/version_2", unbroken())
 
 
+@full
+def test_ctrl_c_in_a_terminal_spares_the_workers_until_the_run_is_saved():
+    # The step under way still needs more batches than the workers have read ahead.
+    slow = f"{FIT} --data.num_workers 1 --data.batch_size 1 --trainer.accumulate_grad_batches 8"
+    outcome = td_process(slow, sabotage("interrupt_group", 0))
+    assert outcome.status == 128 + signal.SIGINT, outcome.err
+    assert checkpoint(FIRST)["global_step"] == 1
+
+
 def test_the_clock_saves_within_an_epoch():
     assert td(f"{FIT} --save_every_seconds 1e-9", sabotage("crash", 3)).status
     assert checkpoint(FIRST)["global_step"] == 3
