@@ -1,8 +1,8 @@
 """The kernels on the state. An item of work is one group of one cell, 64 channels at a time.
 
 A deferred matrix reaches a kernel as a table of its rank-one terms' addresses, so that one
-compilation serves every window length and no term is copied. A stored matrix is K more terms, whose
-rows are the identity's.
+compilation serves every window length and no term is copied. A stored matrix is the table's first K
+terms, whose rows are the identity's and have no address.
 """
 
 from typing import Any
@@ -25,8 +25,8 @@ COLUMN, ROW = 0, 2
 def step(
     x: Tensor, delta: Tensor, k: Tensor, kappa: Tensor, q: Tensor, M: Deferred
 ) -> tuple[Tensor, Tensor]:
-    y, u, identity = torch.empty_like(x), torch.empty_like(x), _identity(k)
-    _launch(_step, [x, delta, k, kappa, q, y, u], _table(M, x, identity))
+    y, u = torch.empty_like(x), torch.empty_like(x)
+    _launch(_step, [x, delta, k, kappa, q, y, u], _table(M, x, k))
     return y, u
 
 
@@ -34,26 +34,21 @@ def step_backward(
     dy: Tensor, u: Tensor, kappa: Tensor, q: Tensor, M: Deferred, dM: Deferred
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     du, dk, dkappa, dq = (torch.empty_like(t) for t in (u, q, q, q))
-    identity = _identity(q)
-    tables = _table(M.plus(u, kappa), u, identity), _table(dM.plus(dy, q), u, identity)
+    tables = _table(M.plus(u, kappa), u, q), _table(dM.plus(dy, q), u, q)
     _launch(_step_backward, [dy, u, kappa, du, dk, dkappa, dq], *tables)
     return du, dk, dkappa, dq
 
 
 def fold(M: Deferred, sign: float) -> Tensor:
-    like, identity = M.columns[0], _identity(M.rows[0])
-    out = like.new_empty(*M.rows[0].shape, like.shape[-1])
-    _launch(_fold, [out], _table(M, like, identity), M.base is not None, np.float32(sign))
+    column, row = M.columns[0], M.rows[0]
+    out = column.new_empty(*row.shape, column.shape[-1])
+    _launch(_fold, [out], _table(M, column, row), np.float32(sign))
     return out
 
 
-def _identity(row: Tensor) -> Any:
-    return np.eye(row.shape[-1], dtype=np.float32)
-
-
-def _table(M: Deferred, like: Tensor, identity: Any) -> Any:
-    """The terms' addresses. The caller keeps ``M`` and ``identity`` alive while they are used."""
-    (N, G, D), K = like.shape, len(identity)
+def _table(M: Deferred, like_column: Tensor, like_row: Tensor) -> Any:
+    """The terms' addresses, which are good for as long as the caller holds the terms."""
+    (N, G, D), K = like_column.shape, like_row.shape[-1]
 
     def address(x: Tensor, *shape: int) -> int:
         if x.shape != (N, G, *shape) or x.dtype != torch.float32 or not x.is_contiguous():
@@ -62,8 +57,8 @@ def _table(M: Deferred, like: Tensor, identity: Any) -> Any:
 
     lines = []
     if M.base is not None:
-        base, unit = address(M.base, K, D), identity.ctypes.data
-        lines = [(base + 4 * D * j, 4 * K * D, unit + 4 * K * j, 0) for j in range(K)]
+        base = address(M.base, K, D)
+        lines = [(base + 4 * D * j, 4 * K * D, 0, 0) for j in range(K)]
     for column, row in zip(M.columns, M.rows, strict=True):
         lines.append((address(column, D), 4 * D, address(row, K), 4 * K))
     return np.array(lines, np.int64).reshape(-1, 4)
@@ -123,11 +118,26 @@ def _row_dot(a: Any, b: Any) -> float:
 
 
 @helper
+def _stored(table: Any, K: int) -> int:
+    """How many of the terms are a stored matrix's."""
+    return K if len(table) > 0 and table[0, ROW] == 0 else 0
+
+
+@helper
+def _weight(table: Any, m: int, i: int, a: Any) -> float:
+    """Term ``m``'s row, dotted with ``a``."""
+    if table[m, ROW] == 0:
+        return a[m]
+    return _row_dot(_term(table, m, ROW, i, len(a)), a)
+
+
+@helper
 def _mix_rows(out: Any, table: Any, i: int, factors: Any, count: int) -> None:
     """``out = Σ_m factors[m] row_m`` over the first ``count`` terms."""
+    stored = _stored(table, len(out))
     for c in range(0, len(out), LANES):
-        mixed = splat(0.0)
-        for m in range(count):
+        mixed = load(factors[:stored], (c,))
+        for m in range(stored, count):
             mixed += load(_term(table, m, ROW, i, len(out)), (c,)) * factors[m]
         store(out, (c,), mixed)
 
@@ -137,15 +147,15 @@ def _step(
     part: int, start: int, stop: int,
     x: Any, delta: Any, k: Any, kappa: Any, q: Any, y: Any, u: Any, M: Any,
 ) -> None:  # fmt: skip
-    D, K = x.shape[1], k.shape[1]
+    D = x.shape[1]
     for i in range(start, stop):
         key, query = k[i], q[i]
         for c in range(0, D, BLOCK):
             error, read = _get(delta[i], c), _get(x[i], c)
             for m in range(len(M)):
-                column, row = _get(_term(M, m, COLUMN, i, D), c), _term(M, m, ROW, i, K)
-                error = _plus(error, column, -_row_dot(row, key))
-                read = _plus(read, column, _row_dot(row, query))
+                column = _get(_term(M, m, COLUMN, i, D), c)
+                error = _plus(error, column, -_weight(M, m, i, key))
+                read = _plus(read, column, _weight(M, m, i, query))
             _put(u[i], c, error)
             _put(y[i], c, _plus(read, error, _row_dot(kappa[i], query)))
 
@@ -156,7 +166,7 @@ def _step_backward(
     dy: Any, u: Any, kappa: Any, du: Any, dk: Any, dkappa: Any, dq: Any, M: Any, dM: Any,
 ) -> None:  # fmt: skip
     """Here the last term of ``M`` is this step's write, and that of ``dM`` is its read's."""
-    D, K = u.shape[1], kappa.shape[1]
+    D = u.shape[1]
     products, zero = scratch(2 * len(M) + len(dM)), splat(0.0)
     for_k, for_q, for_kappa = products[: len(M)], products[len(M) :], products[2 * len(M) :]
     for i in range(start, stop):
@@ -166,7 +176,7 @@ def _step_backward(
             error, d_error = _get(u[i], c), (zero, zero, zero, zero)
             for m in range(len(dM)):
                 column = _get(_term(dM, m, COLUMN, i, D), c)
-                d_error = _plus(d_error, column, _row_dot(_term(dM, m, ROW, i, K), gain))
+                d_error = _plus(d_error, column, _weight(dM, m, i, gain))
                 for_kappa[m] += _inner(column, error)
             _put(du[i], c, d_error)
             d_read = _get(dy[i], c)
@@ -180,14 +190,14 @@ def _step_backward(
 
 
 @kernel
-def _fold(part: int, start: int, stop: int, out: Any, M: Any, stored: bool, sign: float) -> None:
+def _fold(part: int, start: int, stop: int, out: Any, M: Any, sign: float) -> None:
     _, K, D = out.shape
-    zero = splat(0.0)
+    zero, stored = splat(0.0), _stored(M, K)
     for i in range(start, stop):
         for j in range(K):
             for c in range(0, D, BLOCK):
                 change = (zero, zero, zero, zero)
-                for m in range(K if stored else 0, len(M)):
+                for m in range(stored, len(M)):
                     column = _get(_term(M, m, COLUMN, i, D), c)
                     change = _plus(change, column, _term(M, m, ROW, i, K)[j])
                 # Summing the terms first lets backward subtract the very number that was added.

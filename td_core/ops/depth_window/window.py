@@ -35,7 +35,7 @@ def open_relay(u: Tensor, kappa: Tensor, steps: int, first: bool, last: bool) ->
 
 
 def _placeholders(like: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    return [like.new_zeros(()).expand(shape) for shape in shapes]
+    return [like.new_ones(()).expand(shape) for shape in shapes]
 
 
 def _deferred(matrix: Sequence[Tensor]) -> Deferred:
