@@ -128,7 +128,7 @@ def _backward(
     for _ in tl.static_range(K + 1):
         totals += (tl.zeros((ROWS, BE), tl.float32),)
 
-    for first_row in range(worker * ROWS, n_rows, workers * ROWS):
+    for first_row in range(worker * ROWS, n_rows, workers.to(tl.int64) * ROWS):
         rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
         at, live = rows * E + e, (rows < n_rows) & (e < E)
         t = _steps(tl.cast(first_row, tl.int64), L, ROWS)

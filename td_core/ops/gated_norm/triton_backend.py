@@ -83,7 +83,7 @@ def _backward(
     group, w = program() % G, tl.arange(0, BW)[None, :]
     weight = load(inputs[2] + group * W + w, w < W)
     dweight = tl.zeros((ROWS, BW), tl.float32)
-    for first_row in range(program() // G * ROWS, n_rows, workers * ROWS):
+    for first_row in range(program() // G * ROWS, n_rows, workers.to(tl.int64) * ROWS):
         rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
         at, live = (rows * G + group) * W + w, (rows < n_rows) & (w < W)
         x, dy = load(inputs[0] + at, live), load(grad + at, live)

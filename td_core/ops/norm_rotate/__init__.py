@@ -9,5 +9,5 @@ norm_rotate = Op(
     torch_backend.run,
     example=lambda draw: (draw(3, 7, 2, 20), draw(20), draw(4, 20), 3 * draw(3, 7, 4, 5)),
     shape=lambda x, weight, bias, angle: (*x.shape[:2], *bias.shape),
-    fused=("numba",),
+    fused=("numba", "triton"),
 )

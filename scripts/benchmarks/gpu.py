@@ -1,0 +1,185 @@
+"""Times our Triton kernels beside the torch path and the installed peers, and the depth memory.
+
+Each figure is the median time of a forward and backward pass in bfloat16. Contenders alternate, and
+each peer gets its inputs in the layout that it wants. Peers come last, as they tune themselves for
+minutes. With TRITON_INTERPRET=1 and --quick it runs on a CPU, where the times mean nothing.
+"""
+
+import argparse
+import importlib
+import os
+import statistics
+import time
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+import td_core as td
+from td_core.ops.dispatch import OPS
+
+DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
+DTYPE = torch.bfloat16
+Work = Callable[[], object]
+
+
+def draw(*shape: int, dtype: torch.dtype = DTYPE) -> Tensor:
+    return torch.randn(shape, device=DEVICE, dtype=dtype)
+
+
+wide = partial(draw, dtype=torch.float32)
+
+
+def both_passes(function: Callable[..., Tensor], *inputs: Tensor) -> Work:
+    """``function`` and its backward pass, run once already so that all is compiled."""
+    leaves = [x.detach().contiguous().requires_grad_() for x in inputs]
+    grad = torch.randn_like(function(*leaves))
+
+    def work() -> object:
+        return torch.autograd.grad(function(*leaves), leaves, grad)
+
+    work()
+    return work
+
+
+def peer(module: str, name: str) -> Any:
+    return getattr(importlib.import_module(module), name)
+
+
+def op_inputs(M: int, L: int, E: int) -> dict[str, list[Tensor]]:
+    """Inputs as a Mamba of inner width ``E`` gives them under autocast, at default state sizes."""
+    x, H = draw(M, L, E), max(1, E // 64)
+    dt, A = wide(M, L, H).sigmoid() / 10, -wide(E, 16).exp()
+    B, C = draw(2, M, L, 1, 128)
+    return {
+        "selective_scan": [x, draw(M, L, E) - 4, A, *draw(2, M, L, 16), wide(E), draw(M, L, E)],
+        "ssd": [x.view(M, L, H, -1), -dt, dt, dt, B, C, wide(H)],
+        "causal_conv": [x, wide(E, 4), wide(E)],
+    }
+
+
+def mamba_scan(inputs: Sequence[Tensor]) -> Work:
+    scan = peer("mamba_ssm.ops.selective_scan_interface", "selective_scan_fn")
+    return both_passes(
+        partial(scan, delta_softplus=True), *[t.mT if t.ndim == 3 else t for t in inputs]
+    )
+
+
+def mamba_ssd(inputs: Sequence[Tensor]) -> Work:
+    scan = peer("mamba_ssm.ops.triton.ssd_combined", "mamba_chunk_scan_combined")
+    x, _, dt, _, B, C, D = inputs
+    chunk = 64 if x.shape[1] <= 64 else 256  # its default, unless most of that would be padding
+    return both_passes(lambda *t: scan(*t[:5], chunk, t[5]), x, dt, -torch.ones_like(D), B, C, D)
+
+
+def fla_ssd(inputs: Sequence[Tensor]) -> Work:
+    """It has no skip and no input weight, and wants B and C for each head."""
+    scan = peer("fla.ops.simple_gla", "chunk_simple_gla")
+    x, a, _, _, B, C, _ = inputs
+    q, k = (t.expand(-1, -1, x.shape[2], -1) for t in (C, B))
+    return both_passes(lambda *t: scan(*t, scale=1.0)[0], q, k, x, a)
+
+
+def fla_conv(inputs: Sequence[Tensor]) -> Work:
+    convolve = peer("fla.modules.causal_conv1d", "causal_conv1d")
+    return both_passes(lambda *t: convolve(*t, activation="silu")[0], *inputs)
+
+
+def torch_path(name: str, inputs: Sequence[Tensor]) -> Work:
+    return both_passes(partial(OPS[name].run, "torch"), *inputs)
+
+
+PEERS = [
+    ("selective_scan", "mamba-ssm", mamba_scan),
+    ("ssd", "flash-linear-attention", fla_ssd),
+    ("causal_conv", "flash-linear-attention", fla_conv),
+    ("ssd", "mamba-ssm", mamba_ssd),
+]
+
+
+def milliseconds(contenders: Sequence[Work], rounds: int) -> list[float]:
+    """Each one's median over alternating rounds, each of ``rounds`` passes in a row."""
+    times: list[list[float]] = [[] for _ in contenders]
+    finish = torch.get_device_module(DEVICE).synchronize
+    for _ in range(rounds):
+        for work, record in zip(contenders, times, strict=True):
+            finish()
+            start = time.perf_counter()
+            for _ in range(rounds):
+                work()
+            finish()
+            record.append((time.perf_counter() - start) * 1000 / rounds)
+    return [statistics.median(record) for record in times]
+
+
+def row(what: str, size: str, rival: str, ours: float, theirs: float) -> str:
+    return f"| {what} | {size} | {rival} | {ours:.3f} | {theirs:.3f} | {theirs / ours:.2f} |"
+
+
+def against(
+    name: str,
+    rival: str,
+    prepare: Callable[[Sequence[Tensor]], Work],
+    sizes: Sequence[tuple[int, int, int]],
+    rounds: int,
+) -> Iterator[str]:
+    for M, L, E in sizes:
+        inputs, size = op_inputs(M, L, E)[name], f"{M} lines of {L}, {E} channels"
+        try:
+            theirs = prepare(inputs)
+        except Exception as failure:  # A peer may be absent, broken, or unfit for this GPU.
+            reason = str(failure).partition("\n")[0]
+            yield f"| {name} | {size} | {rival} did not run: {reason} | | | |"
+            return
+        ours = both_passes(partial(OPS[name].run, "triton"), *inputs)
+        yield row(name, size, rival, *milliseconds([ours, theirs], rounds))
+
+
+def depth_memory(kind: Any, shape: tuple[int, ...], layers: int, rounds: int) -> str:
+    """A training pass with the memory on, beside the same model with it off."""
+    x = wide(*shape)
+
+    def prepare(memory: td.DepthMemory | None) -> Work:
+        model = kind(shape[-1], layers, lattice=td.Lattice(shape[1:-1]), memory=memory).to(DEVICE)
+
+        def work() -> object:
+            with td.use_backend("triton"), torch.autocast(DEVICE.type, DTYPE):
+                loss = model(x).float().square().mean()
+            return torch.autograd.grad(loss, list(model.parameters()))
+
+        work()
+        return work
+
+    times = milliseconds([prepare(td.DepthMemory()), prepare(None)], rounds)
+    return row(f"{kind.__name__} with depth memory", f"{shape}, {layers} layers", "without", *times)
+
+
+def report(quick: bool) -> Iterator[str]:
+    rounds = 1 if quick else 5
+    sizes = [(2, 3, 8)] if quick else [(2**17 // L, L, 512) for L in (16, 32, 64, 2048)]
+    shape, layers = ((1, 2, 2, 8), 4) if quick else ((32, 64, 64, 256), 8)
+    hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "Triton's interpreter"
+    yield f"{hardware}, torch {torch.__version__}, Triton {peer('triton', '__version__')}\n"
+    yield "| Work | Size | Beside | Ours, ms | Theirs, ms | Our speed |\n|---|---|---|---|---|---|"
+    for name in op_inputs(1, 1, 1):
+        yield from against(name, "torch", partial(torch_path, name), sizes, min(rounds, 3))
+    for kind in (td.Transformer, td.MambaND):
+        yield depth_memory(kind, shape, layers, min(rounds, 3))
+    for name, rival, prepare in PEERS:
+        yield from against(name, rival, prepare, sizes, rounds)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--quick", action="store_true", help="tiny sizes, to see that it runs")
+    quick = parser.parse_args().quick
+    if DEVICE.type == "cuda" and not torch.cuda.is_available():
+        parser.error("there is no CUDA device; TRITON_INTERPRET=1 with --quick needs none")
+    for line in report(quick):
+        print(line, flush=True)
+
+
+if __name__ == "__main__":
+    main()

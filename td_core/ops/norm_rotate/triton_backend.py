@@ -1,0 +1,131 @@
+"""Tiles of whole rows of one group, normalised once for all its heads."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from td_core.ops.dispatch import Shapes
+from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, load, partials, program
+
+# A row's states stay in one program's registers.
+MOST_STATES = 1024
+TILE_PAIRS = 512
+WARPS = 4
+
+
+def declines(shapes: Shapes) -> str | None:
+    states = shapes[1][0]
+    return f"it takes up to {MOST_STATES} states, not {states}" if states > MOST_STATES else None
+
+
+def forward(x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor) -> Tensor:
+    inputs = tuple(t.contiguous() for t in (x, weight, bias, angle))
+    sizes, n_rows = _sizes(x, angle), x.shape[0] * x.shape[1]
+    y = x.new_empty(*x.shape[:2], *bias.shape)
+    launch(_forward, cdiv(n_rows, sizes["ROWS"]) * sizes["G"], x, inputs, y, n_rows, **sizes)
+    return y
+
+
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor
+) -> tuple[Tensor, ...]:
+    inputs = tuple(t.contiguous() for t in (x, weight, bias, angle))
+    sizes, n_rows = _sizes(x, angle), x.shape[0] * x.shape[1]
+    G, H, N = sizes["G"], *bias.shape
+    workers = min(cdiv(n_rows, sizes["ROWS"]), cdiv(BUSY_WARPS, WARPS * G))
+    dx, dangle = torch.empty_like(inputs[0]), torch.empty_like(inputs[3])
+    dweight, dbias = partials(x, workers * G, N), partials(x, workers, H, N).zero_()
+    arguments = (inputs, grad.contiguous(), (dx, dweight, dbias, dangle), n_rows, workers)
+    launch(_backward, workers * G, x, *arguments, **sizes)
+    return dx, dweight.sum(0), dbias.sum(0), dangle
+
+
+def _sizes(x: Tensor, angle: Tensor) -> dict[str, int]:
+    (G, N), (H, S) = x.shape[2:], angle.shape[2:]
+    ROWS = TILE_PAIRS // block(cdiv(N, 2))
+    return {"G": G, "N": N, "H": H, "S": S, "BN": block(N, 2), "ROWS": ROWS, "num_warps": WARPS}
+
+
+@triton.jit
+def _turned(values: tl.tensor, angle: tl.tensor) -> tl.tensor:
+    """Each neighbouring pair of ``values`` (ROWS, BN), turned by its ``angle`` (ROWS, BN / 2)."""
+    even, odd = tl.split(tl.reshape(values, (angle.shape[0], angle.shape[1], 2)))
+    cos, sin = tl.cos(angle), tl.sin(angle)
+    return tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
+
+
+@triton.jit
+def _normed(x: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    scale = tl.rsqrt(tl.sum(x * x, 1) / N + 1e-5)[:, None]
+    return x * scale, scale
+
+
+@triton.jit(do_not_specialize=["n_rows"])
+def _forward(
+    inputs: tl.tuple,
+    y: tl.tensor,
+    n_rows: tl.tensor,
+    G: tl.constexpr,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    S: tl.constexpr,
+    BN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    x, weight, bias, angle = inputs
+    group, n, s = tl.program_id(0) % G, tl.arange(0, BN)[None, :], tl.arange(0, BN // 2)[None, :]
+    rows = program() // G * ROWS + tl.arange(0, ROWS)[:, None]
+    live, turns = (rows < n_rows) & (n < N), (rows < n_rows) & (s < S)
+    shared = _normed(load(x + (rows * G + group) * N + n, live), N)[0] * load(weight + n, n < N)
+    for i in range(H // G):
+        head = group * (H // G) + i
+        phi = load(angle + (rows * H + head) * S + s, turns)
+        turned = _turned(shared + load(bias + head * N + n, n < N), phi)
+        tl.store(y + (rows * H + head) * N + n, turned, live)
+
+
+@triton.jit(do_not_specialize=["n_rows", "workers"])
+def _backward(
+    inputs: tl.tuple,
+    grad: tl.tensor,
+    grads: tl.tuple,
+    n_rows: tl.tensor,
+    workers: tl.tensor,
+    G: tl.constexpr,
+    N: tl.constexpr,
+    H: tl.constexpr,
+    S: tl.constexpr,
+    BN: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> None:
+    """A worker adds to its own part of dbias, which starts at zero, tile after tile."""
+    x, weights, bias, angle = inputs
+    dx, dweights, dbias, dangle = grads
+    group, n, s = tl.program_id(0) % G, tl.arange(0, BN)[None, :], tl.arange(0, BN // 2)[None, :]
+    worker, weight = program() // G, load(weights + n, n < N)
+    dweight = tl.zeros((ROWS, BN), tl.float32)
+    for first_row in range(worker * ROWS, n_rows, workers.to(tl.int64) * ROWS):
+        rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
+        live, turns = (rows < n_rows) & (n < N), (rows < n_rows) & (s < S)
+        normed, scale = _normed(load(x + (rows * G + group) * N + n, live), N)
+        dshared = tl.zeros((ROWS, BN), tl.float32)
+        for i in range(H // G):
+            head = group * (H // G) + i
+            phi = load(angle + (rows * H + head) * S + s, turns)
+            dplain = _turned(load(grad + (rows * H + head) * N + n, live), -phi)
+            plain = normed * weight + load(bias + head * N + n, n < N)
+            even, odd = tl.split(tl.reshape(plain, (ROWS, BN // 2, 2)))
+            deven, dodd = tl.split(tl.reshape(dplain, (ROWS, BN // 2, 2)))
+            tl.store(dangle + (rows * H + head) * S + s, even * dodd - odd * deven, turns)
+            dshared += dplain
+            so_far = dbias + (worker * H + head) * N + n
+            total = load(so_far, n < N) + tl.sum(dplain, 0)[None, :]
+            tl.debug_barrier()  # Several threads may read the sum that one of them stores.
+            tl.store(so_far, total, n < N)
+        tl.debug_barrier()
+        dweight += dshared * normed
+        dnormed = dshared * weight
+        along = tl.sum(dnormed * normed, 1)[:, None] / N
+        tl.store(dx + (rows * G + group) * N + n, scale * (dnormed - normed * along), live)
+    tl.store(dweights + program() * N + n, tl.sum(dweight, 0)[None, :], n < N)
