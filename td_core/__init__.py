@@ -1,6 +1,6 @@
 """Sequence models over N-dimensional lattices: a 1-D mixer, and a plan for running it."""
 
-from td_core import data, mixers, viz
+from td_core import data, mixers, testing, viz
 from td_core.checkpoint import load, save
 from td_core.compose.kernel import cafa
 from td_core.compose.scan import axial_scan, flatten
@@ -47,6 +47,7 @@ __all__ = [
     "mixers",
     "optimizer_settings",
     "register",
+    "testing",
     "save",
     "to_config",
     "use_backend",

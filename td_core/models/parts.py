@@ -1,5 +1,6 @@
 """Methods and mixers as config values: by registry name in a file, as code in a model."""
 
+import copy
 import inspect
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -55,6 +56,7 @@ class MixerSource:
         self.shared = shared or isinstance(mixer, nn.Module)
         self.d_model = d_model
         self.built: list[nn.Module] = []
+        self._copies = 0
         self._make: Callable[[], nn.Module] | None = (
             as_factory(mixer, d_model)
             if callable(mixer)
@@ -67,7 +69,9 @@ class MixerSource:
             self._call = made
 
     def __call__(self) -> nn.Module:
-        assert self._make is not None
+        if self._make is None:  # dataclasses.replace is building the model again.
+            self._copies += 1
+            return copy.deepcopy(self.built[(self._copies - 1) % len(self.built)])
         mixer = self.built[0] if self.shared and self.built else self._make()
         width = getattr(mixer, "d_model", self.d_model)
         if width != self.d_model:

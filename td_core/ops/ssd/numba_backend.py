@@ -41,7 +41,7 @@ def backward(grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     dx, d_gates, dB, dC = (torch.empty_like(t) for t in (x, gates, B, C))
     dD = D.new_zeros(parts, len(D))
     run(_backward, parts, n_items, *floats(grad), *arrays, dx, d_gates, dB, dC, dD)
-    return dx, *d_gates.permute(2, 0, 3, 1), dB, dC, dD.sum(0)
+    return dx, *torch.unbind_copy(d_gates.permute(2, 0, 3, 1)), dB, dC, dD.sum(0)
 
 
 def _prepare(

@@ -1,0 +1,114 @@
+"""Runs each check on each lattice that suits it."""
+
+import warnings
+from collections.abc import Callable, Collection, Sequence
+
+import torch
+
+from td_core.checks import one_of
+from td_core.lattice import Lattice
+from td_core.testing import geometry, numerics
+from td_core.testing.case import Case, Factory, Failure, Skip
+from td_core.testing.report import Report, Result
+
+Check = Callable[[Case], None]
+
+_ON_EVERY_LATTICE: tuple[Check, ...] = (
+    geometry.shapes,
+    geometry.absent_cells,
+    geometry.masked_cells,
+    geometry.inserted_cells,
+    geometry.permuted_axes,
+    geometry.causal_time,
+    geometry.receptive_field,
+    geometry.stepping,
+    geometry.any_size,
+)
+# These cost more, and run on the first dense and the first sparse lattice that the block takes.
+_ON_TWO: tuple[Check, ...] = (
+    numerics.gradients,
+    numerics.low_precision,
+    numerics.copies,
+    numerics.files,
+)
+_ON_ONE: tuple[Check, ...] = (numerics.compilation, numerics.learning)
+CHECKS = tuple(check.__name__ for check in (*_ON_EVERY_LATTICE, *_ON_TWO, *_ON_ONE))
+
+_SIZES = (3, 4, 1, 2, 2, 2)
+
+
+def check_block(
+    factory: Factory,
+    *,
+    ranks: Sequence[int] = (2, 0, 1, 3, 4, 5, 6),
+    d_model: int = 8,
+    checks: Collection[str] = CHECKS,
+    compile_backend: str = "aot_eager",
+) -> Report:
+    """Check the library's invariants on a block, with randomised parameters.
+
+    Args:
+        factory: ``factory(lattice, d_model)`` gives a module from ``(B, [T], *shape, d_model)`` to
+            the same. It may raise ``ValueError`` for a lattice that it does not support.
+        ranks: The ranks to try, from 0 to 6. Each gives a sparse and a dense lattice with time, and
+            one without. The costly checks use the first.
+        d_model: The width to build with.
+        checks: The ones to run, of ``CHECKS``; the rest show as skipped.
+        compile_backend: What ``torch.compile`` uses; ``"inductor"`` is thorough and slow.
+
+    Returns:
+        A report that prints as a table, and is true if nothing failed.
+    """
+    for name in checks:
+        one_of("check", name, CHECKS)
+    if not ranks or not set(ranks) <= set(range(len(_SIZES) + 1)):
+        raise ValueError(f"ranks must be one or more of 0 to {len(_SIZES)}, not {ranks}.")
+    results = {}
+    with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "With n_layers=")  # One depth cannot suit every rank.
+        torch.manual_seed(0)
+        lattices = [lattice for rank in ranks for lattice in _lattices(rank)]
+        cases = [Case(factory, lattice, d_model, compile_backend) for lattice in lattices]
+        for check in (*_ON_EVERY_LATTICE, *_ON_TWO, *_ON_ONE):
+            asked = check.__name__ in checks
+            results[check.__name__] = _run(check, cases) if asked else Result("skipped", "left out")
+    return Report(results)
+
+
+def _lattices(rank: int) -> list[Lattice]:
+    if rank == 0:
+        return [Lattice((), time=True)]
+    shape, names = _SIZES[:rank], [f"axis_{letter}" for letter in "abcdef"[:rank]]
+    valid = torch.rand(shape) < 0.7
+    valid[1] = False  # An empty line on every other axis, and a hole along the first.
+    valid.view(-1)[[0, -1]] = True
+    return [
+        Lattice(shape, names, valid, time=True),
+        Lattice(shape, names, time=True),
+        Lattice(shape, names, valid if rank % 2 else None),
+    ]
+
+
+def _run(check: Check, cases: Sequence[Case]) -> Result:
+    passed: list[Lattice] = []
+    reasons: list[str] = []
+    for case in cases:
+        alike = any(lattice.is_dense == case.lattice.is_dense for lattice in passed)
+        if (check in _ON_ONE and passed) or (check in _ON_TWO and alike):
+            continue
+        torch.manual_seed(0)
+        try:
+            check(case)
+        except Skip as skip:
+            reasons.append(str(skip))
+        except Failure as failure:
+            return Result("failed", f"on {case.lattice}: {failure}")
+        except Exception as error:  # Whatever the block raises is a finding, not our crash.
+            summary = str(error).strip().partition("\n")[0]
+            return Result("failed", f"on {case.lattice}: {type(error).__name__}: {summary}")
+        else:
+            passed.append(case.lattice)
+    if not passed:
+        return Result("skipped", reasons[0])
+    detail = f"on {len(passed)} lattice{'s' * (len(passed) > 1)}"
+    return Result("passed", detail + (f"; not on {len(reasons)}: {reasons[0]}" if reasons else ""))

@@ -1,0 +1,201 @@
+"""Each check must fail a block that breaks its invariant."""
+
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch import nn
+
+import td_core as td
+from td_core.testing import CHECKS, check_block
+
+
+class Sound(nn.Module):
+    """A running sum over time of a linear map of each cell."""
+
+    def __init__(self, lattice, d_model):
+        super().__init__()
+        self.lattice, self.linear = lattice, nn.Linear(d_model, d_model)
+
+    def forward(self, x):
+        return self.mix(self.lattice.scatter(self.linear(self.lattice.gather(x))))
+
+    def mix(self, y):
+        return y.cumsum(1) if self.lattice.time else y
+
+
+class Broadcasts(Sound):
+    def forward(self, x):
+        return self.linear(x)
+
+
+class MixesSamples(Sound):
+    def mix(self, y):
+        return y + y.mean(0)
+
+
+class MultipliesByTheMask(Sound):
+    def forward(self, x):
+        return self.linear(x) * self.lattice.mask()
+
+
+class SelectsTooLate(Sound):
+    def forward(self, x):
+        return torch.where(self.lattice.mask(), self.linear(x), 0)
+
+
+class IgnoresTheMask(Sound):
+    def forward(self, x, mask=None):
+        return super().forward(x)
+
+
+class CountsHoles(Sound):
+    absent = "skip"
+
+    def mix(self, y):
+        return y * self.lattice.n_cells
+
+
+class SweepsTheLastAxis(Sound):
+    plan = td.ScanPlan.from_list(["axis_a"])
+
+    def mix(self, y):
+        return y.cumsum(-2)
+
+
+class SeesTheFuture(Sound):
+    def mix(self, y):
+        return y - y.mean(1, keepdim=True)
+
+
+class UnderstatesItsField(Sound):
+    def receptive_field(self, cell):
+        field = torch.zeros(cell[0] + 1, *self.lattice.shape, dtype=torch.bool)
+        field[cell] = True
+        return field
+
+
+class OverstatesItsField(td.GRU):
+    def __init__(self, lattice, d_model):
+        super().__init__(d_model, 1, lattice)
+
+    def receptive_field(self, cell, **options):
+        return torch.ones_like(super().receptive_field(cell, **options))
+
+
+class ForgetsItsState(Sound):
+    def step(self, x_t, state):
+        return self(x_t[:, None])[:, 0], state
+
+
+class LearnsPositions(Sound):
+    def __init__(self, lattice, d_model):
+        super().__init__(lattice, d_model)
+        self.positions = nn.Parameter(torch.zeros(lattice.shape))
+
+
+class Detaches(Sound):
+    def mix(self, y):
+        return y * y.detach()
+
+
+class Overflows(Sound):
+    def mix(self, y):
+        return y.exp()
+
+
+class HoldsComplex(Sound):
+    def __init__(self, lattice, d_model):
+        super().__init__(lattice, d_model)
+        self.register_buffer("poles", torch.ones(2, dtype=torch.complex64))
+
+
+class ClosesOverWeights(Sound):
+    def __init__(self, lattice, d_model):
+        super().__init__(lattice, d_model)
+        self.mix = lambda y: y + self.linear.bias
+
+
+@td.register("model", "test_unsaved_buffer")
+@dataclass(eq=False, repr=False)
+class UnsavedBuffer(nn.Module):
+    lattice: td.Lattice
+    d_model: int
+
+    def __post_init__(self):
+        nn.Module.__init__(self)
+        self.register_buffer("gain", torch.randn(self.d_model), persistent=False)
+
+    def forward(self, x):
+        return x * self.gain
+
+
+class BranchesOnData(Sound):
+    def mix(self, y):
+        return y if y.sum() > 0 else -y
+
+
+class DiffersWhenCompiled(Sound):
+    def mix(self, y):
+        return 2 * y if torch.compiler.is_compiling() else y
+
+
+def omits_an_axis(lattice, d_model):
+    return td.GRU(d_model, lattice=lattice, plan=["a+", "a-"])
+
+
+BROKEN = [
+    ("shapes", Broadcasts, "is accepted"),
+    ("shapes", MixesSamples, "rest of the batch"),
+    ("absent_cells", MultipliesByTheMask, "NaN in absent cells changes the output"),
+    ("absent_cells", SelectsTooLate, "changes the gradient of linear.weight"),
+    ("masked_cells", IgnoresTheMask, "not zero"),
+    ("inserted_cells", CountsHoles, "inserting"),
+    ("permuted_axes", SweepsTheLastAxis, "order matters"),
+    ("causal_time", SeesTheFuture, "later steps"),
+    ("receptive_field", UnderstatesItsField, "outside the field"),
+    ("receptive_field", OverstatesItsField, "too wide"),
+    ("stepping", ForgetsItsState, "step 1"),
+    ("any_size", LearnsPositions, "positions is"),
+    ("gradients", LearnsPositions, "positions gets no gradient"),
+    ("gradients", Detaches, "slope"),
+    ("low_precision", Overflows, "not finite"),
+    ("low_precision", HoldsComplex, "poles is complex"),
+    ("copies", ClosesOverWeights, "pickle"),
+    ("files", UnsavedBuffer, "another output"),
+    ("compilation", BranchesOnData, "Data-dependent"),
+    ("compilation", DiffersWhenCompiled, "the output differs"),
+    ("learning", omits_an_axis, "guessing"),
+]
+
+
+def test_every_check_has_a_broken_block():
+    assert {check for check, _, _ in BROKEN} == set(CHECKS)
+
+
+@pytest.mark.parametrize(("check", "block", "finding"), BROKEN)
+def test_a_broken_block_fails_its_check(check, block, finding):
+    report = check_block(block, ranks=[2], checks=[check])
+    assert not report and report.failed == [check]
+    assert finding in report.results[check].detail
+
+
+def test_a_plan_over_both_axes_learns():
+    def build(lattice, d_model):
+        return td.GRU(d_model, lattice=lattice, plan=["a+", "b+"])
+
+    assert check_block(build, checks=["learning"]).passed == ["learning"]
+
+
+def test_what_cannot_be_asked_shows_as_skipped():
+    state = torch.get_rng_state()
+    report = check_block(Sound, checks=set(CHECKS) - {"learning"})
+    assert report, report
+    assert {"stepping", "receptive_field", "files", "learning"} <= set(report.skipped)
+    assert ["stepping", "skipped"] in [line.split()[:2] for line in str(report).splitlines()]
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_factory_that_builds_nothing_does_not_pass():
+    report = check_block(lambda lattice, d_model: td.GRU(-1))
+    assert not report and "d_model" in str(report)
