@@ -92,7 +92,7 @@ def gradient_error(backend: str, window: int, width: int, cells: int, spike: flo
 
 
 def least_eigenvalue(backend: str, writes: int, wobble: float = 0.0) -> float:
-    """``P``'s least eigenvalue at any write, with λ at its floor and keys parallel to ``wobble``."""
+    """``P``'s least eigenvalue ever, with λ at its floor and keys parallel up to ``wobble``."""
     torch.manual_seed(0)
     cells, K = 256, DEFAULT.key_dim
     lam = torch.tensor([DEFAULT.build(8, writes - 1).floor])

@@ -101,7 +101,9 @@ class Memory(nn.Module):
         weights, options = self.weights(), self.options
         if widen(x[..., :0]).dtype != weights.w1.dtype:
             raise ValueError(f"The input is {x.dtype} and the memory {self.w1.dtype}: convert one.")
-        backend = depth_window.select(x, weights.w2) if options.reversible else "reference"
+        backend = "reference"
+        if options.reversible:
+            backend = depth_window.select(weights.norm, weights.w2)
         return depth_window.run(backend, x, sublayers, weights, options.rule, options.window)
 
     def optimizer_settings(self) -> dict[str, dict[str, float]]:

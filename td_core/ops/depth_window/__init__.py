@@ -16,7 +16,7 @@ from td_core.ops.dispatch import Dispatcher
 
 
 class DepthWindow(Dispatcher):
-    """Chooses by ``select(x, weights.w2)``, of shapes ``(..., d)`` and ``(S, 2, G, K, H)``."""
+    """Chooses by ``select(weights.norm, weights.w2)``: the number of cells plays no part."""
 
     def run(
         self,

@@ -244,6 +244,14 @@ def test_a_second_derivative_raises_and_the_plain_form_has_one():
     assert torch.autograd.gradgradcheck(stack(2, reversible=False).double(), x, fast_mode=True)
 
 
+def test_function_transforms_raise():
+    model = stack(2)
+    with pytest.raises(RuntimeError, match=r"functorch|second derivative"):
+        torch.func.grad(lambda x: model(x).sum())(X)
+    with pytest.raises(RuntimeError, match="no forward-mode"):
+        torch.func.jvp(model, (X,), (OTHER,))
+
+
 def test_forward_mode_raises():
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode"):
         stack().requires_grad_(False)(forward_ad.make_dual(X, OTHER))
