@@ -18,10 +18,13 @@ import torch
 from torch import Tensor
 
 import td_core as td
-from td_core.ops.dispatch import OPS
+from td_core.ops.causal_conv import causal_conv
+from td_core.ops.selective_scan import selective_scan
+from td_core.ops.ssd import ssd
 
 DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
 DTYPE = torch.bfloat16
+OPS = {op.name: op for op in (selective_scan, ssd, causal_conv)}
 Work = Callable[[], object]
 
 
@@ -163,7 +166,7 @@ def report(quick: bool) -> Iterator[str]:
     hardware = torch.cuda.get_device_name() if DEVICE.type == "cuda" else "Triton's interpreter"
     yield f"{hardware}, torch {torch.__version__}, Triton {peer('triton', '__version__')}\n"
     yield "| Work | Size | Beside | Ours, ms | Theirs, ms | Our speed |\n|---|---|---|---|---|---|"
-    for name in op_inputs(1, 1, 1):
+    for name in OPS:
         yield from against(name, "torch", partial(torch_path, name), sizes, min(rounds, 3))
     for kind in (td.Transformer, td.MambaND):
         yield depth_memory(kind, shape, layers, min(rounds, 3))

@@ -53,7 +53,7 @@ def _sizes(weight: Tensor, tile: int) -> dict[str, int]:
 @triton.jit
 def _parameters(inputs: tl.tuple, e: tl.tensor, E: tl.constexpr, K: tl.constexpr) -> tl.tuple:
     """A tuple of the K taps, and the bias."""
-    taps = ()
+    taps: tl.tuple = ()
     for k in tl.static_range(K):
         taps += (load(inputs[1] + e * K + k, e < E),)
     return taps, load(inputs[2] + e, e < E)
@@ -70,7 +70,7 @@ def _shifted(
     STOP: tl.constexpr,
 ) -> tl.tuple:
     """The tile ``FIRST``, ..., ``STOP - 1`` steps later, with zeros outside each row's own line."""
-    tiles = ()
+    tiles: tl.tuple = ()
     for shift in tl.static_range(FIRST, STOP):
         tiles += (load(tile + shift * E, live & (t + shift >= 0) & (t + shift < L)),)
     return tiles
@@ -124,7 +124,7 @@ def _backward(
     worker = program() // BLOCKS
     e = tl.program_id(0) % BLOCKS * BE + tl.arange(0, BE)[None, :]
     taps, bias = _parameters(inputs, e, E, K)
-    totals = ()
+    totals: tl.tuple = ()
     for _ in tl.static_range(K + 1):
         totals += (tl.zeros((ROWS, BE), tl.float32),)
 
@@ -142,7 +142,7 @@ def _backward(
             d_total = grads[later] * silu(total)[1]
             dx_tile += taps[K - 1 - later] * d_total
             if later == 0:
-                updated = ()
+                updated: tl.tuple = ()
                 for k in tl.static_range(K):
                     updated += (totals[k] + d_total * xs[k],)
                 updated += (totals[K] + d_total,)

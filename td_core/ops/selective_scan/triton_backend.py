@@ -1,7 +1,7 @@
 """Each program walks a line step by step, with a block of channels' states in its registers.
 
-Many lines fill a GPU with no parallel scan, and so with none of its extra work. Only where they are
-too few is a line cut into segments: a first launch finds what each segment adds to the state, and
+Many lines fill a GPU with no parallel scan, and so with none of its extra work. Where they are too
+few, each line is cut into segments: a first launch finds what each segment adds to the state, and
 each program of the second joins the summaries that precede its own segment.
 """
 
@@ -16,6 +16,8 @@ from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, partials
 MOST_STATES = 256
 SHORTEST_SEGMENT = 64
 MOST_SEGMENTS = 64
+# Backward's scratch memory grows with a segment's length, so it cuts long lines even if many.
+LONGEST_SAVED = 256
 
 
 def declines(shapes: Shapes) -> str | None:
@@ -25,7 +27,7 @@ def declines(shapes: Shapes) -> str | None:
 
 def forward(*tensors: Tensor) -> Tensor:
     x = tensors[0]
-    scan = _Scan(*tensors)
+    scan = _Scan(tensors, x.shape[1])
     y = x.new_empty(x.shape)
     arguments = (scan.inputs, scan.A, scan.summaries(None), y, scan.L, scan.span)
     launch(kernels.forward, scan.segments * scan.blocks, x, *arguments, **scan.sizes)
@@ -33,7 +35,7 @@ def forward(*tensors: Tensor) -> Tensor:
 
 
 def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-    grad, scan = grad.contiguous(), _Scan(*tensors)
+    grad, scan = grad.contiguous(), _Scan(tensors, LONGEST_SAVED)
     x, delta, B, _, _, z = scan.inputs
     workers = min(scan.segments, cdiv(BUSY_WARPS, scan.blocks * scan.sizes["num_warps"]))
     dx, ddelta, dz = (torch.empty_like(t) for t in (x, delta, z))
@@ -55,9 +57,8 @@ def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
 class _Scan:
     """The inputs as the kernels read them, and how the work is cut."""
 
-    def __init__(
-        self, x: Tensor, delta: Tensor, A: Tensor, B: Tensor, C: Tensor, D: Tensor, z: Tensor
-    ) -> None:
+    def __init__(self, tensors: tuple[Tensor, ...], longest: int) -> None:
+        x, delta, A, B, C, D, z = tensors
         self.inputs = tuple(t.contiguous() for t in (x, delta, B, C, D, z))
         self.A = A.T.contiguous()
         (M, self.L, E), N = x.shape, A.shape[1]
@@ -66,8 +67,8 @@ class _Scan:
         warps = cdiv(BN * BE, 512)  # 16 states a thread
         self.sizes = {"E": E, "N": N, "BE": BE, "BN": BN, "num_warps": warps}
         self.blocks = cdiv(E, BE)
-        wanted = BUSY_WARPS // (M * self.blocks * warps)
-        cuts = max(1, min(wanted, self.L // SHORTEST_SEGMENT, MOST_SEGMENTS))
+        to_fill = min(BUSY_WARPS // (M * self.blocks * warps), self.L // SHORTEST_SEGMENT)
+        cuts = min(max(to_fill, cdiv(self.L, longest)), MOST_SEGMENTS)
         self.span = cdiv(self.L, cuts)
         self.segments = M * cdiv(self.L, self.span)
 

@@ -189,7 +189,8 @@ def backward(
         dh = _joined(grad_summaries, segment, tl.cdiv(L, span), rate, e, n, E, N, True)
         for done in range(runs):
             run = runs - 1 - done
-            states, steps = (tl.load(saved + run * (BN * BE)),), ()
+            states: tl.tuple = (tl.load(saved + run * (BN * BE)),)
+            steps: tl.tuple = ()
             for i in tl.static_range(RUN):
                 x, dt, B = _step(inputs, start + run * RUN + i, stop, e, n, E, N)
                 states += (tl.exp2(rate * dt) * states[i] + dt * x * B,)

@@ -265,7 +265,7 @@ def backward(
     line, index, group, first_head = _place(L, shares, DIMS)
     chunk, stop_head = _chunk(line, index, L, DIMS), (group + 1) * (DIMS.H // DIMS.G)
     borders = tl.cdiv(L, DIMS.T) - 1
-    sides = None
+    sides: tl.tuple = None
     if states is not None:  # The state before this chunk, and the gradient of the one after.
         after = line * borders + index
         sides = ((states, after - 1, index > 0), (state_grads, after, index < borders))

@@ -107,8 +107,12 @@ def test_programs_that_take_several_turns(name, sizes, warps, monkeypatch):
     check(name, inputs_of(name, sizes))
 
 
-def test_lines_cut_into_segments(monkeypatch):
-    monkeypatch.setattr(backend_of("selective_scan"), "SHORTEST_SEGMENT", 3)
+@pytest.mark.parametrize(
+    "limits", [{"SHORTEST_SEGMENT": 3}, {"LONGEST_SAVED": 4, "BUSY_WARPS": 4}], ids=str
+)
+def test_lines_cut_into_segments(limits, monkeypatch):
+    for name, value in limits.items():
+        monkeypatch.setattr(backend_of("selective_scan"), name, value)
     check("selective_scan", inputs_of("selective_scan", (2, 11, 19, 5)))
 
 

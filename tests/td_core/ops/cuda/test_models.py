@@ -16,12 +16,14 @@ pytest.importorskip("triton")
 pytestmark = cases.on_device
 
 WIDTH, SHAPE = (4, (2, 3)) if INTERPRETED else (64, (9, 70))
+# Two heads: the norm after a single one cancels its D, whose gradient is then mostly rounding.
+HEADS = {"d_state": 16, "headdim": WIDTH}
 MEMORY = td.DepthMemory(window=1)
 # Each model's class, its options, and the ops that must reach their kernels.
 MODELS = {
     "mamba1": (td.Mamba, {"version": 1}, {"causal_conv", "selective_scan"}),
-    "mamba2": (td.Mamba, {"version": 2, "d_state": 16}, {"causal_conv", "ssd", "gated_norm"}),
-    "mamba3": (td.Mamba, {"version": 3, "d_state": 16}, {"norm_rotate", "ssd"}),
+    "mamba2": (td.Mamba, {"version": 2, **HEADS}, {"causal_conv", "ssd", "gated_norm"}),
+    "mamba3": (td.Mamba, {"version": 3, **HEADS}, {"norm_rotate", "ssd"}),
     "memory": (td.TCN, {"memory": MEMORY}, {"depth_window"}),
 }
 each_slowly = pytest.mark.parametrize("name", [pytest.param(name, marks=slow) for name in MODELS])
