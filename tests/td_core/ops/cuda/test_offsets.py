@@ -69,3 +69,10 @@ def test_the_last_lines_of_a_huge_batch_equal_the_first(name, sizes):
     inputs = [x.expand(copies, *x.shape[1:]).contiguous() if x.ndim > 2 else x for x in line]
     for result in cases.results(name, "triton", inputs, inputs[0]):
         assert result.ndim <= 2 or (result[0].any() and torch.equal(result[0], result[-1]))
+
+
+@interpreter_only
+def test_one_row_too_many_is_caught(guarded):
+    backend, inputs = OPS["gated_norm"].module("triton"), inputs_of("gated_norm", (1, 3, 1, 5))
+    with pytest.raises(Exception, match="out of bounds"):
+        backend.forward(inputs[0], inputs[1][:, :2], inputs[2])

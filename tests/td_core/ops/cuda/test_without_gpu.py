@@ -99,3 +99,15 @@ def test_other_launches_compile(name, sizes, arch, dtype):
 def test_every_triton_backend_is_compiled_here():
     offered = {name for name, op in OPS.items() if "triton" in op.backends}
     assert offered == {name for name, _ in LARGEST}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(("name", "sizes"), LARGEST[:-1], ids=str)
+def test_other_counts_and_lengths_of_lines_reuse_a_kernel(name, sizes):
+    from tests.td_core.ops.cuda.compiler import compiling
+
+    backend = OPS[name].module("triton")
+    with compiling(90) as kernels:
+        for M, L in [(1, 1), (4096, 16), (7, 13)]:
+            backend.forward(*inputs_of(name, (M, L, *sizes[2:]), device="meta"))
+    assert len(kernels) == 3 and len({kernel.hash for kernel in kernels}) == 1
