@@ -1,0 +1,41 @@
+"""The cost of ``model.step`` early and late in a stream, and of rerunning the history instead."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import torch
+
+import td_core as td
+from scripts.benchmarks.measuring import medians, table
+
+WIDTH, LAYERS, SHAPE = 32, 6, (8, 8)
+MODELS = {
+    "GRU": td.GRU,
+    "LSTM": td.LSTM,
+    "Mamba-1": td.Mamba,
+    "Mamba-2": partial(td.Mamba, version=2),
+    "Mamba-3": partial(td.Mamba, version=3),
+    "S4D": td.S4D,
+    "S4": td.S4,
+    "S5": td.S5,
+    "TCN": td.TCN,
+    "Transformer": td.Transformer,
+}
+
+
+@torch.no_grad()
+def rows() -> Iterator[list[str]]:
+    x = torch.randn(1, 1001, *SHAPE, WIDTH)
+    for name, make in MODELS.items():
+        model = make(WIDTH, LAYERS, td.Lattice(SHAPE, time=True)).eval()  # type: ignore[operator]
+        steps = [partial(model.step, x[:, t], model.prefill(x[:, :t])[1]) for t in (10, 1000)]
+        early, late = medians(steps, 50)
+        (rerun,) = medians([partial(model, x[:, :512])], 3)
+        times = [f"{1000 * seconds:.1f}" for seconds in (early, late, rerun)]
+        yield [name, *times, f"{late / early:.2f}", f"{rerun / late:.0f}x"]
+
+
+if __name__ == "__main__":
+    torch.manual_seed(0)
+    header = ["Model", "ms at t = 10", "At 1,000", "Rerunning 512", "Late / early", "Saving"]
+    table(f"Width {WIDTH}, {LAYERS} layers, one sample of {SHAPE} cells", header, rows())
