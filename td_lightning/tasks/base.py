@@ -136,6 +136,14 @@ class Task(LightningModule, ABC, Generic[Data]):
             "config": to_config(self.model),
             "signature": data.signature(),
         }
+        if data.lattice.time:
+            # Data that is tested later may have another training split, or none.
+            self._record["z_std"] = data.z_scale.std[:, : len(data.info.targets)].clone()
+
+    @property
+    def _z_std(self) -> Tensor:
+        """``(N, targets)``: a series' spread in the split that the model was first trained on."""
+        return self._record["z_std"].to(self.device)
 
     @property
     def data(self) -> Data:

@@ -108,8 +108,7 @@ class Forecaster(Task[SeriesDataModule]):
 
     def scores(self, prediction: Tensor, batch: Batch, data: SeriesDataModule) -> Batch:
         """Errors of the forecast and of both baselines; with quantiles, pinball and coverage."""
-        targets = batch["targets"]
-        std = data.z_scale.std[:, : targets.shape[-1]].to(targets.device)
+        targets, std = batch["targets"], self._z_std
         scores = error_scores(self._readout.point(prediction), targets, std)
         if self.quantiles:
             loss = pinball(prediction, targets, self.quantiles)

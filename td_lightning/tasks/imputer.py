@@ -111,8 +111,7 @@ class Imputer(Task[SeriesDataModule]):
 
     def scores(self, prediction: Tensor, batch: Batch, data: SeriesDataModule) -> Batch:
         """Errors of the model, of forward fill and of linear interpolation."""
-        values, targets = batch["values"], batch["targets"]
-        std = data.z_scale.std[:, : targets.shape[-1]].to(targets.device)
+        values, targets, std = batch["values"], batch["targets"], self._z_std
         seen = observed(values)
         return (
             error_scores(prediction, targets, std)

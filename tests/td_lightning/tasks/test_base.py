@@ -140,3 +140,13 @@ def test_a_checkpoint_of_version_1_scores_as_it_did_and_resumes():
     fitting = trainer(max_epochs=2)
     fitting.fit(Forecaster(**task.hparams), series(), ckpt_path=path)
     assert fitting.global_step == 8
+
+
+@pytest.mark.parametrize(("kind", "horizon"), [(Forecaster, 3), (Imputer, 0)])
+def test_scaled_scores_keep_the_trained_scale_on_data_with_no_training_split(kind, horizon):
+    frame = sales(shops=["NA"])
+    task, data = kind(GRU), series(frame, horizon=horizon)
+    task.build(data)
+    got = scores(task, series(frame, horizon=horizon, split=(0, 0, 1)))
+    spread = frame["units"][:42].std(ddof=0)
+    assert got["test/scaled_mae"] == pytest.approx(got["test/mae"] / spread, rel=1e-5)
