@@ -132,11 +132,11 @@ class Command(LightningCLI):
             plain["ckpt_path"] = os.path.abspath(checkpoint)
         first = {key: plain.get(key) for key in ("format_version", "model", "data")}
         self.stored = configs.portable(first | plain, self.request.imports)
-        if (
-            self.output
-            and os.path.abspath(self.output) in dict(configs.flatten(self.stored)).values()
-        ):
-            raise ValueError(f"--output {self.output} is the data itself. Choose another name.")
+        if self.output and configs.reads(self.stored["data"], self.output):
+            raise ValueError(
+                f"--output {self.output} is the data itself, or would be read as part of it next "
+                "time. Choose another name or folder."
+            )
 
     def _check_prediction(self) -> None:
         if self.config.horizon is not None:

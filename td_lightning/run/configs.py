@@ -8,6 +8,7 @@ import re
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -173,6 +174,21 @@ def _absolute(key: str, value: Any) -> Any:
     else:
         local = bool(Path(value).suffix) and os.path.isfile(value)
     return os.path.abspath(value) if local else value
+
+
+def reads(data: Mapping[str, Any], file: Path) -> bool:
+    """Whether a ``portable`` config's ``data`` names ``file``, its folder, or a glob of it."""
+    forms = {Path(os.path.abspath(file)), file.resolve()}
+    leaves = (leaf if isinstance(leaf, list) else [leaf] for _, leaf in flatten(data))
+    named = (Path(os.path.expanduser(str(name))) for names in leaves for name in names)
+    return any(
+        path.resolve() in (form, form.parent)
+        or form.match(str(path))
+        or ("**" in path.parts and fnmatch(str(form), str(path).replace(f"**{os.sep}", "*")))
+        for path in named
+        if path.is_absolute()
+        for form in forms
+    )
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

@@ -122,6 +122,25 @@ def test_output_never_replaces_a_runs_file_or_the_data(trained):
         assert target.read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    ("path", "output"),
+    [
+        ("[sales.csv]", "sales.csv"),
+        (".", "sales.csv"),
+        ("*.csv", "next.csv"),
+        ("**/*.csv", "a/b/next.csv"),
+    ],
+)
+def test_output_stays_out_of_a_list_folder_or_glob_of_data(path, output):
+    outcome = td(f"{FIT} --data.source.path {path} --output {output}")
+    assert outcome.status == 2 and "Choose another name" in outcome.err
+
+
+def test_output_may_lie_beside_the_data_or_below_its_folder():
+    for path, output in (("sales.csv", "next.csv"), ("*.csv", "a/b.csv"), ("", "a/b.csv")):
+        assert not configs.reads({"path": str(Path.cwd() / path), "time": "."}, Path(output))
+
+
 def test_the_manuals_config_and_first_commands_run_as_written():
     page = (REPO / "docs/command.md").read_text()
     Path("sales.yaml").write_text(page.split("```yaml")[1].split("```")[0])
