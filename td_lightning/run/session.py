@@ -32,6 +32,8 @@ _NEUTRAL = (
     "data.num_workers",
     "data.source.path",
 )
+# Settings that are built into a checkpoint's model or optimiser state.
+_HELD = ("optimizer.", "lr_scheduler.", "data.scaling", "data.season")
 
 
 class Session(Callback):
@@ -71,10 +73,10 @@ class Session(Callback):
         if self.command != "fit":
             return
         for key, (old, new) in configs.changes(state_dict["config"], self.config).items():
-            if key.startswith(("optimizer.", "lr_scheduler.")):
+            if key.startswith(_HELD):
                 raise ValueError(
-                    f"{key} is {new} here and {old} in the checkpoint, whose optimiser state "
-                    "would override it. Set it back, or train from the start with no ckpt_path."
+                    f"{key} is {new} here and {old} in the checkpoint, which would override it. "
+                    "Set it back, or train from the start with no ckpt_path."
                 )
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:

@@ -194,7 +194,15 @@ def test_a_flag_wins_over_the_checkpoint_and_is_reported(trained):
     torch.testing.assert_close(after["state_dict"], before["state_dict"], rtol=0, atol=1e-9)
 
 
-@pytest.mark.parametrize("flag", ["--model.backbone.d_model 16", "--trainer.max_epochs 1"])
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--model.backbone.d_model 16",
+        "--trainer.max_epochs 1",
+        "--data.scaling none",
+        "--data.season 2",
+    ],
+)
 def test_a_flag_that_cannot_take_effect_is_refused_by_name(trained, flag):
     outcome = td(f"{FIT} {flag} --ckpt_path", trained[0] / "checkpoints/last.ckpt")
     assert outcome.status == 2 and flag.split()[0].rpartition(".")[2] in outcome.err
