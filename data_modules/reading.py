@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -57,6 +57,10 @@ class Reader:
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(len(self))
         return self._served(read(self.source, start, stop), torch.arange(start, stop))
+
+    def note(self, *notes: str) -> None:
+        """Add to what is shown before training."""
+        self.info = replace(self.info, notes=(*self.info.notes, *notes))
 
     def take(self, rows: Tensor) -> Tensor:
         """The given rows."""

@@ -18,7 +18,7 @@ from data_modules.info import Source, info_of
 from data_modules.reading import Reader
 from data_modules.samplers import Batch
 from data_modules.scaling import Scaling
-from data_modules.splits import SPLITS, check_counts, check_shares, ends_of
+from data_modules.splits import SPLITS, check_counts, check_shares, ends_of, unused
 from data_modules.targets import Targets, class_order
 from td_core.data.source import take
 
@@ -89,11 +89,11 @@ class SampleDataModule(LatticeDataModule):
             raise ValueError("source and test_source have different kinds of target; use one kind.")
         classes, names = _agree(given, signature)
         if any(each.has_unlabelled for each in given):
-            note = (
+            reader.note(
                 f"The target {self.unlabelled} counts as no class. If it is one, set the data "
                 "module's unlabelled to null."
             )
-            reader.info = replace(reader.info, notes=(*reader.info.notes, note))
+        reader.note(*unused(self.split, len(reader), "samples"))
         return _Samples(reader, sets[0], sets[-1], classes, names, self.split, self.shuffle)
 
     def _open(self, source: Source, array: Any, signature: Mapping[str, Any] | None) -> _Set:

@@ -17,7 +17,7 @@ from data_modules.info import Source, info_of
 from data_modules.reading import Reader
 from data_modules.samplers import Batch
 from data_modules.scaling import per_cell
-from data_modules.splits import SPLITS, check_counts, check_shares, ends_of
+from data_modules.splits import SPLITS, check_counts, check_shares, ends_of, unused
 from data_modules.timeline import Timeline
 from td_core.checks import positive
 from td_core.data import LatticeWindow
@@ -81,6 +81,8 @@ class SeriesDataModule(LatticeDataModule):
             signature,
             drop_new=self.new_cells == "drop",
         )
+        if len(self.split) == 3:
+            reader.note(*unused(self.split, len(reader), "steps"))
         season = self._season or timeline.season
         return _Series(
             reader, timeline, self.input_len, self.horizon, self.stride, season, self.split

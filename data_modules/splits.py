@@ -38,6 +38,16 @@ def ends_of(split: Sequence[Any], n: int) -> list[int]:
     return [math.floor(round(n * end / ends[-1], 6)) for end in ends]
 
 
+def unused(split: Sequence[Any], n: int, unit: str) -> tuple[str, ...]:
+    """A note if counts leave some of the ``n`` rows in no split, as percentages would."""
+    if (left := n - ends_of(split, n)[-1]) <= 0:
+        return ()
+    return (
+        f"split {list(split)} counts {unit}, and leaves {left:,} of the {n:,} out of training and "
+        "scores. For shares, give fractions that sum to 1.",
+    )
+
+
 def check_counts(split: Sequence[Any], n: int, unit: str) -> None:
     """Refuse counts that ask for more than the ``n`` rows there are."""
     if ends_of(split, n)[-1] > n:

@@ -68,7 +68,8 @@ class Targets:
     ) -> None:
         if len(array) != len(inputs):
             raise ValueError(
-                f"There are {len(array):,} targets for {len(inputs):,} samples; give one each."
+                f"There are {len(array):,} targets for {len(inputs):,} samples; give one each. "
+                "To predict for samples that have none, set targets to null."
             )
         first = np.asarray(array[0:1])
         self.cells: Reader | None = None

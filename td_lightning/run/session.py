@@ -225,6 +225,9 @@ class Session(Callback):
             with folder.replacing(output) as partial:
                 shutil.copyfile(path, partial)
         say(f"Predictions: {output or path} ({len(table):,} rows)")
+        data: Any = trainer.datamodule  # type: ignore[attr-defined]
+        if not data.lattice.time and data.size("predict") == data.size("test") < len(data.rows):
+            say(f"They cover the test split, {data.size('test'):,} samples.")
 
     def close(self, status: int) -> None:
         """End the W&B run, if there is one, with the command's exit status."""

@@ -167,3 +167,11 @@ data:
     want = torch.tensor(Waves(50, 3).values).float()
     assert_same(data.batch("test", [-1])["targets"][0], want[48:])
     torch.testing.assert_close(data.scaling.mean, want[:35].mean().expand(3, 1))
+
+
+def test_counts_that_leave_steps_out_are_reported():
+    def notes(split):
+        return " ".join(SeriesDataModule(Waves(240), 4, 2, split).info.notes)
+
+    assert "leaves 140 of the 240" in notes((80, 10, 10))
+    assert notes((200, 20, 20)) == notes((0.8, 0.1, 0.1)) == ""

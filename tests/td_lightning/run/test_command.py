@@ -100,8 +100,8 @@ def test_a_classifier_on_arrays_is_tested_and_predicts_from_another_folder(monke
     config = (FIRST / "config.yaml").absolute()
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
-    td("predict --output classes.csv --config", config).ok()
-    assert len(pd.read_csv("classes.csv"))
+    outcome = td("predict --output classes.csv --config", config).ok()
+    assert f"test split, {len(pd.read_csv('classes.csv'))} samples" in outcome.out
     assert "--horizon is for a Forecaster" in td("predict --horizon 2 --config", config).err
 
 
