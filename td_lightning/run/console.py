@@ -30,8 +30,7 @@ def score_table(scores: Mapping[str, float]) -> str:
     columns: dict[str, dict[str, str]] = {"model": {}}
     for key, value in scores.items():
         split, *middle, metric = key.split("/")
-        text = f"{value:,.0f}" if float(value).is_integer() and value > 1 else f"{value:.4f}"
-        columns.setdefault("/".join(middle) or "model", {})[f"{split}/{metric}"] = text
+        columns.setdefault("/".join(middle) or "model", {})[f"{split}/{metric}"] = _figure(value)
     names = list(dict.fromkeys(name for column in columns.values() for name in column))
     rows = [["", *(title.replace("_", " ") for title in columns)]]
     rows += [[name, *(column.get(name, "") for column in columns.values())] for name in names]
@@ -40,6 +39,14 @@ def score_table(scores: Mapping[str, float]) -> str:
         "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
         for row in rows
     )
+
+
+def _figure(value: float) -> str:
+    """A score in any units, with enough digits to compare and few enough to read."""
+    if 0 < abs(value) < 1e-3 or abs(value) >= 1e9:
+        return f"{value:.3e}"
+    whole = abs(value) >= 1e4 or (float(value).is_integer() and value > 1)
+    return f"{value:,.0f}" if whole else f"{value:.4f}"
 
 
 @contextmanager
@@ -57,6 +64,7 @@ def quiet() -> Iterator[None]:
             ".*is smaller than the logging interval",
             ".*your dataloader is not resumable",  # The data module resumes it.
             ".*LeafSpec",
+            ".*callbacks used to create the checkpoint",  # Only a fit needs them, and lists changes.
             "Total length of `list` across ranks is zero",  # A split with no validation.
             ".*recommended to use `self.log.*sync_dist=True",
             ".*it is recommended to use `Trainer\\(devices=1",  # Our shards are not padded.

@@ -109,7 +109,7 @@ class Session(Callback):
         if trainer.is_global_zero:
             size = sum(weight.numel() for weight in pl_module.parameters())
             device = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
-            say(f"Training a {type(pl_module).__name__} of {size:,} parameters on {device}.")
+            say(f"Training the {type(pl_module).__name__}, {size:,} parameters, on {device}.")
         if self.checkpoints is not None:
             self.checkpoints.run = self.folder
         for saver in self._homeless:

@@ -54,7 +54,9 @@ def imputation_picture(data: SeriesDataModule, split: str, batch: Batch, filled:
     shown, hidden = batch["values"][0], batch["targets"][0]
     when = _stamps(data, batch, len(shown))
     figure = Figure(layout="constrained")
-    for axes, at in _series_panels(figure, data, torch.where(shown.isnan(), hidden, shown)):
+    # A series with nothing hidden has nothing to show, so it counts as one that never varies.
+    truth = torch.where(shown.isnan(), hidden, shown) * ~hidden.isnan().all(0)
+    for axes, at in _series_panels(figure, data, truth):
         gaps = shown[at].isnan().numpy()
         axes.plot(when, filled[at], color=_MODEL, lw=1, alpha=0.5)
         axes.plot(when, shown[at], ".-", color=_TRUTH, lw=1, ms=3, label="shown")

@@ -13,7 +13,7 @@ import yaml
 import td_core
 from td_lightning import Forecaster
 from td_lightning.__main__ import COMMANDS, main
-from td_lightning.run import configs
+from td_lightning.run import configs, console
 from tests.td_lightning.run.support import (
     REPO,
     checkpoint,
@@ -93,6 +93,13 @@ def test_a_runs_config_works_from_another_folder_and_leaves_the_run_as_it_was(tr
     assert contents(run) == before
 
 
+@pytest.mark.parametrize(
+    ("score", "text"), [(2e-5, "2.000e-05"), (190606.98, "190,607"), (1.2e11, "1.200e+11")]
+)
+def test_scores_in_tiny_or_huge_units_stay_readable(score, text):
+    assert console.score_table({"test/mse": score}).split()[-1] == text
+
+
 def test_a_classifier_on_arrays_is_tested_and_predicts_from_another_folder(monkeypatch):
     write_samples()
     td("fit --config samples.yaml --test_after_fit true").ok()
@@ -101,6 +108,7 @@ def test_a_classifier_on_arrays_is_tested_and_predicts_from_another_folder(monke
     Path("elsewhere").mkdir()
     monkeypatch.chdir("elsewhere")
     outcome = td("predict --output classes.csv --config", config).ok()
+    assert outcome.err == ""
     assert f"test split, {len(pd.read_csv('classes.csv'))} samples" in outcome.out
     assert "--horizon is for a Forecaster" in td("predict --horizon 2 --config", config).err
 
