@@ -64,7 +64,7 @@ def quiet() -> Iterator[None]:
             ".*is smaller than the logging interval",
             ".*your dataloader is not resumable",  # The data module resumes it.
             ".*LeafSpec",
-            ".*callbacks used to create the checkpoint",  # Only a fit needs them, and lists changes.
+            ".*callbacks used to create the checkpoint",  # A resumed fit lists what changed.
             "Total length of `list` across ranks is zero",  # A split with no validation.
             ".*recommended to use `self.log.*sync_dist=True",
             ".*it is recommended to use `Trainer\\(devices=1",  # Our shards are not padded.

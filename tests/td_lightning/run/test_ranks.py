@@ -46,9 +46,24 @@ def assert_same_run(reference):
     pd.testing.assert_frame_equal(ours, theirs, rtol=ROUNDING)
 
 
-def test_two_ranks_equal_one_process_and_only_rank_0_speaks_and_logs(trained):
-    outcome = td_process(f"{TWO} {AFTER} --config wandb").ok()
+COUNT_PARSES = """
+import os, tempfile
+from data_modules.table import source
+
+def counted(*arguments, read=source.read_files):
+    tempfile.mkdtemp(prefix="parsed-", dir=".")
+    return read(*arguments)
+
+source.read_files = counted
+os.mkdir(f"counting-{os.getpid()}")
+"""
+
+
+def test_two_ranks_equal_one_process_parse_once_and_only_rank_0_speaks_and_logs(trained):
+    Path("count_parses.py").write_text(COUNT_PARSES)
+    outcome = td_process(f"{TWO} {AFTER} --config wandb --import=count_parses.py").ok()
     assert_same_run(trained[0])
+    assert [len(list(Path().glob(f"{name}-*"))) for name in ("counting", "parsed")] == [2, 1]
     assert "on 2 x cpu" in outcome.out
     assert outcome.out.count("test/mae") == outcome.out.count("Run folder") == 1
     assert outcome.err == ""
