@@ -107,7 +107,18 @@ def _strptime(texts: pd.Series, form: str) -> np.ndarray:
         raise ValueError(f"Correct the date_format {form!r}: {error}.") from None
     # pandas takes the words "now" and "today" for dates, under any format.
     stamps = stamps.where(texts.str.contains(r"\d"))
+    if "%y" in form:
+        stamps = _in_one_run(stamps)
     return stamps.dt.tz_localize(None).to_numpy("datetime64[us]", copy=True)
+
+
+def _in_one_run(stamps: pd.Series) -> pd.Series:
+    """Two-digit years with the century that keeps them closest: strptime puts 68 after 99."""
+    years = np.unique(stamps.dt.year.dropna())
+    gaps = np.diff(years)
+    if not len(gaps) or gaps.max() <= years[0] + 100 - years[-1]:
+        return stamps
+    return stamps.mask(stamps.dt.year > years[gaps.argmax()], stamps - pd.DateOffset(years=100))
 
 
 def _numbered(texts: pa.Array) -> Parsed:
@@ -122,12 +133,27 @@ def _numbered(texts: pa.Array) -> Parsed:
             if dated.mean() >= 0.9:
                 _require(texts, dated, f"is not a date, as the others are ({name}). Correct it")
                 return Parsed(days, notes=(f"The time's numbers were read as dates, {name}.",))
+    if (periods := _periods(texts, numbers)) is not None:
+        return periods
     for name, (start, unit) in _EPOCHS.items():
         year = int(start[:4]) + np.median(numbers) * unit / (365.25 * 86_400_000)
         if 1990 < year < 2050:
             note = f"The times count as bare steps. If they are dates, set `date_format: {name}`."
             return Parsed(numbers, notes=(note,))
     return Parsed(numbers)
+
+
+def _periods(texts: pa.Array, numbers: np.ndarray) -> Parsed | None:
+    """Weeks such as 202352, or quarters such as 20234: as steps, each year would end in a gap."""
+    for size, last, name, letter in ((100, 53, "ISO weeks", "w"), (10, 4, "quarters", "q")):
+        years, parts = np.divmod(numbers, size)
+        dated = years.min() >= 1800 and years.max() < 2200 and parts.max() <= last
+        if dated and len(np.unique(parts)) >= 4:
+            days, _ = _days(pd.Series(years).astype(str) + letter + pd.Series(parts).astype(str))
+            problem = f"is no date, and the others are {name}. Correct it, or give the dates"
+            _require(texts, ~np.isnat(days) & (parts > 0), problem)
+            return Parsed(days, notes=(f"The time's numbers were read as years and {name}.",))
+    return None
 
 
 def _counted(texts: pa.Array, epoch: str) -> Parsed:

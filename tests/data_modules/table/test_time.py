@@ -25,7 +25,9 @@ def assert_stamps(source, stamps):
         *((HOURS, f) for f in ("%Y-%m-%dT%H:%M:%S.000", "%d.%m.%Y %H:%M", "%m/%d/%Y %I:%M %p")),
         *((HOURS, f) for f in ("%Y%m%d%H", "%Y%m%d%H%M%S")),
         *((MONTHS, f) for f in ("%Y-%m", "%Y%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m")),
-        (pd.date_range("2020-12-14", periods=6, freq="7D"), "%G-W%V"),
+        *((pd.date_range("2020-12-14", periods=6, freq="7D"), f) for f in ("%G-W%V", "%G%V")),
+        *((pd.date_range("1960", "2021", freq="QS"), f) for f in ("%b-%y", "%d %b %y")),
+        (pd.date_range("1968-12-20", periods=20), "%m/%d/%y"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -36,6 +38,14 @@ def test_date_spellings(tmp_path, stamps, form):
 def test_quarters_and_mixed_spellings(tmp_path):
     source = series(tmp_path, ["2023Q3", "2023-Q4", "Q1 2024", "2024-04-01"])
     assert_stamps(source, pd.date_range("2023-07-01", periods=4, freq="QS"))
+
+
+def test_numbers_that_spell_periods_are_dates_and_other_numbers_are_steps(tmp_path):
+    quarters = series(tmp_path, [20233, 20234, 20241, 20242])
+    assert_stamps(quarters, pd.date_range("2023-07-01", periods=4, freq="QS"))
+    assert_refused(series(tmp_path, [202251, 202252, 202253, 202301]), "row 4", "ISO weeks")
+    for counter in (range(202340, 202400), range(20230, 20330, 10)):
+        assert_stamps(series(tmp_path, counter), counter)
 
 
 @pytest.mark.parametrize("clock", ["", " 00:00"])
