@@ -12,6 +12,8 @@ from td_core.models.features import Features
 from td_core.models.readouts import Readout
 from td_core.models.series_readouts import ForecastReadout, ImputeReadout
 
+_LATEST_SECOND = 10**11  # any date since 1973 exceeds this in a finer unit
+
 
 class Model(nn.Module):
     """A model that takes data in its own units and answers in them. ``td_core.build`` makes one.
@@ -119,8 +121,16 @@ class Model(nn.Module):
         if times is not None:
             if not self.lattice.time:
                 raise ValueError("This model's lattice has no time axis, so it takes no times.")
+            _check_tensor("times", times)
             if times.dtype != torch.int64:
                 raise ValueError(f"times must be int64 seconds since 1970, not {times.dtype}.")
+            # Training goes without this check, which would wait for the device at every step.
+            checks = features.calendar and not (self.training or torch.compiler.is_compiling())
+            if checks and (times.abs() > _LATEST_SECOND).any():
+                raise ValueError(
+                    f"times must be seconds since 1970, and {int(times.abs().max())} is past the "
+                    "year 5000. Convert milliseconds, microseconds or nanoseconds to seconds."
+                )
             times = times.expand(batch, -1) if times.ndim == 1 else times
             if times.shape not in [(batch, n) for n in lengths]:
                 raise ValueError(_wrong_steps("times", times.shape, batch, lengths))
@@ -148,6 +158,7 @@ class Model(nn.Module):
         return x.ndim == 3 + self.lattice.time and x.shape[-2] == self.lattice.n_valid
 
     def _packed(self, name: str, x: Tensor, width: int) -> Tensor:
+        _check_tensor(name, x)
         lattice = self.lattice
         if not self._is_packed(x):
             if x.ndim != 2 + len(lattice.axes):
@@ -169,6 +180,11 @@ class Model(nn.Module):
             return y
         after_cells = 2 + self.lattice.time
         return self.lattice.scatter(y.flatten(after_cells)).unflatten(-1, y.shape[after_cells:])
+
+
+def _check_tensor(name: str, x: object) -> None:
+    if not isinstance(x, Tensor):
+        raise ValueError(f"{name} must be a tensor, not {type(x).__name__}. Use torch.as_tensor.")
 
 
 def _wrong_steps(name: str, shape: torch.Size, batch: int, lengths: tuple[int, ...]) -> str:

@@ -184,6 +184,8 @@ def test_it_compiles_in_one_graph(readout):
         ({"values": torch.ones(2, 6, N + 1, 1)}, "shop=3, item=5, features=1.*cells=8"),
         ({"values": torch.ones(2, 6, N, 2)}, "needs 1 features, not 2"),
         ({"values": torch.ones(2, 7, N, 1)}, "'time' of values has 7 steps"),
+        ({"values": torch.ones(2, 6, N, 1).numpy()}, "values must be a tensor, not ndarray"),
+        ({"times": list(range(10))}, "times must be a tensor"),
         ({"times": torch.ones(2, 10)}, "int64 seconds"),
         ({"times": torch.ones(1, 10).long()}, "2 samples of 10 or 6 steps"),
         ({"covariates": None}, "needs the covariates rain, price, day"),
@@ -209,3 +211,10 @@ def test_what_a_model_cannot_use_is_refused():
         model.scale.set(0.0, 0.0)
     with pytest.raises(ValueError, match="does not broadcast"):
         model.scale.set(torch.zeros(N), 1.0)
+
+
+def test_times_in_a_finer_unit_than_seconds_are_refused():
+    model, seconds = whole(FORECAST, calendar=["week"]), 1_700_000_000 + 86_400 * torch.arange(6)
+    assert model(gappy(2, 6, N, 1), seconds).isfinite().all()
+    with pytest.raises(ValueError, match="Convert milliseconds"):
+        model(gappy(2, 6, N, 1), 1000 * seconds)
