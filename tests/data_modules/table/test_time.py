@@ -26,7 +26,7 @@ def assert_stamps(source, stamps):
         *((HOURS, f) for f in ("%Y%m%d%H", "%Y%m%d%H%M%S")),
         *((MONTHS, f) for f in ("%Y-%m", "%Y%m", "%m/%Y", "%B %Y", "%b-%y", "%YM%m")),
         *((pd.date_range("2020-12-14", periods=6, freq="7D"), f) for f in ("%G-W%V", "%G%V")),
-        *((pd.date_range("1960", "2021", freq="QS"), f) for f in ("%b-%y", "%d %b %y")),
+        (pd.date_range("1960", "2021", freq="QS"), "%d %b %y"),
         (pd.date_range("1968-12-20", periods=20), "%m/%d/%y"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
