@@ -196,6 +196,11 @@ class Task(LightningModule, ABC, Generic[Data]):
         """AdamW. Its rate is set before each step, as a function of that step."""
         return self.optimisation.optimiser(self.model)
 
+    def on_fit_start(self) -> None:
+        """Lightning restores the mode only of modules that it saw before an evaluation began."""
+        if self.training and not self.model.training:
+            self.model.train()
+
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Follow the schedule, unless a scheduler, such as the rate finder's, is in charge."""
         trainer = self.trainer

@@ -36,7 +36,7 @@ def sales(days=70, shops=SHOPS):
     frame["price"] = random.normal(size=len(frame))
     frame["holiday"] = random.choice(["no", "yes"], len(frame))
     frame["visits"] = random.normal(size=len(frame))
-    level = 10 * (1 + frame["shop"].map(SHOPS.index)) + frame["date"].dt.dayofweek
+    level = 10 * (1 + frame["shop"].map(SHOPS.index)) + frame["date"].dt.day_of_week
     frame["units"] = level - 3 * frame["price"] + 4 * (frame["holiday"] == "yes")
     return frame
 

@@ -131,6 +131,7 @@ def test_an_untrained_task_can_be_scored_and_then_trained_but_does_not_predict()
     got = scores(task, series())
     assert got["test/mae"] == pytest.approx(got["test/seasonal/mae"], rel=0.01)
     assert fitted(task, series()).callback_metrics["train/loss"] > 0
+    assert all(module.training for module in task.modules())
 
 
 def test_a_checkpoint_of_version_1_scores_as_it_did_and_resumes():
