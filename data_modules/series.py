@@ -161,8 +161,11 @@ class _Series(Served):
 
     @cached_property
     def baselines(self) -> Baselines:
-        mean = self.scaling(per_cell).mean[:, : len(self.reader.info.targets)]
-        return Baselines(self.reader.rows, self.season, mean)
+        if len(self.training_rows()):
+            mean = self.scaling(per_cell).mean
+        else:  # the first window's inputs come before every target, so they leak nothing
+            mean = self.reader.scaling(per_cell, torch.arange(self.input_len)).mean
+        return Baselines(self.reader.rows, self.season, mean[:, : len(self.reader.info.targets)])
 
     def size(self, split: str) -> int:
         return len(self.windows[split])

@@ -175,3 +175,8 @@ def test_counts_that_leave_steps_out_are_reported():
 
     assert "leaves 140 of the 240" in notes((80, 10, 10))
     assert notes((200, 20, 20)) == notes((0.8, 0.1, 0.1)) == ""
+
+
+def test_with_no_training_split_a_baseline_falls_back_on_the_first_inputs_and_not_on_zero():
+    data = SeriesDataModule(source_of(100 + steps(20)), 3, 1, split=(0, 0, 1), season=10)
+    assert data.batch("test", [0])["seasonal"].flatten().tolist() == [101, 101]
