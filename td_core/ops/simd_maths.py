@@ -50,7 +50,7 @@ def silu_with_slope(x: Any) -> tuple[Any, Any]:
 
 @helper
 def softplus(x: Any) -> Any:
-    """``max(x, 0) + log(1 + u)`` for ``u = e^-|x|``, with the logarithm as ``2 atanh(u / (2 + u))``."""
+    """``max(x, 0) + log(1 + u)`` for ``u = e^-|x|``; the logarithm is ``2 atanh(u / (2 + u))``."""
     u = exp2_negative(if_less(x, 0.0, x, -x) * LOG2_E)
     s = u / (2 + u)
     q = s * s

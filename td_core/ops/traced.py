@@ -3,6 +3,7 @@
 It stands apart because its decorator imports the compiler, which ``import td_core`` should not.
 """
 
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -14,7 +15,7 @@ from td_core.ops.dispatch import OPS, Shapes
 
 def static_shapes(inputs: Sequence[Tensor]) -> Shapes:
     """The shapes of ``inputs``, with 1 for each size that the graph leaves open."""
-    return tuple(tuple(int(n) if has_static_value(n) else 1 for n in x.shape) for x in inputs)
+    return tuple(tuple(operator.index(n) if has_static_value(n) else 1 for n in x.shape) for x in inputs)
 
 
 @torch.compiler.assume_constant_result

@@ -40,14 +40,16 @@ def _report(name: str) -> Iterator[tuple[str, bool]]:
     import torch
 
     from td_core.ops.dispatch import OPS, SELF_CHECK_TOLERANCE
+    from td_core.ops.op import Op
 
     device = torch.device(name)
     for label, op in sorted(OPS.items()):
+        shapes = tuple(x.shape for x in op.example(torch.ones)) if isinstance(op, Op) else ()
         with warnings.catch_warnings(action="ignore"):  # The report itself gives the reason.
-            chosen = op.choose("auto", device, torch.float32, ())
+            chosen = op.choose("auto", device, torch.float32, shapes)
         for backend in sorted(op.backends[1:], key=chosen.__ne__):
             start = f"  {label if backend == chosen else '':<16}{backend:<11}"
-            if reason := op.declines(backend, device, torch.float32):
+            if reason := op.declines(backend, device, torch.float32, shapes):
                 yield f"{start}declined: {reason}", True
                 continue
             error = op.error(backend, device)
