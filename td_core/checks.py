@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from difflib import get_close_matches
+from typing import Any
 
 
 def nearest(word: object, options: Iterable[str]) -> str:
@@ -19,6 +20,11 @@ def one_of(name: str, value: object, options: Iterable[str]) -> None:
     options = list(options)
     if value not in options:
         raise ValueError(f"Unknown {name} {value!r}. {nearest(value, options)}")
+
+
+def plain_value(value: Any) -> Any:
+    """A NumPy or torch value as Python's own number or list; anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
 
 
 def positive(**values: object) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from td_core.checks import nearest, one_of
+from td_core.checks import nearest, one_of, plain_value
 
 TIME = "time"
 Label = str | int | float
@@ -22,7 +22,8 @@ class Lattice:
     """An immutable grid of named axes that compares by value.
 
     Data on it has a dense form, ``(..., *shape, H)``, and a packed form, ``(..., n_valid, H)``,
-    which lists the valid cells in row-major order. Only the valid cells are stored.
+    which lists the valid cells in row-major order. Only the valid cells are stored, and the
+    tensors that describe them are on the CPU.
 
     Args:
         shape: The size of each axis, without time.
@@ -117,17 +118,20 @@ class Lattice:
     @property
     def cells(self) -> Tensor:
         """``(n_valid,)``: each valid cell's row-major index in the full grid."""
-        return torch.arange(self.n_cells) if self._cells is None else self._cells.clone()
+        if self._cells is None:
+            return torch.arange(self.n_cells, device="cpu")
+        return self._cells.clone()
 
     @property
     def coords(self) -> Tensor:
         """``(n_valid, rank)``: each valid cell's position on every axis, in packed order."""
-        return self.cells[:, None] // self._strides() % torch.tensor(self.shape, dtype=torch.long)
+        strides = self._strides()
+        return self.cells[:, None] // strides % strides.new_tensor(self.shape)
 
     @property
     def valid(self) -> Tensor:
         """``shape`` booleans, true where a cell exists. This forms the full grid."""
-        grid = torch.zeros(self.n_cells, dtype=torch.bool)
+        grid = torch.zeros(self.n_cells, dtype=torch.bool, device="cpu")
         return grid.index_fill_(0, self.cells, True).view(self.shape)
 
     def mask(self) -> Tensor:
@@ -154,7 +158,7 @@ class Lattice:
         one_of("lattice axis", axis, self.names)
         i = self.names.index(axis)
         if self._cells is None:
-            return torch.full((self.shape[i],), self.n_cells // self.shape[i])
+            return torch.full((self.shape[i],), self.n_cells // self.shape[i], device="cpu")
         return torch.bincount(self.coords[:, i], minlength=self.shape[i])
 
     def locate(self, coords: Any) -> Tensor:
@@ -201,8 +205,8 @@ class Lattice:
             if name in labels:
                 labels[name] = tuple(labels[name][k] for k in kept)
             if coords is not None:
-                renumbered = torch.full((shape[i],), -1)
-                renumbered[kept] = torch.arange(len(kept))
+                renumbered = coords.new_full((shape[i],), -1)
+                renumbered[kept] = torch.arange(len(kept), device="cpu")
                 coords[:, i] = renumbered[coords[:, i]]
                 coords = coords[coords[:, i] >= 0]
             shape[i] = len(kept)
@@ -217,12 +221,13 @@ class Lattice:
         known = {str(label): i for i, label in enumerate(self._labels.get(axis, ()))}
         if isinstance(chosen, slice):
             chosen = every[chosen]
+        chosen = plain_value(chosen)
         kept = []
-        for entry in [chosen] if isinstance(chosen, int | str) else chosen:
+        for entry in map(plain_value, [chosen] if isinstance(chosen, Label) else chosen):
             if isinstance(entry, str):
                 one_of(f"label of {axis!r}", entry, known)
                 kept.append(known[entry])
-            elif isinstance(entry, bool) or not -len(every) <= entry < len(every):
+            elif type(entry) is not int or not -len(every) <= entry < len(every):
                 raise ValueError(f"Axis {axis!r} of size {len(every)} has no position {entry}.")
             else:
                 kept.append(every[entry])
@@ -264,7 +269,7 @@ class Lattice:
 
     def _strides(self) -> Tensor:
         strides = [math.prod(self.shape[i + 1 :]) for i in range(self.rank)]
-        return torch.tensor(strides, dtype=torch.long)
+        return torch.tensor(strides, dtype=torch.long, device="cpu")
 
     def _flat(self, coords: Tensor) -> Tensor:
         if coords.shape[1] != self.rank:
@@ -338,7 +343,7 @@ def _checked_labels(
     for name, given in labels.items():
         one_of("axis in labels", name, names)
         # NumPy scalars become Python's own, which any file format can hold.
-        words = tuple(word.item() if hasattr(word, "item") else word for word in given)
+        words = tuple(map(plain_value, given))
         size = shape[names.index(name)]
         if isinstance(given, str) or len(words) != size:
             raise ValueError(f"Axis {name!r} has size {size} and needs a list of as many labels.")
@@ -351,8 +356,16 @@ def _checked_labels(
     return {name: checked[name] for name in names if name in checked}
 
 
+def _on_cpu(values: Any) -> Tensor:
+    if isinstance(values, Tensor):
+        return values.cpu()
+    if hasattr(values, "__array__"):  # The copy is for flipped arrays, which torch refuses.
+        values = values.__array__().copy()
+    return torch.tensor(values, device="cpu")
+
+
 def _cells_of_mask(valid: Any, shape: tuple[int, ...]) -> Tensor:
-    valid = valid.cpu() if isinstance(valid, Tensor) else torch.tensor(valid)
+    valid = _on_cpu(valid)
     if tuple(valid.shape) != shape:
         raise ValueError(f"valid has shape {tuple(valid.shape)}, but the lattice has {shape}.")
     if valid.dtype != torch.bool and not ((valid == 0) | (valid == 1)).all():
@@ -361,7 +374,7 @@ def _cells_of_mask(valid: Any, shape: tuple[int, ...]) -> Tensor:
 
 
 def _checked_coords(coords: Any) -> Tensor:
-    coords = coords.cpu() if isinstance(coords, Tensor) else torch.tensor(coords)
+    coords = _on_cpu(coords)
     if coords.ndim != 2 or (coords.numel() and coords.is_floating_point()):
         raise ValueError(
             f"coords must be integers of shape (n, rank), not {coords.dtype} of shape "

@@ -141,13 +141,13 @@ class ScanPlan:
 class PlanRule:
     """A config's ``plan: {type: ...}``, which becomes a plan once the axes and depth are known."""
 
-    type: Literal["cyclic", "paired"] = "cyclic"
+    type: Literal["cyclic", "paired"] | None = None  # None: the model's own, or else cyclic
     bidirectional: bool | str | tuple[str, ...] = True
     axes: tuple[str, ...] | None = None
 
     def make(self, axes: Sequence[str], n_layers: int) -> ScanPlan:
         """The plan over this rule's own axes, or else over ``axes``."""
-        constructor = ScanPlan.cyclic if self.type == "cyclic" else ScanPlan.paired
+        constructor = ScanPlan.paired if self.type == "paired" else ScanPlan.cyclic
         return constructor(axes if self.axes is None else self.axes, n_layers, self.bidirectional)
 
 

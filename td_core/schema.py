@@ -105,10 +105,16 @@ def parse(hint: Any, value: Any, path: str) -> Any:
         if any(value == a and type(value) is type(a) for a in arguments):
             return value
         raise ValueError(f"{path} cannot be {value!r}. {nearest(value, map(str, arguments))}")
+    if hint is tuple:
+        origin = tuple
     if origin in (tuple, list, Sequence):
         if not isinstance(value, list | tuple):
             raise ValueError(f"{path} must be a list, not {value!r}.")
-        items = [parse(arguments[0], item, f"{path}[{i}]") for i, item in enumerate(value)]
+        if origin is not tuple or not arguments or arguments[-1] is ...:
+            arguments = (arguments[0] if arguments else Any,) * len(value)
+        if len(value) != len(arguments):
+            raise ValueError(f"{path} must be a list of {len(arguments)} items, not {value!r}.")
+        items = [parse(arguments[i], item, f"{path}[{i}]") for i, item in enumerate(value)]
         return items if origin is list else tuple(items)
     if origin in (dict, Mapping):
         return {

@@ -18,7 +18,7 @@ def as_factory(mixer: Mixer, d_model: int) -> MixerFactory:
     if not callable(mixer):
         raise ValueError(f"mixer must be a module, or a function that makes one, not {mixer!r}.")
     width = inspect.signature(mixer).parameters.get("d_model")
-    if width is not None and width.default is width.empty:
+    if width is not None and "d_model" not in getattr(mixer, "keywords", {}):
         return partial(mixer, d_model=d_model)
     return mixer
 
@@ -40,6 +40,7 @@ def allows_padding(mixer: nn.Module) -> bool:
 
 def mix(mixer: nn.Module, lines: Tensor, present: Tensor | None, causal: bool) -> Tensor:
     """Run ``mixer`` on ``lines`` (M, A, H), which are zero wherever ``present`` (M, A) is false."""
+    lines = lines.contiguous()  # A batch of one may be a strided view, which .view() refuses.
     if takes_mask(mixer):
         if present is None and not getattr(mixer, "mask_optional", False):
             present = lines.new_ones(lines.shape[:2], dtype=torch.bool)

@@ -3,8 +3,9 @@
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from td_core.compose.indices import Indexed
 from td_core.lattice import Lattice
 from td_core.plan import ScanPlan
 
@@ -27,7 +28,7 @@ def in_plan_order(plan: ScanPlan, lattice: Lattice) -> list[str]:
     return swept + sorted(set(lattice.names) - set(swept))
 
 
-class Grid(nn.Module):
+class Grid(Indexed):
     """``Lattice.scatter`` and ``gather`` with the index kept on the model's device."""
 
     cells: Tensor | None
@@ -35,7 +36,7 @@ class Grid(nn.Module):
     def __init__(self, lattice: Lattice) -> None:
         super().__init__()
         self.shape = lattice.shape
-        self.register_buffer("cells", None if lattice.is_dense else lattice.cells, persistent=False)
+        self.keep(cells=None if lattice.is_dense else lattice.cells)
 
     @classmethod
     def checked(cls, lattice: Lattice, width: int, who: str) -> "Grid":
@@ -49,10 +50,10 @@ class Grid(nn.Module):
         shape = self.shape if shape is None else shape
         if self.cells is not None:
             grid = x.new_zeros(*x.shape[:-2], math.prod(shape), x.shape[-1])
-            x = torch.index_copy(grid, -2, self.cells, x)
+            x = torch.index_copy(grid, -2, self.cells.to(x.device), x)
         return x.reshape(*x.shape[:-2], *shape, x.shape[-1])
 
     def gather(self, x: Tensor) -> Tensor:
         """``(..., *shape, H)`` to ``(..., n_valid, H)``."""
         x = x.flatten(-1 - len(self.shape), -2) if self.shape else x.unsqueeze(-2)
-        return x if self.cells is None else x.index_select(-2, self.cells)
+        return x if self.cells is None else x.index_select(-2, self.cells.to(x.device))

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from td_core.checks import head_count
 from td_core.compose.contract import Mixer, as_factory
 from td_core.compose.grid import Grid, in_plan_order
+from td_core.compose.indices import Indexed
 from td_core.compose.lines import Shape
 from td_core.compose.reach import Sweep
 from td_core.compose.scan import TimeScan
@@ -24,13 +25,16 @@ BUCKET_STARTS = (1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 64, 128)
 LEAST_WEIGHT = 1e-18
 
 
-class AxisKernel(nn.Module):
+class AxisKernel(Indexed):
     """Attention weights between the positions of one axis, from a summary of each."""
+
+    bucket_starts: Tensor
 
     def __init__(self, d_model: int, n_heads: int) -> None:
         super().__init__()
         self.qk = nn.Linear(d_model, 2 * d_model, bias=False)
         self.position_bias = nn.Parameter(torch.zeros(n_heads, 2 * len(BUCKET_STARTS) + 1))
+        self.keep(bucket_starts=torch.tensor(BUCKET_STARTS, device="cpu"))
 
     def forward(self, summary: Tensor, occupied: Tensor | None) -> Tensor:
         """``(R, S, H)`` and ``(R, S)`` to ``(R, heads, S, S)``, whose rows sum to one."""
@@ -39,7 +43,7 @@ class AxisKernel(nn.Module):
         )
         steps = torch.arange(summary.shape[1], device=summary.device)
         offset = steps - steps[:, None]
-        bucket = torch.bucketize(offset.abs(), steps.new_tensor(BUCKET_STARTS), right=True)
+        bucket = torch.bucketize(offset.abs(), self.bucket_starts.to(steps.device), right=True)
         bias = self.position_bias[:, len(BUCKET_STARTS) + offset.sign() * bucket]
         scores = widen(q @ k.mT) / q.shape[-1] ** 0.5 + bias
         if occupied is not None:

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.compose.grid import require_room
+from td_core.compose.indices import Indexed
 from td_core.lattice import Lattice
 
 Shape = tuple[int, ...]
@@ -41,12 +42,12 @@ class DenseLines(nn.Module):
         sizes = [shape[i - 1] for i in self.order[1:-1]]
         return lines.reshape(-1, *sizes, lines.shape[-1]).permute(self.inverse)
 
-    def present(self, rows: int) -> list[Tensor | None]:
+    def present(self, x: Tensor) -> list[Tensor | None]:
         """Every position holds a cell."""
         return [None]
 
 
-class SparseLines(nn.Module):
+class SparseLines(Indexed):
     """The non-empty lines of a sparse lattice, through an index that includes the direction.
 
     Args:
@@ -84,31 +85,33 @@ class SparseLines(nn.Module):
             who = f"A sweep along {axes[-1]!r} with absent='zero'"
             require_room(len(lengths) * span, width, who, "Use absent='skip'.")
             self.batches = [(len(lengths), span)]
-        widths = torch.cat([torch.full((count,), length) for count, length in self.batches])
+        widths = torch.cat([line.new_full((count,), length) for count, length in self.batches])
         slot = (widths.cumsum(0) - widths)[line] + position
-        source = torch.full((int(widths.sum()),), lattice.n_valid)
-        source[slot] = torch.arange(lattice.n_valid)
+        source = slot.new_full((int(widths.sum()),), lattice.n_valid)
+        source[slot] = torch.arange(lattice.n_valid, device=slot.device)
         filled = source < lattice.n_valid
         self.sizes = [count * length for count, length in self.batches]
         self.gapless = [bool(part.all()) for part in filled.split(self.sizes)]
-        for name, index in (("source", source), ("slot", slot), ("filled", filled)):
-            self.register_buffer(name, index, persistent=False)
+        self.keep(source=source, slot=slot, filled=filled)
 
     def cut(self, x: Tensor, shape: Shape | None) -> list[Tensor]:
         """``(R, n_valid, H)`` to batches of lines ``(M, A, H)``, zero where there is no cell."""
         if not all(self.gapless):
             x = F.pad(x, (0, 0, 0, 1))
-        parts = zip(x.index_select(1, self.source).split(self.sizes, 1), self.batches, strict=True)
+        x = x.index_select(1, self.source.to(x.device))
+        parts = zip(x.split(self.sizes, 1), self.batches, strict=True)
         return [part.reshape(-1, length, x.shape[-1]) for part, (_, length) in parts]
 
     def join(self, batches: list[Tensor], shape: Shape | None) -> Tensor:
         """Undo ``cut``."""
         parts = [y.reshape(-1, n, y.shape[-1]) for y, n in zip(batches, self.sizes, strict=True)]
-        return (parts[0] if len(parts) == 1 else torch.cat(parts, 1)).index_select(1, self.slot)
+        y = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+        return y.index_select(1, self.slot.to(y.device))
 
-    def present(self, rows: int) -> list[Tensor | None]:
-        """Per batch, ``(M, A)``: where the cells are; None if everywhere."""
-        parts = zip(self.filled.split(self.sizes), self.batches, self.gapless, strict=True)
+    def present(self, x: Tensor) -> list[Tensor | None]:
+        """Per batch of ``cut(x)``, ``(M, A)``: where the cells are; None if everywhere."""
+        rows, filled = x.shape[0], self.filled.to(x.device)
+        parts = zip(filled.split(self.sizes), self.batches, self.gapless, strict=True)
         return [None if full else part.view(size).repeat(rows, 1) for part, size, full in parts]
 
 

@@ -62,7 +62,7 @@ class LineScan(_Scan):
         if mask is not None:
             present = [m[..., 0] for m in self.lines.cut(mask.flatten(0, -2)[..., None], shape)]
         elif contract.takes_mask(self.mixer):
-            present = self.lines.present(rows.shape[0])
+            present = self.lines.present(rows)
         mixed = [self._mix(*pair, mask is not None) for pair in zip(batches, present, strict=True)]
         return self.lines.join(mixed, shape).reshape(x.shape)
 
@@ -106,7 +106,7 @@ class TimeScan(_Scan):
         mixer: Any = self.mixer
         if not hasattr(mixer, "prefill"):
             return step_through(self.step, x)
-        y, state = mixer.prefill(time_lines(x))
+        y, state = mixer.prefill(time_lines(x).contiguous())
         return time_stream(y, x), state
 
 

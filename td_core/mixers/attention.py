@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.checks import head_count
+from td_core.mixers.projection import is_plain, project
 from td_core.mixers.streaming import State
 from td_core.ops.attention import attention
 from td_core.ops.rotation import rotate_pairs
@@ -28,8 +29,13 @@ class _MultiHead(nn.Module):
 
     def _project(self, x: Tensor, context: Tensor) -> list[Tensor]:
         """Queries from ``x``, keys and values from ``context``, each (M, length, heads, P)."""
-        pairs = zip((x, context, context), self.qkv.weight.chunk(3), strict=True)
-        return [F.linear(t, weight).unflatten(-1, (self.heads, -1)) for t, weight in pairs]
+        if context is x:
+            qkv = project(x, self.qkv, [self.d_model] * 3)
+        elif is_plain(self.qkv):
+            qkv = list(map(F.linear, (x, context, context), self.qkv.weight.chunk(3)))
+        else:
+            qkv = [self.qkv(x).chunk(3, -1)[0], *self.qkv(context).chunk(3, -1)[1:]]
+        return [t.unflatten(-1, (self.heads, -1)) for t in qkv]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
         y = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, causal)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
+from td_core.mixers.projection import project
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.precision import advance_widened, widen
 from td_core.ops.selective_scan import selective_scan, torch_backend
@@ -49,13 +50,13 @@ class MambaMixer(CausalMixer):
         return dict.fromkeys(("A_log", "D", "dt_proj.bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
-        x, z = parts.project(x, self.in_proj, [len(self.D)] * 2)
+        x, z = project(x, self.in_proj, [len(self.D)] * 2)
         (x,) = parts.convolve([x], self.conv1d)
         return self.out_proj(selective_scan(*self._scan_inputs(x, z)))
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
         history, h = state or (None, None)
-        x, z = parts.project(x, self.in_proj, [len(self.D)] * 2)
+        x, z = project(x, self.in_proj, [len(self.D)] * 2)
         (x,), history = parts.convolve_after(history, [x], self.conv1d)
         y, h = advance_widened(torch_backend.advance, self._scan_inputs(x, z), h)
         return self.out_proj(y), (history, h)

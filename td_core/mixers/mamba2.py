@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
+from td_core.mixers.projection import project
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.gated_norm import gated_norm
 from td_core.ops.precision import advance_widened, widen
@@ -56,12 +57,12 @@ class Mamba2Mixer(CausalMixer):
         return dict.fromkeys(("A_log", "D", "dt_bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
-        z, *xBC, delta = parts.project(x, self.in_proj, self.sizes)
+        z, *xBC, delta = project(x, self.in_proj, self.sizes)
         return self._output(ssd(*self._scan_inputs(parts.convolve(xBC, self.conv1d), delta)), z)
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
         history, h = state or (None, None)
-        z, *xBC, delta = parts.project(x, self.in_proj, self.sizes)
+        z, *xBC, delta = project(x, self.in_proj, self.sizes)
         xBC, history = parts.convolve_after(history, xBC, self.conv1d)
         y, h = advance_widened(torch_backend.advance, self._scan_inputs(xBC, delta), h)
         return self._output(y, z), (history, h)

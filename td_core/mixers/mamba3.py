@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
+from td_core.mixers.projection import project
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.norm_rotate import norm_rotate
 from td_core.ops.precision import advance_widened, widen
@@ -85,7 +86,7 @@ class Mamba3Mixer(CausalMixer):
 
     def _terms(self, u: Tensor, first_angle: Tensor | None) -> _Terms:
         H = len(self.D)
-        z, x, B, C, rest = parts.project(u, self.in_proj, self.sizes)
+        z, x, B, C, rest = project(u, self.in_proj, self.sizes)
         delta, a, tau, theta = widen(rest).split([H, H, H, rest.shape[-1] - 3 * H], -1)
         dt = F.softplus(delta + self.dt_bias)
         rate = torch.where(a >= 0, 1 + a, 1 / (1 - a.clamp(max=0))).clamp(min=1e-4)

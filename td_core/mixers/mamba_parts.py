@@ -35,11 +35,6 @@ def head_size(inner: int, headdim: int | None, ngroups: int) -> int:
     return headdim
 
 
-def project(u: Tensor, linear: nn.Linear, sizes: Sequence[int]) -> list[Tensor]:
-    """``linear(u).split(sizes)``, with each part contiguous and nothing to join in backward."""
-    return [F.linear(u, weight) for weight in linear.weight.split(list(sizes))]
-
-
 def convolve(parts: Sequence[Tensor], conv: nn.Conv1d) -> list[Tensor]:
     """``silu(conv(·))`` of lines ``(M, A, ·)`` whose channels, side by side, are the layer's."""
     assert conv.bias is not None

@@ -27,7 +27,7 @@ class _RNNMixer(CausalMixer):
         if state is not None:
             hidden = tuple(h[None] for h in state) if self.cell is nn.LSTM else state[0][None]
         with no_autocast(x):
-            if self.rnn.weight_hh_l0.dtype.itemsize >= 4:  # type: ignore[union-attr]
+            if next(self.rnn.parameters()).dtype.itemsize >= 4:
                 y, hidden = self.rnn(widen(x), hidden)
             else:
                 weights = {name: widen(p) for name, p in self.rnn.named_parameters()}

@@ -67,13 +67,16 @@ class AxialScan(Backbone):
     share_mixer: bool = False
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "mixer":  # The layers own the mixers; this is only the argument.
+        # The layers own the mixers; this is only the argument.
+        if name == "mixer" and not hasattr(self, "stack"):
             vars(self)[name] = value
         else:
             super().__setattr__(name, value)
 
     def make_branches(self, lattice: Lattice) -> Sequence[nn.Module]:
         if self.mixer is None:
+            if self.share_mixer:
+                raise ValueError("share_mixer=True needs a mixer.")
             return super().make_branches(lattice)
         self.mixer = parts.MixerSource(self.mixer, self.d_model, self.share_mixer)
         self.share_mixer = self.mixer.shared

@@ -1,13 +1,14 @@
 """What every backbone is: a mixer, a plan and a method, in a stack on the packed stream."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import KW_ONLY, InitVar, dataclass, field
+from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
+from numbers import Number
 from typing import Any, ClassVar, Literal
 
 from torch import Tensor, nn
 
 from td_core import schema
-from td_core.checks import one_of, positive
+from td_core.checks import one_of, plain_value, positive
 from td_core.compose.reach import Sweep
 from td_core.compose.scan import axial_scan
 from td_core.lattice import TIME, Lattice
@@ -23,10 +24,12 @@ DEFAULT_LAYERS = 4
 
 @dataclass(eq=False, repr=False)
 class Backbone(nn.Module):
-    """Maps ``(B, [T], *shape, d_model)``, or the packed ``(B, [T], n_valid, d_model)``, to the same.
+    """Maps ``(B, [T], *shape, H)``, or the packed ``(B, [T], n_valid, H)``, to the same.
+
+    The arguments stay as attributes, which cannot be changed once the layers are built.
 
     Args:
-        d_model: The width.
+        d_model: The width, H.
         n_layers: The depth: the length of ``plan`` if that lists its steps, else 4.
         lattice: The cells. With neither this nor ``dim``, a plain sequence model ``(B, T, H)``.
         dim: A number of dense axes, whose sizes each input gives.
@@ -64,12 +67,17 @@ class Backbone(nn.Module):
 
     def __post_init__(self, layers: int | None) -> None:
         nn.Module.__init__(self)
+        for argument in fields(self):  # A sweep's NumPy numbers, which no file could hold.
+            if isinstance(value := getattr(self, argument.name, None), Number):
+                setattr(self, argument.name, plain_value(value))
+        schema.parse(bool | None, self.time, "time")
+        schema.parse(bool, self.checkpoint, "checkpoint")
         positive(d_model=self.d_model)
         one_of("absent", self.absent, ("zero", "skip"))
         if layers is not None:
             if self.n_layers is not None:
                 raise ValueError("Give n_layers or its alias layers, not both.")
-            self.n_layers = layers
+            self.n_layers = plain_value(layers)
         if self.n_layers is not None:
             positive(n_layers=self.n_layers)
         self.memory = schema.parse(DepthMemory | None, self.memory, "memory")
@@ -90,6 +98,15 @@ class Backbone(nn.Module):
                     "not declare `takes_shape = True`. Pass a lattice instead."
                 )
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The layers would not follow, yet a saved file would: it would load as another model.
+        if name in self.__dataclass_fields__ and "stack" in vars(self).get("_modules", ()):
+            raise AttributeError(
+                f"{name} is fixed once the model is built. Use dataclasses.replace(model, "
+                f"{name}=...), and load this one's state_dict into the result."
+            )
+        super().__setattr__(name, value)
+
     def make_mixer(self) -> nn.Module:
         """One layer's mixer. A subclass defines this, and adds its mixer's options as fields."""
         raise NotImplementedError
@@ -99,14 +116,14 @@ class Backbone(nn.Module):
         self.nd_method = parts.parse_method(self.nd_method, "nd_method") or axial_scan
         self.plan = self._resolve_plan(lattice)
         self.n_layers = len(self.plan)
-        options = {}
-        if self.absent == "skip":
-            if not parts.accepts_absent(self.nd_method):
-                raise ValueError(
-                    f"absent='skip' is not available with {self._method_name}, which does not take "
-                    "`absent`. Use absent='zero', or another nd_method."
-                )
-            options["absent"] = "skip"
+        if "absent" in getattr(self.nd_method, "keywords", {}):
+            raise ValueError("Give absent= to the model, not to its nd_method.")
+        options = {"absent": self.absent} if parts.accepts_absent(self.nd_method) else {}
+        if self.absent == "skip" and not options:
+            raise ValueError(
+                f"absent='skip' is not available with {self._method_name}, which does not take "
+                "`absent`. Use absent='zero', or another nd_method."
+            )
         mixers: list[nn.Module] = []
 
         def mixer() -> nn.Module:
@@ -248,7 +265,9 @@ class Backbone(nn.Module):
             methods_own = getattr(parts.bare(self.nd_method), "default_plan", None)
             if plan is None and methods_own is not None:
                 return methods_own(lattice, n_layers)
-            plan = (plan or self.default_plan).make(lattice.axes, n_layers)
+            rule = plan or self.default_plan
+            rule = replace(rule, type=rule.type or self.default_plan.type)
+            plan = rule.make(lattice.axes, n_layers)
         plan.coverage(lattice)
         return plan
 

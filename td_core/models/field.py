@@ -24,11 +24,11 @@ def receptive_field(
     shape, names = (steps, *lattice.shape), (TIME, *lattice.names)
 
     def coords_of(cells: Lattice) -> Tensor:
-        times = torch.arange(steps).repeat_interleave(cells.n_valid)
+        times = torch.arange(steps, device="cpu").repeat_interleave(cells.n_valid)
         return torch.cat([times[:, None], cells.coords.repeat(steps, 1)], 1)
 
     valid_coords = coords_of(lattice)
-    reached = torch.zeros(steps, lattice.n_valid, dtype=torch.bool)
+    reached = torch.zeros(steps, lattice.n_valid, dtype=torch.bool, device="cpu")
     reached[t or 0, position] = True
     for sweeps in reversed(layers):
         coords, on_grid = valid_coords, any(sweep.through_absent for sweep in sweeps)

@@ -49,6 +49,10 @@ def parse_mixer(value: Any, path: str) -> Any:
     return value
 
 
+def _is_registered(mixer: object) -> bool:
+    return any(registry.lookup("mixer", kind, "mixer") is mixer for kind in registry.kinds("mixer"))
+
+
 class MixerSource:
     """Makes each layer's mixer and remembers them, to describe them when the model is saved."""
 
@@ -57,16 +61,18 @@ class MixerSource:
         self.d_model = d_model
         self.built: list[nn.Module] = []
         self._copies = 0
-        self._make: Callable[[], nn.Module] | None = (
-            as_factory(mixer, d_model)
-            if callable(mixer)
-            else partial(schema.create, "mixer", mixer, "mixer", d_model=d_model)
-        )
+        self._make: Callable[[], nn.Module] | None
         # A plain class keeps no record of its arguments, but a call by keywords is one.
-        made = self._make
-        self._call = None
-        if isinstance(made, partial) and isinstance(made.func, type) and not made.args:
-            self._call = made
+        self._call: partial[nn.Module] | None = None
+        if callable(mixer):
+            self._make = as_factory(mixer, d_model)
+            call = partial(self._make)
+            if not call.args and (isinstance(call.func, type) or _is_registered(call.func)):
+                self._call = call
+        else:
+            part, _ = schema.split("mixer", mixer, "mixer")
+            fixed = {"d_model": d_model} if "d_model" in inspect.signature(part).parameters else {}
+            self._make = partial(schema.create, "mixer", mixer, "mixer", **fixed)
 
     def __call__(self) -> nn.Module:
         if self._make is None:  # dataclasses.replace is building the model again.

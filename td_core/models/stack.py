@@ -103,7 +103,7 @@ class Stack(nn.Module):
     ) -> Tensor:
         """The layers, with ``calls`` standing for their branches."""
         layers: Any = self.layers
-        if torch.is_autocast_enabled(x.device.type):
+        if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(layers[0].norm.weight.dtype)  # The residual stream keeps full precision.
         sublayers: list[Sublayer] = []
         for layer, call in zip(layers, calls, strict=True):

@@ -11,8 +11,12 @@ from td_core.models.stack import Stack
 
 # "3" holds layer 3's state if that is one tensor; "3.0", "3.1", ... hold it if it is several.
 State = dict[str, Tensor]
-# A tensor of shape (B, n_valid, 0), which ties a state to the batch that it came from.
+# A tensor of shape (B, n_valid, 0), or with dim= (B, *shape, 0), which ties a state to its batch.
 BATCH = "batch"
+
+
+class CannotStep(ValueError):
+    """A layer keeps the model from stepping."""
 
 
 def require_steps(branches: Sequence[nn.Module], along_time: Sequence[bool]) -> None:
@@ -22,7 +26,7 @@ def require_steps(branches: Sequence[nn.Module], along_time: Sequence[bool]) -> 
         if not hasattr(branch, "step"):
             reason = f"its branch, {type(branch).__name__}, has no step(x_t, state)"
         if temporal and reason:
-            raise ValueError(f"Layer {i} keeps this model from stepping: {reason}.")
+            raise CannotStep(f"Layer {i} keeps this model from stepping: {reason}.")
 
 
 def advance(
@@ -35,10 +39,12 @@ def advance(
     """Run ``x`` (B, T, n_valid, H): a whole history if there is no ``state``, else one step."""
     require_steps(stack.branches, along_time)
     extra = {} if shape is None else {"shape": shape}
-    after = {BATCH: x.new_empty(x.shape[0], x.shape[2], 0)}
+    cells = shape or (x.shape[2],)
+    after = {BATCH: x.new_empty(x.shape[0], *cells, 0)}
     if state is not None and (BATCH not in state or state[BATCH].shape != after[BATCH].shape):
         raise ValueError(
-            f"This state is not from a batch of {x.shape[0]} samples and {x.shape[2]} cells. "
+            f"This state is not from a batch of {x.shape[0]} samples and "
+            f"{' x '.join(map(str, cells))} cells. "
             "Pass what step or prefill last returned, or None to start."
         )
 

@@ -54,6 +54,11 @@ class Case:
         return torch.randn(*lead, *self.lattice.shape, self.d_model, dtype=torch.float64)
 
 
+def seed() -> None:
+    """Restart the CPU's generator. ``torch.manual_seed`` would reseed the caller's GPUs too."""
+    torch.default_generator.manual_seed(0)
+
+
 def require(condition: Any, problem: str) -> None:
     """Fail the check unless ``condition`` holds."""
     if not condition:

@@ -1,5 +1,6 @@
 """Checks of where information may flow: axes, absent cells and time."""
 
+import copy
 import dataclasses
 import inspect
 import math
@@ -11,6 +12,7 @@ from torch import Tensor
 from td_core.compose.scan import LineScan, TimeScan
 from td_core.lattice import TIME, Lattice
 from td_core.models.backbone import Backbone
+from td_core.models.stepping import CannotStep
 from td_core.plan import ScanPlan
 from td_core.testing.case import (
     STEPS,
@@ -19,6 +21,7 @@ from td_core.testing.case import (
     Skip,
     require,
     require_close,
+    seed,
     with_gradients,
 )
 
@@ -119,6 +122,13 @@ def causal_time(case: Case) -> None:
         y = block(x)
         for t in (1, 2, STEPS - 1):
             require_close(block(x[:, :t]), y[:, :t], f"later steps change the first {t}")
+        # Batch statistics leak in training alone. One shape and seed give dropout the same draws.
+        past, stored = [], copy.deepcopy(block.state_dict())
+        for future in (x[:, 2:], case.input()[:, 2:]):
+            block.load_state_dict(stored)
+            seed()
+            past.append(block.train()(torch.cat([x[:, :2], future], 1))[:, :2])
+        require_close(past[0], past[1], "in training mode, later steps change the first 2")
 
 
 def receptive_field(case: Case) -> None:
@@ -162,6 +172,8 @@ def stepping(case: Case) -> None:
         try:
             block.step(x[:, 0], None)
         except ValueError as refusal:
+            if isinstance(block, Backbone) and not isinstance(refusal, CannotStep):
+                raise  # It says that it steps, and its step is broken.
             raise Skip(str(refusal)) from None
         starts = [(0, None)]
         if hasattr(block, "prefill"):

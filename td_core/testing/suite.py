@@ -1,14 +1,17 @@
 """Runs each check on each lattice that suits it."""
 
+import copy
 import warnings
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
+from torch import nn
 
 from td_core.checks import one_of
 from td_core.lattice import Lattice
 from td_core.testing import geometry, numerics
-from td_core.testing.case import Case, Factory, Failure, Skip
+from td_core.testing.case import Case, Factory, Failure, Skip, seed
 from td_core.testing.report import Report, Result
 
 Check = Callable[[Case], None]
@@ -64,15 +67,44 @@ def check_block(
     if not ranks or not set(ranks) <= set(range(len(_SIZES) + 1)):
         raise ValueError(f"ranks must be one or more of 0 to {len(_SIZES)}, not {ranks}.")
     results = {}
-    with torch.random.fork_rng(devices=[]), torch.enable_grad(), warnings.catch_warnings():
+    with _plain_settings(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "With n_layers=")  # One depth cannot suit every rank.
-        torch.manual_seed(0)
+        seed()
         lattices = [lattice for rank in ranks for lattice in _lattices(rank)]
+        factory = _unshared(factory, lattices, d_model)
         cases = [Case(factory, lattice, d_model, compile_backend) for lattice in lattices]
         for check in (*_ON_EVERY_LATTICE, *_ON_TWO, *_ON_ONE):
             asked = check.__name__ in checks
             results[check.__name__] = _run(check, cases) if asked else Result("skipped", "left out")
     return Report(results)
+
+
+@contextmanager
+def _plain_settings() -> Iterator[None]:
+    """Float32 on the CPU with gradients; the caller's settings and random state come back."""
+    dtype = torch.get_default_dtype()
+    on_cpu = nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+    torch.set_default_dtype(torch.float32)
+    try:
+        with on_cpu, torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+            yield
+    finally:
+        torch.set_default_dtype(dtype)
+
+
+def _unshared(factory: Factory, lattices: Sequence[Lattice], d_model: int) -> Factory:
+    """``factory``, giving copies if it reuses a built module: the checks overwrite weights."""
+
+    def copying(lattice: Lattice, d_model: int) -> nn.Module:
+        return copy.deepcopy(factory(lattice, d_model))
+
+    for lattice in lattices:
+        try:
+            first, second = (set(factory(lattice, d_model).parameters()) for _ in range(2))
+        except Exception:  # The checks report it.
+            continue
+        return copying if first & second else factory
+    return factory
 
 
 def _lattices(rank: int) -> list[Lattice]:
@@ -96,7 +128,7 @@ def _run(check: Check, cases: Sequence[Case]) -> Result:
         alike = any(lattice.is_dense == case.lattice.is_dense for lattice in passed)
         if (check in _ON_ONE and passed) or (check in _ON_TWO and alike):
             continue
-        torch.manual_seed(0)
+        seed()
         try:
             check(case)
         except Skip as skip:

@@ -2,6 +2,7 @@ import copy
 import json
 import pickle
 
+import numpy as np
 import pytest
 import torch
 
@@ -118,3 +119,12 @@ def test_a_vast_sparse_lattice_runs_packed():
 def test_mistakes_are_named(make, message):
     with pytest.raises(ValueError, match=message):
         make()
+
+
+def test_arrays_as_users_hold_them():
+    land = np.array([[True, False], [True, True]])
+    lattice = td.Lattice((2, 2), valid=land[::-1])
+    assert lattice.cells.tolist() == [0, 1, 2]
+    assert lattice.sliced(dim0=np.int64(1)) == lattice.sliced(dim0=torch.tensor([1]))
+    with pytest.raises(ValueError, match="no position True"):
+        lattice.sliced(dim0=torch.tensor([True, False]))

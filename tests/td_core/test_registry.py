@@ -5,6 +5,7 @@ import torch
 from torch import nn
 
 import td_core as td
+from td_core import schema
 
 LATTICE = {"shape": [3, 2], "names": ["a", "b"], "time": True}
 
@@ -92,3 +93,10 @@ def test_a_taken_name_is_refused():
 def test_config_mistakes_are_named_with_their_path(options, message):
     with pytest.raises(ValueError, match=message):
         td.build({"model": {"kind": "mamba", "lattice": LATTICE, "n_layers": 6, **options}})
+
+
+def test_a_fixed_tuple_is_read_item_by_item():
+    assert schema.parse(tuple[int, str], [1, "a"], "pair") == (1, "a")
+    assert schema.parse(tuple, [1, "a"], "pair") == (1, "a")
+    with pytest.raises(ValueError, match="pair must be a list of 2"):
+        schema.parse(tuple[int, int], [1, 2, 3], "pair")

@@ -48,7 +48,7 @@ def test_a_users_mixer_needs_step_alone():
     ("make", "message"),
     [
         (lambda: td.GRU(4, 2, LATTICE.with_time(False)), "no time axis"),
-        (lambda: td.GRU(4, 3, LATTICE, plan="time+ a+ time-".split()), "Layer 2 .* reverse"),
+        (lambda: td.GRU(4, 3, LATTICE, plan=["time+", "a+", "time-"]), "Layer 2 .* reverse"),
         (
             lambda: td.AxialScan(4, 2, LATTICE, mixer=RunningSum, plan=["a", "time"]),
             "Layer 1 .*RunningSum",

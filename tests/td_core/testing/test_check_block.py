@@ -1,5 +1,6 @@
 """Each check must fail a block that breaks its invariant."""
 
+import copy
 from dataclasses import dataclass
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch import nn
 
 import td_core as td
+from td_core import registry
 from td_core.testing import CHECKS, check_block
 
 
@@ -68,6 +70,20 @@ class SeesTheFuture(Sound):
         return y - y.mean(1, keepdim=True)
 
 
+class NormalisesByTheBatch(Sound):
+    def mix(self, y):
+        return y - y.mean() if self.training else y
+
+
+class StepsWrongly(td.mixers.GRUMixer):
+    def prefill(self, x):
+        return self(x), "not a tensor"
+
+
+def breaks_in_step(lattice, d_model):
+    return td.AxialScan(d_model, 1, lattice, mixer=StepsWrongly)
+
+
 class UnderstatesItsField(Sound):
     def receptive_field(self, cell):
         field = torch.zeros(cell[0] + 1, *self.lattice.shape, dtype=torch.bool)
@@ -116,7 +132,6 @@ class ClosesOverWeights(Sound):
         self.mix = lambda y: y + self.linear.bias
 
 
-@td.register("model", "test_unsaved_buffer")
 @dataclass(eq=False, repr=False)
 class UnsavedBuffer(nn.Module):
     lattice: td.Lattice
@@ -153,6 +168,8 @@ BROKEN = [
     ("inserted_cells", CountsHoles, "inserting"),
     ("permuted_axes", SweepsTheLastAxis, "order matters"),
     ("causal_time", SeesTheFuture, "later steps"),
+    ("causal_time", NormalisesByTheBatch, "training mode"),
+    ("stepping", breaks_in_step, "must be a tensor"),
     ("receptive_field", UnderstatesItsField, "outside the field"),
     ("receptive_field", OverstatesItsField, "too wide"),
     ("stepping", ForgetsItsState, "step 1"),
@@ -174,7 +191,9 @@ def test_every_check_has_a_broken_block():
 
 
 @pytest.mark.parametrize(("check", "block", "finding"), BROKEN)
-def test_a_broken_block_fails_its_check(check, block, finding):
+def test_a_broken_block_fails_its_check(check, block, finding, monkeypatch):
+    # For this test alone: others expect every registered model to be sound.
+    monkeypatch.setitem(registry._PARTS["model"], "test_unsaved_buffer", UnsavedBuffer)
     report = check_block(block, ranks=[2], checks=[check])
     assert not report and report.failed == [check]
     assert finding in report.results[check].detail
@@ -199,3 +218,22 @@ def test_what_cannot_be_asked_shows_as_skipped():
 def test_a_factory_that_builds_nothing_does_not_pass():
     report = check_block(lambda lattice, d_model: td.GRU(-1))
     assert not report and "d_model" in str(report)
+
+
+def test_the_callers_module_and_settings_are_left_alone():
+    mixer = td.mixers.GRUMixer(8)
+    before = copy.deepcopy(mixer.state_dict())
+    checks = ["causal_time", "low_precision", "copies", "learning"]
+
+    def build(lattice, d_model):
+        return td.AxialScan(d_model, 3, lattice, mixer=mixer, dropout=0.1)
+
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode():
+            report = check_block(build, ranks=[0], checks=checks)
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    assert report.passed == checks, report
+    torch.testing.assert_close(mixer.state_dict(), before, atol=0, rtol=0)
