@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.checks import positive
@@ -68,7 +67,7 @@ class Mamba2Mixer(CausalMixer):
         return self._output(y, z), (history, h)
 
     def _scan_inputs(self, xBC: list[Tensor], delta: Tensor) -> tuple[Tensor, ...]:
-        dt = F.softplus(widen(delta) + self.dt_bias)
+        dt = parts.step_sizes(delta, self.dt_bias)
         x = xBC[0].unflatten(-1, (len(self.D), -1))
         B, C = (t.unflatten(-1, (self.ngroups, -1)) for t in xBC[1:])
         return x, -widen(self.A_log).exp() * dt, dt, dt, B, C, self.D

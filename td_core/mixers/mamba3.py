@@ -88,7 +88,7 @@ class Mamba3Mixer(CausalMixer):
         H = len(self.D)
         z, x, B, C, rest = project(u, self.in_proj, self.sizes)
         delta, a, tau, theta = widen(rest).split([H, H, H, rest.shape[-1] - 3 * H], -1)
-        dt = F.softplus(delta + self.dt_bias)
+        dt = parts.step_sizes(delta, self.dt_bias)
         rate = torch.where(a >= 0, 1 + a, 1 / (1 - a.clamp(max=0))).clamp(min=1e-4)
 
         angle = (theta.tanh()[:, :, None] * (math.pi * dt)[..., None]).cumsum(1)

@@ -54,7 +54,8 @@ def test_ranks_3_to_6(member):
 
 @pytest.mark.parametrize("member", ["mamba_nd-axial_scan-skip", "transformer-cafa-zero"])
 def test_compiles_in_one_graph(member):
-    report = check_block(factory(member, n_layers=2), ranks=[1], checks=["compilation"])
+    with td.use_backend("torch"):  # The inductor test has the fused backends.
+        report = check_block(factory(member, n_layers=2), ranks=[1], checks=["compilation"])
     assert report.passed == ["compilation"], report
 
 
