@@ -90,13 +90,13 @@ class Targets:
             values = self._values.tolist()
         self._names = [_class_of(value, names, unlabelled) for value in values]
         self._found = {name for name in self._names if name is not None}
-        self.classes = tuple(names or sorted(self._found, key=class_order))
+        self.classes = tuple(names or sorted(self._found, key=natural_key))
         self.has_unlabelled = unlabelled in values
 
     def number_by(self, classes: Sequence[str]) -> None:
         """Serve each class as its index in ``classes``."""
         index = {name: i for i, name in enumerate(classes)}
-        if unknown := sorted(self._found - set(index), key=class_order):
+        if unknown := sorted(self._found - set(index), key=natural_key):
             raise ValueError(
                 f"The data has the class(es) {listed(unknown)}, and the model knows "
                 f"{listed(classes, 20)}. Leave those samples out, or train a new model."
@@ -131,11 +131,6 @@ class Targets:
         size = chunk_rows(self.cells.row_values if self.cells else 1)
         parts = (self.take(part) for part in rows.split(size))
         return any((~p.isnan() if self.classes is None else p >= 0).any() for p in parts)
-
-
-def class_order(name: str) -> tuple[Any, ...]:
-    """Sorts whole numbers by value, then words naturally."""
-    return natural_key(int(name) if name.removeprefix("-").isdecimal() else name), name
 
 
 def _cell_reader(array: Any, inputs: Reader, shape: tuple[int, ...]) -> Reader:

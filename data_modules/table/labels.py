@@ -11,6 +11,7 @@ import pyarrow as pa
 
 from data_modules.table.options import MAX_WORDS, Options
 from data_modules.table.part import GUARD, Part, brief, refuse
+from td_core.data.table import natural_key
 
 _TOTAL = re.compile(r"(grand |sub[ -]?)?totals?:?", re.IGNORECASE)
 _NO_WORD = ("", "NA", "NaN", "nan", "N/A", "#N/A", "NULL", "null")
@@ -58,15 +59,6 @@ def read_categories(
     return categories, np.where(index < 0, np.nan, index).astype(np.float32)
 
 
-def natural(label: str) -> tuple[object, ...]:
-    """The sort key that puts 1, 2, 10 and a2, a10 in order, with numbers before words."""
-    if re.fullmatch(r"[+-]?[0-9]+(\.[0-9]+)?", label):
-        return 0, float(label), label
-    pieces = re.split(r"([0-9]+)", label.casefold())
-    digits = [(len(piece.lstrip("0")), piece.lstrip("0")) for piece in pieces[1::2]]
-    return 1, list(zip(pieces[::2], [*digits, (-1, "")], strict=True)), label
-
-
 def _words(parts: Sequence[Part], column: str) -> tuple[list[str], np.ndarray]:
     texts, codes = distinct(parts, column)
     # Two encodings of one accent, or of one space, look alike to whoever typed them.
@@ -78,7 +70,7 @@ def _ordered(
     parts: Sequence[Part], column: str, words: list[str], codes: np.ndarray, options: Options
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """The labels, and each row's position among them, which is -1 for the empty word."""
-    labels = options.order.get(column) or tuple(sorted(set(words) - {""}, key=natural))
+    labels = options.order.get(column) or tuple(sorted(set(words) - {""}, key=natural_key))
     position = {label: i for i, label in enumerate(labels)} | {"": -1}
     for i, word in enumerate(words):
         if word not in position:

@@ -1,14 +1,12 @@
 """The depth memory's accuracy, memory and speed on the CPU, as Markdown tables.
 
-    python scripts/benchmarks/depth_memory.py [accuracy] [memory] [speed] [--quick]
+    python -m scripts.benchmarks.depth_memory [accuracy] [memory] [speed] [--quick]
 
 Only ``speed`` needs a quiet machine. Its models take turns, and each figure is a ratio of medians.
 """
 
 import argparse
-import statistics
-import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -16,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 import td_core as td
+from scripts.benchmarks.measuring import Work, kept_bytes, medians, table
 from td_core.ops.depth_window import depth_window
 from td_core.ops.depth_window.reference import Sublayer
 
@@ -30,33 +29,12 @@ VARIANTS = [
 ]
 
 
-def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
-    print(f"\n{title}\n")
-    for row in (header, ["---"] * len(header), *rows):
-        print(f"| {' | '.join(row)} |", flush=True)
-
-
 def transformer(
     memory: td.DepthMemory | None, layers: int, width: int, side: int
 ) -> tuple[nn.Module, Tensor]:
     torch.manual_seed(0)
     model = td.Transformer(width, layers, td.Lattice((side, side)), mlp_ratio=4, memory=memory)
     return model, torch.randn(2, side, side, width)
-
-
-def kept_bytes(model: nn.Module, x: Tensor) -> int:
-    """The bytes that one forward pass keeps for backward, parameters apart."""
-    kept = {}
-
-    def pack(t: Tensor) -> Tensor:
-        kept[t.untyped_storage().data_ptr()] = t.untyped_storage()
-        return t.detach()
-
-    with torch.autograd.graph.saved_tensors_hooks(pack, lambda t: t):
-        model(x)
-    for parameter in model.parameters():
-        kept.pop(parameter.untyped_storage().data_ptr(), None)
-    return sum(storage.nbytes() for storage in kept.values())
 
 
 def peak_bytes(model: nn.Module, x: Tensor) -> int:
@@ -141,30 +119,27 @@ def memory(width: int, side: int, depths: Sequence[int]) -> None:
     table("MiB kept by forward / at the peak of a training step", header, rows)
 
 
-def training_step(options: td.DepthMemory | None, backend: str, *size: int) -> Callable[[], float]:
+def training_step(options: td.DepthMemory | None, backend: str, *size: int) -> Work:
     model, x = transformer(options, *size)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
 
-    def seconds() -> float:
-        start = time.perf_counter()
+    def work() -> None:
         with td.use_backend(backend):
             model(x).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
-        return time.perf_counter() - start
 
-    return seconds
+    return work
 
 
-def speed(width: int, side: int, depths: Sequence[int], rounds: int = 7) -> None:
+def speed(width: int, side: int, depths: Sequence[int], rounds: int = 5) -> None:
     variants = [("no memory", None, "auto"), *VARIANTS]
     rows = [[label] for label, _, _ in variants]
     for layers in depths:
         steps = [training_step(o, backend, layers, width, side) for _, o, backend in variants]
-        times = [[step() for step in steps] for _ in range(1 + rounds)][1:]
-        medians = [statistics.median(column) for column in zip(*times, strict=True)]
-        for row, median in zip(rows, medians, strict=True):
-            row.append(f"{medians[0] / median:.0%} ({1000 * median:.0f} ms)")
+        seconds = medians(steps, rounds)
+        for row, median in zip(rows, seconds, strict=True):
+            row.append(f"{seconds[0] / median:.0%} ({1000 * median:.0f} ms)")
     title = f"Training throughput kept (time per AdamW step), on {torch.get_num_threads()} threads"
     table(title, ["", *[f"{n} layers" for n in depths]], rows)
 

@@ -1,4 +1,4 @@
-"""What the CPU benchmarks share. Run one from the repository's root: python -m scripts.benchmarks.X"""
+"""What the CPU benchmarks share. Run one as: python -m scripts.benchmarks.NAME"""
 
 import statistics
 import time

@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import re
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 import torch
@@ -87,11 +88,12 @@ def _encode(name: str, column: list[Any]) -> tuple[list[Label], Tensor]:
 
 
 def natural_key(label: Label) -> tuple[Any, ...]:
-    """Sorts numbers by value, then text with its digits by value: ``s1, s2, s10``."""
-    if not isinstance(label, str):
-        return (0, label)
-    parts = re.split(r"(\d+)", label)
-    return (1, [int(part) if i % 2 else part for i, part in enumerate(parts)], label)
+    """The sort key that puts 1, 2, 10 and a2, a10 in order, with numbers before words."""
+    if not isinstance(label, str) or re.fullmatch(r"[+-]?[0-9]+(\.[0-9]+)?", label):
+        return 0, Decimal(label), str(label)
+    pieces = re.split(r"([0-9]+)", label.casefold())
+    digits = [(len(piece.lstrip("0")), piece.lstrip("0")) for piece in pieces[1::2]]
+    return 1, list(zip(pieces[::2], [*digits, (-1, "")], strict=True)), label
 
 
 def _steps(name: str, column: list[Any]) -> Tensor:

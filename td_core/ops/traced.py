@@ -15,7 +15,9 @@ from td_core.ops.dispatch import OPS, Shapes
 
 def static_shapes(inputs: Sequence[Tensor]) -> Shapes:
     """The shapes of ``inputs``, with 1 for each size that the graph leaves open."""
-    return tuple(tuple(operator.index(n) if has_static_value(n) else 1 for n in x.shape) for x in inputs)
+    return tuple(
+        tuple(operator.index(n) if has_static_value(n) else 1 for n in x.shape) for x in inputs
+    )
 
 
 @torch.compiler.assume_constant_result

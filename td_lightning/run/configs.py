@@ -43,11 +43,9 @@ def locate(name: str) -> Path:
 
 def read(path: Path) -> dict[str, Any]:
     """The mapping in the config file ``path``, if this version of the command can use it."""
-    try:
-        with path.open("rb") as file:
-            config = yaml.load(file, _Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{path} is not valid YAML: {error}") from None
+    from td_core.config import read_yaml  # Listing the configs needs no torch.
+
+    config = read_yaml(path)
     if not isinstance(config, dict):
         raise ValueError(
             f"{path} must hold keys such as `model` and `data`. "
@@ -61,20 +59,6 @@ def read(path: Path) -> dict[str, Any]:
             f"version {FORMAT_VERSION}. Upgrade td-lightning."
         )
     return config
-
-
-class _Loader(yaml.SafeLoader):
-    """Refuses a repeated key, of which YAML would silently keep only the last."""
-
-    def compose_mapping_node(self, anchor: Any) -> yaml.MappingNode:
-        node = super().compose_mapping_node(anchor)
-        seen = set()
-        for key, _ in node.value:
-            if str(key.value) in seen:
-                problem = f"the key {key.value!r} appears twice; merge the two"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-            seen.add(str(key.value))
-        return node
 
 
 def store(config: Mapping[str, Any], run: Path) -> None:

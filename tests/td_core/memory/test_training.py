@@ -13,7 +13,8 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 import td_core as td
-from scripts.benchmarks.depth_memory import kept_bytes, transformer
+from scripts.benchmarks.depth_memory import transformer
+from scripts.benchmarks.measuring import kept_bytes
 from tests.td_core.memory.stacks import assert_agree, results, stack
 
 X, OTHER = torch.randn(2, 5, 6, generator=torch.Generator().manual_seed(0))

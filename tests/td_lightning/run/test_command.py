@@ -256,7 +256,7 @@ MISTAKES = [
     ("fit --config quickstrat", "Did you mean 'quickstart'"),
     ("fit --config sweep", "wandb sweep"),
     ("fit --config sales.csv", "must hold keys"),
-    ("fit --config twice.yaml", "'trainer' appears twice"),
+    ("fit --config twice.yaml", "'trainer' is given twice"),
     ("fit --config future.yaml", "format_version 2"),
     (f"{FIT} --config typo.yaml", "Did you mean 'max_epochs'"),
     (f"{FIT} --trainer.max_epoch 3", "Did you mean 'max_epochs'"),
