@@ -19,8 +19,9 @@ from data_modules.reading import Reader
 from data_modules.samplers import Batch
 from data_modules.scaling import Scaling
 from data_modules.splits import SPLITS, check_counts, check_shares, ends_of, unused
-from data_modules.targets import Targets, class_order
+from data_modules.targets import Targets
 from td_core.data.source import take
+from td_core.data.table import natural_key
 
 
 class SampleDataModule(LatticeDataModule):
@@ -150,7 +151,7 @@ def _agree(
     else:
         classes, names = given[0].classes, None
         if not set(given[-1].classes or ()) <= set(classes):
-            classes = sorted({*classes, *(given[-1].classes or ())}, key=class_order)
+            classes = sorted({*classes, *(given[-1].classes or ())}, key=natural_key)
     for targets in given:
         if (targets.classes is None) != (classes is None):
             kinds = ("numbers to regress", "classes")[:: 1 if classes is None else -1]

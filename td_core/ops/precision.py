@@ -1,6 +1,7 @@
 """States, decays and FFTs stay in at least float32, whatever the model runs in."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor
@@ -11,8 +12,10 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 or not x.is_floating_point() else x.float()
 
 
-def no_autocast(like: Tensor) -> torch.autocast:
+def no_autocast(like: Tensor) -> AbstractContextManager[object]:
     """A context that keeps autocast from narrowing the work on ``like``'s device."""
+    if like.is_meta:
+        return nullcontext()
     return torch.autocast(like.device.type, enabled=False)
 
 

@@ -23,7 +23,8 @@ def linear_recurrence(a: Tensor, b: Tensor) -> Tensor:
     odd = linear_recurrence(odd_a * even_a, odd_a * even_b + odd_b)
     h = b.new_empty(b.shape)
     h[:, 0], h[:, 1::2] = b[:, 0], odd
-    h[:, 2::2] = a[:, 2::2] * odd[:, : (length - 1) // 2] + b[:, 2::2]
+    if length > 2:  # Inductor cannot add empty complex tensors.
+        h[:, 2::2] = a[:, 2::2] * odd[:, : (length - 1) // 2] + b[:, 2::2]
     return h
 
 
