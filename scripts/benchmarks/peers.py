@@ -17,6 +17,7 @@ import td_core as td
 from scripts.benchmarks.measuring import both_passes, kept_bytes, medians, table
 
 WIDTH, LAYERS = 64, 4
+PLAN = {"type": "cyclic", "bidirectional": False}  # the sweeps that the peer makes
 # The class's name in both libraries, our options, and the peer's.
 MODELS: dict[str, tuple[str, dict[str, Any], dict[str, Any]]] = {
     "Mamba-1": ("Mamba", {}, {"portable": True}),
@@ -33,7 +34,7 @@ WORK = {"grid": (8, 32, 32), "line": (1, 4096), "rank4": (2, 8, 8, 8, 8)}
 
 def ours(name: str, shape: Sequence[int]) -> nn.Module:
     kind, options, _ = MODELS[name]
-    return getattr(td, kind)(WIDTH, LAYERS, td.Lattice(shape), **options)
+    return getattr(td, kind)(WIDTH, LAYERS, td.Lattice(shape), plan=PLAN, **options)
 
 
 def theirs(name: str, shape: Sequence[int]) -> nn.Module:

@@ -3,11 +3,13 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.mixers.s4_kernel import SSMKernel
 from td_core.mixers.ssm_parts import GatedOutput
 from td_core.mixers.streaming import State
+from td_core.ops.long_conv import long_conv
 from td_core.registry import register
 
 
@@ -24,7 +26,8 @@ class _ConvolutionMixer(nn.Module):
         self.output = GatedOutput(self.d_model)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.output(self.kernel(x), x)
+        skip = F.pad(self.output.D[:, None], (0, x.shape[1] - 1))  # As a tap, it costs no pass.
+        return self.output(long_conv(x, self.kernel.taps(x.shape[1]) + skip), None)
 
     def prefill(self, x: Tensor) -> tuple[Tensor, State]:
         """``forward``, and the state from which ``step`` continues."""

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.checks import positive
+from td_core.ops.glu import glu
 from td_core.ops.precision import widen
 
 SSM_SETTINGS = {"weight_decay": 0.0, "max_lr": 1e-3}
@@ -61,5 +62,6 @@ class GatedOutput(nn.Module):
         """The skip connection takes no weight decay."""
         return {"D": {"weight_decay": 0.0}}
 
-    def forward(self, y: Tensor, x: Tensor) -> Tensor:
-        return F.glu(self.linear(F.gelu(torch.addcmul(y, self.D, x))))
+    def forward(self, y: Tensor, x: Tensor | None) -> Tensor:
+        """``x`` is None if ``y`` has the skip connection in it already."""
+        return glu(self.linear(F.gelu(y if x is None else torch.addcmul(y, self.D, x))))

@@ -4,9 +4,7 @@ A kernel is serial and releases the GIL; ``run`` gives each thread a range of it
 thread pools stay unused, because none of them is safe under both ``fork`` and threads everywhere.
 """
 
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numba
@@ -14,13 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from td_core.ops.threads import at_once
+
 # Below this many values per thread, waking another costs more than it saves.
 LEAST_WORK = 2**15
 
 kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 helper = numba.njit(forceinline=True, error_model="numpy")
-
-_pools: dict[int, ThreadPoolExecutor] = {}  # by process, as threads do not survive a fork
 
 
 def n_parts(n_items: int, work: int) -> int:
@@ -39,12 +37,7 @@ def run(compiled: Callable[..., None], parts: int, n_items: int, *arguments: Any
     def work(part: int) -> None:
         compiled(part, n_items * part // parts, n_items * (part + 1) // parts, *arrays)
 
-    if os.getpid() not in _pools:
-        _pools[os.getpid()] = ThreadPoolExecutor(os.cpu_count(), "td-kernel")
-    others = [_pools[os.getpid()].submit(work, part) for part in range(1, parts)]
-    work(0)
-    for other in others:
-        other.result()
+    at_once(work, parts)
 
 
 def floats(*tensors: Tensor) -> list[Tensor]:
@@ -58,3 +51,10 @@ def scratch(size: int) -> Any:
     buffer = np.zeros(size + 16, np.float32)
     start = -(np.int64(buffer.ctypes.data) // 4) % 16
     return buffer[start : start + size]
+
+
+@helper
+def matrix(rows: int, columns: int) -> Any:
+    """Scratch space whose rows are widened to whole cache lines."""
+    width = -(-columns // 16) * 16
+    return scratch(rows * width).reshape(rows, width)

@@ -18,6 +18,7 @@ class Op(Dispatcher):
     The portable backends are differentiable functions, and get inputs in at least float32. A fused
     backend's module has ``forward(*inputs) -> output`` and ``backward(grad, *inputs) -> grads``.
     It gets the inputs as they come, in any strides and mix of dtypes, and nothing else is saved.
+    Masks come last, and get no gradient.
 
     Args:
         name: The op's folder.
@@ -54,6 +55,10 @@ class Op(Dispatcher):
         with no_autocast(inputs[0]):
             return function(*[widen(x) for x in inputs]).to(inputs[0].dtype)
 
+    def differentiable(self, backend: str, *inputs: Tensor) -> Tensor:
+        """The op as a function of the example's tensors."""
+        return self.run(backend, *inputs)
+
     def probe(self, backend: str, device: torch.device) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
 
@@ -62,7 +67,7 @@ class Op(Dispatcher):
             return values.to(device)
 
         inputs = [x.requires_grad_() for x in self.example(draw)]
-        output = self.run(backend, *inputs)
+        output = self.differentiable(backend, *inputs)
         return [output.detach(), *torch.autograd.grad(output, inputs, draw(*output.shape))]
 
     def _register(self) -> None:
@@ -74,10 +79,11 @@ class Op(Dispatcher):
 
         def backward(grad: Tensor, inputs: list[Tensor], backend: str) -> list[Tensor]:
             if not grad.numel():
-                return [x.new_zeros(x.shape) for x in inputs]
+                return [x.new_zeros(x.shape) for x in _floating(inputs)]
             with no_autocast(grad):
                 grads = self.module(backend).backward(grad, *inputs)
-            return [g.to(x.dtype).contiguous() for g, x in zip(grads, inputs, strict=True)]
+            pairs = zip(grads, _floating(inputs), strict=True)
+            return [g.to(x.dtype).contiguous() for g, x in pairs]
 
         def empty_output(inputs: list[Tensor], backend: str) -> Tensor:
             return inputs[0].new_empty(self.shape(*inputs))
@@ -86,11 +92,20 @@ class Op(Dispatcher):
             ctx.save_for_backward(*inputs[0])
             ctx.backend = inputs[1]
 
-        def differentiate(ctx: Any, grad: Tensor) -> tuple[list[Tensor], None]:
-            return backward_op(grad, list(ctx.saved_tensors), ctx.backend), None
+        def differentiate(ctx: Any, grad: Tensor) -> tuple[list[Tensor | None], None]:
+            inputs = list(ctx.saved_tensors)
+            grads = backward_op(grad, inputs, ctx.backend)
+            return [*grads, *[None] * (len(inputs) - len(grads))], None
+
+        def empty_grads(grad: Tensor, inputs: list[Tensor], backend: str) -> list[Tensor]:
+            return [x.new_empty(x.shape) for x in _floating(inputs)]
 
         forward_op = torch.library.custom_op(f"td::{self.name}", forward, mutates_args=())
         backward_op = torch.library.custom_op(f"td::{self.name}_grad", backward, mutates_args=())
         forward_op.register_fake(empty_output)
-        backward_op.register_fake(lambda grad, inputs, _: [x.new_empty(x.shape) for x in inputs])
+        backward_op.register_fake(empty_grads)
         forward_op.register_autograd(differentiate, setup_context=save)
+
+
+def _floating(inputs: Sequence[Tensor]) -> list[Tensor]:
+    return [x for x in inputs if x.is_floating_point()]

@@ -1,26 +1,41 @@
-"""Masked multi-head attention. Torch picks its own kernel for it, so there is no fused backend."""
+"""Masked multi-head attention: torch's own kernels, but for short lines on a CPU."""
 
 import torch
 from torch import Tensor
 
 from td_core.ops.attention import reference, torch_backend
-from td_core.ops.dispatch import Dispatcher
+from td_core.ops.op import Op
 
 
-class Attention(Dispatcher):
-    """See ``reference.run``."""
+class Attention(Op):
+    """See ``reference.run``. Its portable backends keep the inputs' dtype."""
 
-    def __call__(
+    def __call__(  # type: ignore[override]
         self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
     ) -> Tensor:
-        run = reference.run if self.select(q, k, v) == "reference" else torch_backend.run
-        return run(q, k, v, mask, causal)
+        return self.attend(self.select(q, k, v), q, k, v, mask, causal)
 
-    def probe(self, backend: str, device: torch.device) -> list[Tensor]:
-        values = torch.randn(4, 3, 2, 7, 8, generator=torch.Generator().manual_seed(0)).to(device)
-        qkv = values[:3].requires_grad_()
-        y = self.module(backend).run(*qkv, values[3, :, 0, :, 0] > 0, True)
-        return [y.detach(), *torch.autograd.grad(y, qkv, values[3])]
+    def attend(
+        self, backend: str, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool
+    ) -> Tensor:
+        """Compute the op with ``backend``, asking no questions."""
+        if backend in ("reference", "torch"):
+            run = self.reference if backend == "reference" else self.portable
+            return run(q, k, v, mask, causal)
+        seen = torch.ones(1, k.shape[2], q.shape[2], dtype=torch.bool, device=q.device)
+        seen = seen.triu() if causal else seen
+        seen = seen if mask is None else seen & mask[..., None]
+        return self.run(backend, *[t.transpose(1, 2) for t in (q, k, v)], seen).transpose(1, 2)
+
+    def differentiable(self, backend: str, *inputs: Tensor) -> Tensor:
+        q, k, v = inputs
+        return self.attend(backend, q, k, v, v[:, 0, :, 0] > 0, True)
 
 
-attention = Attention("attention")
+attention = Attention(
+    "attention",
+    reference.run,
+    torch_backend.run,
+    example=lambda draw: [draw(3, 2, 7, 8) for _ in range(3)],
+    fused=("numba",),
+)

@@ -8,4 +8,5 @@ long_conv = Op(
     reference.run,
     torch_backend.run,
     example=lambda draw: (draw(3, 7, 20), draw(20, 13)),
+    fused=("numba",),
 )

@@ -12,9 +12,10 @@ def run(x: Tensor, kernel: Tensor) -> Tensor:
     if L > LONGEST_TOEPLITZ:
         zero = kernel.shape[1] - L
         return convolve(x.transpose(1, 2), kernel, zero + L)[..., zero:].transpose(1, 2)
-    channels_first = x.reshape(M * L, E).T.contiguous().view(E, M, L)
-    y = channels_first @ toeplitz(kernel, L).mT
-    return y.view(E, M * L).T.contiguous().view(M, L, E)
+    # Flattening copies, in backward too, so the product never meets a strided batch.
+    channels_first = x.permute(2, 0, 1).flatten().view(E, M, L)
+    y = (channels_first @ toeplitz(kernel, L).mT).flatten().view(E, M, L)
+    return y.permute(1, 2, 0).contiguous()
 
 
 def toeplitz(kernel: Tensor, L: int) -> Tensor:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import floats, helper, kernel, n_parts, run, scratch
+from td_core.ops.numba_support import floats, helper, kernel, matrix, n_parts, run, scratch
 from td_core.ops.simd import LANES, if_less, lane_numbers, load, splat, store, total
 from td_core.ops.simd_matrices import (
     FULL,
@@ -60,12 +60,6 @@ def _chunking(L: int) -> tuple[int, int]:
 
 
 @helper
-def _matrix(rows: int, columns: int) -> Any:
-    width = -(-columns // LANES) * LANES
-    return scratch(rows * width).reshape(rows, width)
-
-
-@helper
 def _by_side(s: Any, t: int, before: Any, same: Any) -> Any:
     """Per column ``s``: ``before`` if ``s < t``, ``same`` if ``s == t``, else zero."""
     return if_less(s, t, before, if_less(t, s, 0.0, same))
@@ -111,8 +105,8 @@ def _forward(
 ) -> None:
     (_, L, H, P), (G, N) = x.shape, B.shape[2:]
     n_chunks, size = _chunking(L)
-    all_scores, all_mix, decay = _matrix(size, size), _matrix(size, size), _matrix(size, size)
-    flipped, rows, edges = _matrix(N, size), _matrix(size, P), _matrix(3, size)
+    all_scores, all_mix, decay = matrix(size, size), matrix(size, size), matrix(size, size)
+    flipped, rows, edges = matrix(N, size), matrix(size, P), matrix(3, size)
     states = scratch(H // G * N * P if n_chunks > 1 else 0).reshape(-1, N, P)
     for item in range(start, stop):
         m, g = item // G, item % G
@@ -180,9 +174,9 @@ def _backward(
     (_, L, H, P), (G, N) = x.shape, B.shape[2:]
     n_chunks, size = _chunking(L)
     heads = H // G
-    squares = (_matrix(size, size), _matrix(size, size), _matrix(size, size), _matrix(size, size))
-    decay, edges = _matrix(size, size), _matrix(3, size)
-    flipped, rows, wide = _matrix(max(N, P), max(N, size)), _matrix(size, P), _matrix(size, N)
+    squares = (matrix(size, size), matrix(size, size), matrix(size, size), matrix(size, size))
+    decay, edges = matrix(size, size), matrix(3, size)
+    flipped, rows, wide = matrix(max(N, P), max(N, size)), matrix(size, P), matrix(size, N)
     # The state before each chunk, and last the gradient of the state.
     states = scratch((n_chunks + 1) * heads * N * P * (n_chunks > 1)).reshape(-1, heads, N, P)
     for item in range(start, stop):

@@ -9,6 +9,7 @@ import torch
 
 import td_core  # noqa: F401  (registers the ops)
 from td_core.ops.dispatch import OPS
+from td_core.ops.threads import at_once
 
 randn, rand = torch.randn, torch.rand
 
@@ -58,7 +59,8 @@ SIZES = {
         rotate_inputs,
         [(1, 1, 1, 2, 1, 0), (3, 5, 2, 7, 4, 3), (2, 3, 1, 71, 3, 19), (2, 2, 1, 64, 2, 32)],
     ),
-    "long_conv": (long_inputs, [(1, 1, 1, 1), (3, 7, 5, 7), (3, 7, 5, 13), (1, 131, 2, 261)]),
+    "long_conv": (long_inputs, [(1, 1, 1, 1), (3, 7, 21, 7), (3, 6, 37, 11), (1, 131, 2, 261)]),
+    "glu": (lambda *shape: [randn(shape)], [(1, 2), (3, 5, 34), (2, 3, 4, 64)]),
     "diagonal_scan": (diagonal_inputs, [(1, 1, 1, 1), (3, 2, 5, 3), (2, 37, 4, 7)]),
 }
 CASES = [
@@ -164,14 +166,30 @@ def test_the_torch_forms_keep_no_state_per_position(name):
     assert 0 < sum(kept.values()) <= allowed * sum(x.nbytes for x in inputs)
 
 
-@pytest.mark.parametrize("causal", [False, True])
-def test_attention_equals_its_reference(causal, monkeypatch):
+@pytest.mark.parametrize(
+    ("L", "S", "P", "causal"),
+    [(1, 1, 1, True), (37, 37, 3, True), (7, 7, 35, False), (3, 19, 16, False)],
+)
+@pytest.mark.parametrize("backend", ["torch", "numba"])
+def test_attention_equals_its_reference(backend, L, S, P, causal, monkeypatch):
     monkeypatch.setattr("td_core.ops.attention.torch_backend.MOST_LINES", 2)
-    qkv = randn(3, 5, 2, 7, 3, dtype=torch.float64, requires_grad=True)
-    for mask in (None, (rand(5, 7) < 0.5) & (torch.arange(5) > 0)[:, None]):
-        ys = [OPS["attention"].module(b).run(*qkv, mask, causal) for b in ("torch", "reference")]
-        torch.testing.assert_close(*ys)
-        torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), qkv) for y in ys))
+    qkv = [(2 * randn(5, 2, n, P)).requires_grad_() for n in (L, S, S)]
+    for mask in (None, (rand(5, S) < 0.5) & (torch.arange(5) > 0)[:, None]):
+        y = OPS["attention"].attend(backend, *qkv, mask, causal)
+        exact = OPS["attention"].attend("reference", *[t.double() for t in qkv], mask, causal)
+        got, want = ([t, *torch.autograd.grad(t.sin().sum(), qkv)] for t in (y, exact.float()))
+        torch.testing.assert_close(got, want, atol=5e-5, rtol=1e-5)
+
+
+def test_attention_is_registered_with_torch():
+    inputs = [*(randn(2, 5, 3, 4, requires_grad=True) for _ in range(3)), rand(2, 5, 5) < 0.5]
+    verdicts = torch.library.opcheck(torch.ops.td.attention, (inputs, "numba"))
+    assert set(verdicts.values()) == {"SUCCESS"}
+
+
+def test_a_failure_on_any_thread_is_raised():
+    with pytest.raises(ZeroDivisionError):
+        at_once(lambda job: 1 / (job - 2), 3)
 
 
 class InWorker(torch.utils.data.Dataset):

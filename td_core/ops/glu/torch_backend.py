@@ -1,0 +1,6 @@
+import torch.nn.functional as F
+from torch import Tensor
+
+
+def run(x: Tensor) -> Tensor:
+    return F.glu(x)
