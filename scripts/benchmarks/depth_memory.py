@@ -6,15 +6,18 @@ Only ``speed`` needs a quiet machine. Its models take turns, and each figure is 
 """
 
 import argparse
+import functools
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
+from multiprocessing import get_context
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 import td_core as td
-from scripts.benchmarks.measuring import Work, kept_bytes, medians, table
+from scripts.benchmarks.measuring import kept_bytes, medians, table
 from td_core.ops.depth_window import depth_window
 from td_core.ops.depth_window.reference import Sublayer
 
@@ -119,27 +122,40 @@ def memory(width: int, side: int, depths: Sequence[int]) -> None:
     table("MiB kept by forward / at the peak of a training step", header, rows)
 
 
-def training_step(options: td.DepthMemory | None, backend: str, *size: int) -> Work:
+@functools.lru_cache(1)
+def trainee(options: td.DepthMemory | None, *size: int) -> tuple[nn.Module, Tensor, Any]:
     model, x = transformer(options, *size)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
-
-    def work() -> None:
-        with td.use_backend(backend):
-            model(x).square().mean().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-
-    return work
+    return model, x, torch.optim.AdamW(model.parameters(), lr=1e-4)
 
 
-def speed(width: int, side: int, depths: Sequence[int], rounds: int = 5) -> None:
+def training_step(options: td.DepthMemory | None, backend: str, *size: int) -> None:
+    model, x, optimizer = trainee(options, *size)
+    with td.use_backend(backend):
+        model(x).square().mean().backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def speed(width: int, side: int, depths: Sequence[int]) -> None:
+    """Each model has a process of its own.
+
+    In a shared one, the allocator keeps the smallest model's pages and returns the others', so only
+    those would pay for page faults.
+    """
     variants = [("no memory", None, "auto"), *VARIANTS]
     rows = [[label] for label, _, _ in variants]
+    processes = [ProcessPoolExecutor(1, get_context("spawn")) for _ in variants]
+
+    def step(i: int, layers: int) -> None:
+        processes[i].submit(training_step, *variants[i][1:], layers, width, side).result()
+
     for layers in depths:
-        steps = [training_step(o, backend, layers, width, side) for _, o, backend in variants]
-        seconds = medians(steps, rounds)
+        steps = [functools.partial(step, i, layers) for i in range(len(variants))]
+        seconds = medians(steps, 9 if layers == 8 else 4)
         for row, median in zip(rows, seconds, strict=True):
             row.append(f"{seconds[0] / median:.0%} ({1000 * median:.0f} ms)")
+    for process in processes:
+        process.shutdown()
     title = f"Training throughput kept (time per AdamW step), on {torch.get_num_threads()} threads"
     table(title, ["", *[f"{n} layers" for n in depths]], rows)
 

@@ -15,6 +15,8 @@ Shape = tuple[int, ...]
 
 # A batch of lines takes in shorter ones until this share of it would be padding.
 MOST_PADDING = 0.25
+# Or until this many slots are, if that is more: so few cost less than another call of the mixer.
+FREE_SLOTS = 128
 
 
 class DenseLines(nn.Module):
@@ -80,7 +82,7 @@ class SparseLines(Indexed):
         if skip:
             position = ranks(line * span + position) - (lengths.cumsum(0) - lengths)[line]
             line = ranks(-lengths)[line]
-            self.batches = _batches(lengths, MOST_PADDING if may_pad else 0)
+            self.batches = _batches(lengths, may_pad)
         else:
             who = f"A sweep along {axes[-1]!r} with absent='zero'"
             require_room(len(lengths) * span, width, who, "Use absent='skip'.")
@@ -136,7 +138,7 @@ def ranks(keys: Tensor) -> Tensor:
     return keys.argsort(stable=True).argsort()
 
 
-def _batches(lengths: Tensor, most_padding: float) -> list[tuple[int, int]]:
+def _batches(lengths: Tensor, may_pad: bool) -> list[tuple[int, int]]:
     """``(lines, padded length)`` of each batch, for the lines taken longest first."""
     batches: list[tuple[int, int]] = []
     cells = 0
@@ -144,7 +146,8 @@ def _batches(lengths: Tensor, most_padding: float) -> list[tuple[int, int]]:
     for length, count in zip(distinct.tolist()[::-1], counts.tolist()[::-1], strict=True):
         lines, longest = batches[-1] if batches else (0, 0)
         cells += count * length
-        if batches and cells >= (1 - most_padding) * (lines + count) * longest:
+        slots = (lines + count) * longest
+        if batches and may_pad and slots - cells <= max(MOST_PADDING * slots, FREE_SLOTS):
             batches[-1] = (lines + count, longest)
         else:
             batches.append((count, length))

@@ -76,14 +76,15 @@ class SSMKernel(nn.Module):
     def taps(self, length: int) -> Tensor:
         """``(d_model, length)`` from lag 0, or if two-sided ``(d_model, 2 length - 1)``."""
         with no_autocast(self.C):
-            sides = _impulse_response(self._system(), as_complex(self.C), length)
+            system, C = self._system(length), as_complex(self.C)
+            sides = _impulse_response(system, C.to(system.b.dtype), length).to(C.real.dtype)
         return sides[0] if len(sides) == 1 else torch.cat([sides[1, :, :-1].flip(-1), sides[0]], -1)
 
     def final_state(self, x: Tensor) -> Tensor:
         """The state ``(M, d_model, modes, 2)`` after lines ``x``, without visiting the others."""
         x, length = widen(x), x.shape[1]
         with no_autocast(x):
-            system = self._system()
+            system = self._system(length)
             powers = _powers(system.log_d, torch.arange(length - 1, -1, -1, device=x.device))
 
             def decayed_sum(signal: Tensor) -> Tensor:
@@ -92,9 +93,10 @@ class SSMKernel(nn.Module):
             h = system.b * decayed_sum(x)
             if system.feedback is not None:
                 u, v = system.feedback
-                fed_back = long_conv(x, _impulse_response(system, v[None], length)[0])
+                taps = _impulse_response(system, v[None], length)[0]
+                fed_back = long_conv(x.to(taps.dtype), taps)
                 h = h + u * decayed_sum(F.pad(fed_back[:, :-1], (0, 0, 1, 0)))
-        return torch.view_as_real(h)
+        return torch.view_as_real(h).to(x.dtype)
 
     def step(self, x_t: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """One position ``(M, d_model)`` of the causal side, by the recurrence."""
@@ -108,13 +110,16 @@ class SSMKernel(nn.Module):
                 h = h + u * _inner(v, before)
         return _inner(as_complex(self.C[0]), h)[..., 0].to(x_t.dtype), torch.view_as_real(h)
 
-    def _system(self) -> System:
-        dt = widen(self.log_dt).exp()[:, None] * self.step_scale
-        A = torch.complex(-widen(self.log_A_real).exp(), widen(self.A_imag))
+    def _system(self, length: int = 1) -> System:
+        # S4's feedback amplifies the rounding of high powers. Apple's GPUs have no float64.
+        precise = self.low_rank and length > DIRECT_TERMS and not self.C.is_mps
+        wide = Tensor.double if precise else widen
+        dt = wide(self.log_dt).exp()[:, None] * self.step_scale
+        A = torch.complex(-wide(self.log_A_real).exp(), wide(self.A_imag))
         if not self.low_rank:
             return System(dt * A, torch.expm1(dt * A) / A, None)
         # The bilinear step is 2 (I - dt A / 2)⁻¹ - I, and Woodbury's identity gives that inverse.
-        P, B = as_complex(self.P), as_complex(self.B)
+        P, B = as_complex(wide(self.P)), as_complex(wide(self.B))
         R = 1 / (1 - dt / 2 * A)
         v = torch.complex(P.real, -P.imag) * R
         u = -dt * R * P / (1 + dt / 2 * _inner(v, P))

@@ -196,3 +196,16 @@ def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
         return context.get_dummy_value()
 
     return (types.none(array, index, vector), generate) if _addresses(array, index) else None
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    """Start to bring the cache line at ``address`` from memory. Any address is harmless."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        pointer = builder.inttoptr(values[0], ir.IntType(8).as_pointer())
+        read, second_level, data = (ir.IntType(32)(n) for n in (0, 2, 1))
+        _call(builder, "llvm.prefetch.p0", ir.VoidType(), pointer, read, second_level, data)
+        return context.get_dummy_value()
+
+    return types.none(types.int64), generate

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from td_core.ops.depth_window.reference import LENGTH_EPS
 from td_core.ops.numba_support import helper, kernel, n_parts, run, scratch
-from td_core.ops.simd import LANES, load, splat, store
+from td_core.ops.simd import LANES, load, prefetch, splat, store
 from td_core.ops.simd_maths import add_to, sigmoid
 
 # Called once per 16 pairs, so a call costs nothing, and compiling each once saves seconds.
@@ -61,6 +61,13 @@ def _launch(
     ]
     items = -(-pairs // LANES)
     run(compiled, n_parts(items, raw.numel() * raw.shape[3]), items, *arrays)
+
+
+@shared
+def _fetch_next(triangle: Any, first: int) -> None:
+    """A triangle's rows are more streams than a CPU follows by itself."""
+    for t in range(len(triangle)):
+        prefetch(np.int64(triangle.ctypes.data) + t * triangle.strides[0] + 4 * (first + LANES))
 
 
 @shared
@@ -140,6 +147,8 @@ def _gain(
     blocks = scratch(4 * (K + 2) * LANES).reshape(4, K + 2, LANES)
     k, q, p, kappa = blocks[0], blocks[1], blocks[2], blocks[3]
     for first in range(start * LANES, stop * LANES, LANES):
+        for triangle in (P, after):
+            _fetch_next(triangle, first)
         _addresses(k, q, p, raw, P, first, K)
         gamma, lam, omega = load(rates, (0, first)), load(rates, (1, first)), load(k, (K, 0))
         c, strength = omega / (lam + omega * _dot(k, p, K)), gamma * load(q, (K, 0))
@@ -168,6 +177,8 @@ def _gain_backward(
     k, q, p, e = blocks[0], blocks[1], blocks[2], blocks[3]
     dk, dq, dp = blocks[4], blocks[5], blocks[6]
     for first in range(start * LANES, stop * LANES, LANES):
+        for triangle in (P, dP, before):
+            _fetch_next(triangle, first)
         _addresses(k, q, p, raw, P, first, K)
         _to_lanes(dk, d_keys, first)
         _to_lanes(dp, d_gains, first)

@@ -15,11 +15,12 @@ from torch import Tensor
 
 from td_core.ops.depth_window.deferred import Deferred
 from td_core.ops.numba_support import helper, kernel, n_parts, run, scratch
-from td_core.ops.simd import LANES, load, splat, store, total
+from td_core.ops.simd import LANES, load, prefetch, splat, store, total
 
 BLOCK = 4 * LANES
 # A line of the table is (address, bytes per item) for the term's column, and then for its row.
 COLUMN, ROW = 0, 2
+AHEAD = 2  # items
 
 
 def step(
@@ -44,6 +45,12 @@ def fold(M: Deferred, sign: float) -> Tensor:
     out = column.new_empty(*row.shape, column.shape[-1])
     _launch(_fold, [out], _table(M, column, row), np.float32(sign))
     return out
+
+
+def fold_in_place(M: Deferred, sign: float) -> Tensor:
+    assert M.base is not None
+    _launch(_fold, [M.base], _table(M, M.columns[0], M.rows[0]), np.float32(sign))
+    return M.base
 
 
 def _table(M: Deferred, like_column: Tensor, like_row: Tensor) -> Any:
@@ -82,6 +89,15 @@ def _pointer(typing: Any, address: Any) -> Any:
 def _term(table: Any, m: int, side: int, i: int, size: int) -> Any:
     """Item ``i`` of term ``m``'s column or row."""
     return numba.carray(_pointer(table[m, side] + i * table[m, side + 1]), size)
+
+
+@helper
+def _column(table: Any, m: int, i: int, c: int, size: int) -> Any:
+    """A block of term ``m``'s column. The terms are more streams than a CPU follows by itself."""
+    ahead = table[m, COLUMN] + (i + AHEAD) * table[m, COLUMN + 1] + 4 * c
+    for line in range(4):
+        prefetch(ahead + 4 * LANES * line)
+    return _get(_term(table, m, COLUMN, i, size), c)
 
 
 @helper
@@ -153,7 +169,7 @@ def _step(
         for c in range(0, D, BLOCK):
             error, read = _get(delta[i], c), _get(x[i], c)
             for m in range(len(M)):
-                column = _get(_term(M, m, COLUMN, i, D), c)
+                column = _column(M, m, i, c, D)
                 error = _plus(error, column, -_weight(M, m, i, key))
                 read = _plus(read, column, _weight(M, m, i, query))
             _put(u[i], c, error)
@@ -175,13 +191,13 @@ def _step_backward(
         for c in range(0, D, BLOCK):
             error, d_error = _get(u[i], c), (zero, zero, zero, zero)
             for m in range(len(dM)):
-                column = _get(_term(dM, m, COLUMN, i, D), c)
+                column = _column(dM, m, i, c, D)
                 d_error = _plus(d_error, column, _weight(dM, m, i, gain))
                 for_kappa[m] += _inner(column, error)
             _put(du[i], c, d_error)
             d_read = _get(dy[i], c)
             for m in range(len(M)):
-                column = _get(_term(M, m, COLUMN, i, D), c)
+                column = _column(M, m, i, c, D)
                 for_k[m] -= _inner(column, d_error)
                 for_q[m] += _inner(column, d_read)
         _mix_rows(dkappa[i], dM, i, for_kappa, len(dM))
@@ -198,8 +214,8 @@ def _fold(part: int, start: int, stop: int, out: Any, M: Any, sign: float) -> No
             for c in range(0, D, BLOCK):
                 change = (zero, zero, zero, zero)
                 for m in range(stored, len(M)):
-                    column = _get(_term(M, m, COLUMN, i, D), c)
+                    column = _column(M, m, i, c, D)
                     change = _plus(change, column, _term(M, m, ROW, i, K)[j])
                 # Summing the terms first lets backward subtract the very number that was added.
-                base = _get(_term(M, j, COLUMN, i, D), c) if stored else (zero, zero, zero, zero)
+                base = _column(M, j, i, c, D) if stored else (zero, zero, zero, zero)
                 _put(out[i, j], c, _plus(base, change, sign))

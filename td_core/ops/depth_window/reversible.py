@@ -9,7 +9,7 @@ from torch.autograd import forward_ad
 from td_core.ops.depth_window.address import fuse, gain, networks
 from td_core.ops.depth_window.library import REMEDY, absent
 from td_core.ops.depth_window.reference import Sublayer, Weights
-from td_core.ops.depth_window.window import boundary, fold, open_relay, step
+from td_core.ops.depth_window.window import boundary, open_relay, refold, step
 from td_core.ops.precision import widen
 
 
@@ -42,7 +42,7 @@ def run(
         if i and i % window == 0:
             if relay:
                 relay = boundary(M[1:], relay, min(window, depth - i), i + window >= depth, backend)
-            M = [fold(M, 1.0, backend)]
+            M = [refold(M, 1.0, backend)]
         delta = sublayers[i](y).to(x.dtype).reshape(x.shape)
         x = x + delta
     return y

@@ -3,7 +3,8 @@
 In backward, each op needs things that only the op after it has: the rebuilt state, and the state's
 gradient. They travel through autograd itself, as the "gradients" of a *relay*: a list of
 placeholders, one number of storage each, that every op takes from the one before and makes anew for
-the one after. Nothing is shared or mutated, so a graph may be run twice, dropped or compiled.
+the one after. Nothing that forward keeps is mutated, so a graph may be run twice, dropped or
+compiled.
 
 In backward a relay carries ``[seal, M, dM, column, row, column, row, ...]``: a one that proves that
 the pass began at the last step; the state at the window's start; the stored part of the state's
@@ -125,6 +126,18 @@ def _(M: list[Tensor], sign: float, backend: str) -> Tensor:
     return M[1].new_empty(*M[2].shape, M[1].shape[-1])
 
 
+def refold(M: list[Tensor], sign: float, backend: str) -> Tensor:
+    """``fold``, for a stored part that nothing else needs and that may be overwritten.
+
+    On a CPU, faulting in a fresh state takes several times as long as computing it. A GPU's
+    allocator and a compiled graph reuse the memory by themselves.
+    """
+    is_real = not torch.compiler.is_compiling() and type(M[0]) is Tensor
+    if backend == "numba" and is_real and M[0].numel():
+        return kernels(backend, M[1]).fold_in_place(_deferred(M), sign)
+    return fold(M, sign, backend)
+
+
 @torch.library.custom_op("td::depth_boundary", mutates_args=())
 def boundary(
     terms: list[Tensor], relay: list[Tensor], steps: int, last: bool, backend: str
@@ -144,7 +157,7 @@ def _(
 
 
 def _save_boundary(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    terms, relay, _, _, ctx.backend = inputs
+    terms, relay, _, ctx.before_last, ctx.backend = inputs
     ctx.first = relay[1].ndim == 1
     ctx.save_for_backward(*terms)
     ctx.set_materialize_grads(False)
@@ -154,8 +167,10 @@ def _boundary_backward(ctx: Any, relay: list[Tensor]) -> tuple[Any, ...]:
     seal, base, *dM = relay
     terms = ctx.saved_tensors
     # The first window starts from an exact zero, which needs no unwinding.
-    base = absent(base) if ctx.first else fold([base, *terms], -1.0, ctx.backend)
-    return [None] * len(terms), [seal, base, fold(dM, 1.0, ctx.backend)], None, None, None
+    # The last window's state is the one that forward kept, and a second backward needs it again.
+    unwind = fold if ctx.before_last else refold
+    base = absent(base) if ctx.first else unwind([base, *terms], -1.0, ctx.backend)
+    return [None] * len(terms), [seal, base, refold(dM, 1.0, ctx.backend)], None, None, None
 
 
 boundary.register_autograd(_boundary_backward, setup_context=_save_boundary)

@@ -98,7 +98,7 @@ def test_skipping_pads_little_and_drops_empty_lines():
         torch.ones(1, 63, 200, 4)
     )
     assert sum(shape[0] for shape in seen) == lengths.count_nonzero()
-    assert sum(shape[0] * shape[1] for shape in seen) <= lattice.n_valid / 0.75
+    assert sum(shape[0] * shape[1] for shape in seen) <= lattice.n_valid / 0.75 and len(seen) <= 4
 
 
 def test_a_mixer_that_breaks_the_contract_is_named():

@@ -83,7 +83,9 @@ def test_long_kernels_hold_in_float32_and_do_not_depend_on_their_length(low_rank
     kernel = SSMKernel(16, 64, low_rank)
     with torch.no_grad():
         single, exact = kernel.taps(4096), kernel.double().taps(4096)
-        assert ((single - exact).norm(dim=1) < 1e-3 * exact.norm(dim=1)).all()
+        assert (
+            (single - exact).norm(dim=1) < (1e-6 if low_rank else 1e-3) * exact.norm(dim=1)
+        ).all()
         for length in (1, 37, 64, 65, 1000):
             torch.testing.assert_close(kernel.taps(length), exact[:, :length], atol=1e-11, rtol=0)
 
