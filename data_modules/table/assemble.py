@@ -43,7 +43,7 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
 
     keys = steps * lattice.n_valid + cells
     del steps, cells
-    order = np.argsort(keys)
+    order = _order(keys)
     ordered = keys[order]
     if n_repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
         if options.duplicates == "error":
@@ -80,6 +80,16 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     if options.targets_axis:
         table = _widened(table, options.targets_axis)
     return replace(table, info=replace(table.info, notes=(*notes, *_gaps(table, timeline))))
+
+
+def _order(keys: np.ndarray) -> np.ndarray:
+    """``argsort(keys)``, in linear time for the usual table: no duplicates, and few gaps."""
+    if keys.max() < 2 * len(keys):
+        rows = np.full(keys.max() + 1, -1, np.int32)
+        rows[keys] = np.arange(len(keys), dtype=np.int32)
+        if len(order := rows[rows >= 0]) == len(keys):
+            return order
+    return np.argsort(keys)
 
 
 def _place(parts: Sequence[Part], options: Options) -> tuple[Lattice, np.ndarray]:

@@ -24,12 +24,12 @@ MODELS = {
 
 
 @torch.no_grad()
-def rows() -> Iterator[list[str]]:
-    x = torch.randn(1, 1001, *SHAPE, WIDTH)
+def rows(batch: int) -> Iterator[list[str]]:
+    x = torch.randn(batch, 1001, *SHAPE, WIDTH)
     for name, make in MODELS.items():
         model = make(WIDTH, LAYERS, td.Lattice(SHAPE, time=True)).eval()  # type: ignore[operator]
         steps = [partial(model.step, x[:, t], model.prefill(x[:, :t])[1]) for t in (10, 1000)]
-        early, late = medians(steps, 50)
+        early, late = medians(steps, 30)
         (rerun,) = medians([partial(model, x[:, :512])], 3)
         times = [f"{1000 * seconds:.1f}" for seconds in (early, late, rerun)]
         yield [name, *times, f"{late / early:.2f}", f"{rerun / late:.0f}x"]
@@ -38,4 +38,5 @@ def rows() -> Iterator[list[str]]:
 if __name__ == "__main__":
     torch.manual_seed(0)
     header = ["Model", "ms at t = 10", "At 1,000", "Rerunning 512", "Late / early", "Saving"]
-    table(f"Width {WIDTH}, {LAYERS} layers, one sample of {SHAPE} cells", header, rows())
+    for batch in (1, 8):
+        table(f"Width {WIDTH}, {LAYERS} layers, {batch} x {SHAPE} cells", header, rows(batch))

@@ -50,6 +50,9 @@ class MambaMixer(CausalMixer):
         return dict.fromkeys(("A_log", "D", "dt_proj.bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
+        return parts.in_batches(self._mix, x)
+
+    def _mix(self, x: Tensor) -> Tensor:
         x, z = project(x, self.in_proj, [len(self.D)] * 2)
         (x,) = parts.convolve([x], self.conv1d)
         return self.out_proj(selective_scan(*self._scan_inputs(x, z)))

@@ -56,6 +56,9 @@ class Mamba2Mixer(CausalMixer):
         return dict.fromkeys(("A_log", "D", "dt_bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
+        return parts.in_batches(self._mix, x)
+
+    def _mix(self, x: Tensor) -> Tensor:
         z, *xBC, delta = project(x, self.in_proj, self.sizes)
         return self._output(ssd(*self._scan_inputs(parts.convolve(xBC, self.conv1d), delta)), z)
 

@@ -69,6 +69,9 @@ class Mamba3Mixer(CausalMixer):
         return dict.fromkeys(("D", "dt_bias", "B_bias", "C_bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
+        return parts.in_batches(self._mix, x)
+
+    def _mix(self, x: Tensor) -> Tensor:
         terms = self._terms(x, None)
         return self.out_proj(ssd(*terms.scan).flatten(2) * F.silu(terms.z))
 

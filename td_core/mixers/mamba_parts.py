@@ -1,7 +1,7 @@
 """What the three Mambas share. Their parameters are named and shaped as in ``mamba-ssm``."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,7 @@ from td_core.ops.causal_conv import causal_conv
 from td_core.ops.precision import widen
 
 DEFAULT_HEADDIM = 64
+CPU_BATCH = 2**19  # input values
 NO_DECAY = {"weight_decay": 0.0}
 
 
@@ -41,6 +42,13 @@ def head_size(inner: int, headdim: int | None, ngroups: int) -> int:
             f"headdim={headdim} must divide expand * d_model / ngroups = {inner // ngroups}."
         )
     return headdim
+
+
+def in_batches(forward: Callable[[Tensor], Tensor], lines: Tensor) -> Tensor:
+    """``forward(lines)``; on a CPU, a few lines at a time, so that temporaries stay in cache."""
+    if torch.compiler.is_compiling() or not lines.is_cpu or lines.numel() < 2 * CPU_BATCH:
+        return forward(lines)
+    return torch.cat([forward(batch) for batch in lines.chunk(lines.numel() // CPU_BATCH)])
 
 
 def convolve(parts: Sequence[Tensor], conv: nn.Conv1d) -> list[Tensor]:

@@ -146,13 +146,11 @@ def _diagonal_response(log_d: Tensor, weights: Tensor, length: int) -> Tensor:
     while side * side < length:
         side *= 2
     steps = torch.arange(side, device=log_d.device)
-    coarse = weights[..., None] * _powers(log_d, side * steps[: -(-length // side)])
-    fine = _powers(log_d, steps)
-    product = torch.einsum(
-        "keni,enj->keij",
-        torch.cat([coarse.real, -coarse.imag], -2),
-        torch.cat([fine.real, fine.imag], -2),
-    )
+    rows = -(-length // side)
+    coarse, fine = _powers(log_d, torch.cat([side * steps[:rows], steps])).split([rows, side], -1)
+    # One product per channel: (K rows, modes) @ (modes, side).
+    left = (weights.transpose(0, 1)[:, :, None] * coarse.mT[:, None]).flatten(1, 2)
+    product = (left @ fine).real.unflatten(1, (len(weights), rows)).transpose(0, 1)
     return 2 * product.flatten(-2)[..., :length]
 
 

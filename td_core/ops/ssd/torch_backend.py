@@ -50,6 +50,8 @@ def advance(
     """The output from the state ``h`` (M, H, P, N), and the state after the last step."""
     M, L, H, P = x.shape
     G, N = B.shape[2:]
+    if L == 1 and h is not None:
+        return _step(x, a, weight, own, B, C, D, h)
     n = -(-L // LONGEST_CHUNK)
     size = -(-L // n)
 
@@ -74,3 +76,15 @@ def advance(
     read = (C.transpose(1, 2) @ before.mT).transpose(1, 2).reshape(M * n, size, H, P)
     y = y + read * from_start[..., None]
     return y.reshape(M, n * size, H, P)[:, :L], states[:, -1].clone()
+
+
+def _step(
+    x: Tensor, a: Tensor, weight: Tensor, own: Tensor, B: Tensor, C: Tensor, D: Tensor, h: Tensor
+) -> tuple[Tensor, Tensor]:
+    """``advance`` by one step, which needs no chunk."""
+    B, C = (t[:, 0].repeat_interleave(len(D) // t.shape[2], 1) for t in (B, C))
+    x, decay = x[:, 0], a[:, 0, :, None].exp()
+    direct = own[:, 0] * (B * C).sum(-1) + D
+    y = decay * (C[:, :, None] @ h.mT)[:, :, 0] + direct[..., None] * x
+    written = (weight[:, 0, :, None] * x)[..., None]
+    return y[:, None], (decay[..., None] * h).addcmul_(written, B[:, :, None])

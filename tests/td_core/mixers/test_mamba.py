@@ -40,3 +40,13 @@ def test_head_size_is_fitted_only_when_not_given():
     assert td.mixers.Mamba3Mixer(67).headdim == 2
     with pytest.raises(ValueError, match="headdim=64 must divide"):
         td.mixers.Mamba2Mixer(48, headdim=64)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_running_lines_in_batches_changes_nothing(version, monkeypatch):
+    mixer, x = VERSIONS[version](4, 3).double(), torch.randn(7, 5, 4, dtype=torch.float64)
+    whole = mixer(x)
+    monkeypatch.setattr("td_core.mixers.mamba_parts.CPU_BATCH", 40)
+    ys = whole, mixer(x)
+    torch.testing.assert_close(*ys)
+    torch.testing.assert_close(*(torch.autograd.grad(y.sum(), [*mixer.parameters()]) for y in ys))
