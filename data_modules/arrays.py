@@ -169,7 +169,7 @@ class _File:
             )
         if not path.exists():
             raise FileNotFoundError(f"There is no file {path}. Check the path.")
-        remedy = "pip install 'td-lightning[arrays]'"
+        remedy = "pip install xarray netCDF4 zarr"
         try:
             import xarray
 

@@ -64,6 +64,18 @@ class HubSource(GridSource):
         self.inputs, self.target, self.axes = names_of(inputs or ()), target, axes
         self.image_size, self.image_mode = image_size, image_mode
 
+    def with_split(self, split: str) -> HubSource:
+        """Another split of the same data set, read in the same way."""
+        import datasets
+
+        if split == self.split or isinstance(self.path, datasets.Dataset):
+            raise ValueError(
+                f"The split {split!r} would hold the source's own samples. Name another split of "
+                "a data set that has several."
+            )
+        reading = (list(self.inputs), self.target, self.axes, self.image_size, self.image_mode)
+        return HubSource(self.path, split, *reading, self.name, self.revision)
+
     def _open(self) -> Grid:
         from datasets import ClassLabel, Image
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from data_modules.alignment import listed, signature_of
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
 from data_modules.grids import NpyRows
+from data_modules.hub import HubSource
 from data_modules.info import Source, info_of
 from data_modules.reading import Reader
 from data_modules.samplers import Batch
@@ -37,8 +38,9 @@ class SampleDataModule(LatticeDataModule):
         targets: An array or a ``.npy`` path, ``(n,)``, ``(n, *shape)`` or ``(n, *shape, K)``.
             Words and integers are classes. By default, the source's own ``targets``.
         test_source: A separate test set, with its own ``targets``.
+        test_split: Instead of ``test_source``, the split of a ``HubSource`` to test on.
         split: Fractions or counts for training, validation and test: by default 0.8, 0.1, 0.1.
-            With ``test_source`` it has the first two, by default 0.9, 0.1.
+            With a separate test set it has the first two, by default 0.9, 0.1.
         shuffle: Draw the splits at random, alike in every run. If false they follow the rows.
         classes: Names for the targets 0, 1, 2, ... By default the source's own ``classes``, or
             else the distinct targets.
@@ -55,6 +57,7 @@ class SampleDataModule(LatticeDataModule):
         source: Source,
         targets: Any = None,
         test_source: Source | None = None,
+        test_split: str | None = None,
         split: Sequence[int | float] | None = None,
         shuffle: bool = True,
         classes: Sequence[str | int] | None = None,
@@ -65,9 +68,11 @@ class SampleDataModule(LatticeDataModule):
         num_workers: int = 0,
     ) -> None:
         super().__init__(batch_size, scaling, new_cells, num_workers)
+        if test_split is not None:
+            test_source = _other_split(source, test_split, test_source)
         usual = (0.8, 0.1, 0.1) if test_source is None else (0.9, 0.1)
         self.split = usual if split is None else split
-        parts = "three" if test_source is None else "(beside test_source) two"
+        parts = "three" if test_source is None else "(beside a separate test set) two"
         check_shares(self.split, len(usual), f"{parts} fractions that sum to 1, or as many counts")
         self._names = None if classes is None else tuple(map(str, classes))
         if self._names and (isinstance(classes, str) or len(set(self._names)) < len(self._names)):
@@ -136,6 +141,14 @@ class SampleDataModule(LatticeDataModule):
             "classes": list(self.classes) if self.classes else None,
             "target_names": list(self.target_names) if self.target_names else None,
         }
+
+
+def _other_split(source: Source, split: str, test_source: Source | None) -> HubSource:
+    if test_source is not None:
+        raise ValueError("Give test_source or test_split, not both.")
+    if not isinstance(source, HubSource):
+        raise ValueError("test_split needs a HubSource. Give any other test set as test_source.")
+    return source.with_split(split)
 
 
 def _agree(

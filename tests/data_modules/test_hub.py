@@ -36,6 +36,11 @@ def test_a_parquet_folder_gives_images_and_named_classes(tmp_path):
     test = joined(module.test_dataloader())
     assert_same(test["values"], torch.tensor(PIXELS[[4, 5, 0], ..., 0]).view(3, 20, 1).float())
     assert test["targets"].tolist() == [0, 0, 1]
+    by_name = SampleDataModule(HubSource(str(folder)), test_split="test")
+    assert_same(joined(by_name.test_dataloader())["values"], test["values"])
+    for source, split in ((HubSource(str(folder)), "train"), (HubSource(data), "test")):
+        with pytest.raises(ValueError, match="the source's own samples"):
+            SampleDataModule(source, test_split=split)
     assert len(HubSource(folder / "test.parquet")) == 3
     with pytest.raises(ValueError, match="split 'valid'"):
         len(HubSource(folder, "valid"))

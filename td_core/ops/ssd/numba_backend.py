@@ -41,7 +41,8 @@ def backward(grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     dx, d_gates, dB, dC = (torch.empty_like(t) for t in (x, gates, B, C))
     dD = D.new_zeros(parts, len(D))
     run(_backward, parts, n_items, *floats(grad), *arrays, dx, d_gates, dB, dC, dD)
-    return dx, *torch.unbind_copy(d_gates.permute(2, 0, 3, 1)), dB, dC, dD.sum(0)
+    by_gate = (d.clone(memory_format=torch.contiguous_format) for d in d_gates.permute(2, 0, 3, 1))
+    return dx, *by_gate, dB, dC, dD.sum(0)
 
 
 def _prepare(
@@ -133,7 +134,7 @@ def _forward(
 @kernel
 def _mixing_backward(
     d_gates: Any, d_scores: Any, d_mix: Any, decay: Any, scores: Any, gates: Any, add: bool
-) -> float:
+) -> Any:
     """From the gradient of ``mix``: those of ``a``, ``weight``, ``own``, the scores, and ``D``."""
     size = gates.shape[1]
     dD = np.float32(0)
