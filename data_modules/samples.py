@@ -34,7 +34,8 @@ class SampleDataModule(LatticeDataModule):
     over every sample of a source that has no targets.
 
     Args:
-        source: Any object with ``lattice``, ``__len__`` and ``__getitem__(slice)``.
+        source: A ``data_modules.HubSource`` or ``ArraySource``, or any object with ``lattice``,
+            ``__len__`` and ``__getitem__(slice)``.
         targets: An array or a ``.npy`` path, ``(n,)``, ``(n, *shape)`` or ``(n, *shape, K)``.
             Words and integers are classes. By default, the source's own ``targets``.
         test_source: A separate test set, with its own ``targets``.

@@ -36,7 +36,8 @@ class SeriesDataModule(LatticeDataModule):
     ``last_value`` and ``seasonal``, shaped like ``targets``.
 
     Args:
-        source: Any object with ``lattice``, ``__len__`` and ``__getitem__(slice)``.
+        source: A ``data_modules.TableSource`` or ``ArraySource``, or any object with ``lattice``,
+            ``__len__`` and ``__getitem__(slice)``.
         input_len: Steps that the model sees.
         horizon: Steps to forecast; 0 gives plain windows, for filling gaps.
         split: Three fractions, three step counts, or the dates on which validation and test begin.

@@ -22,6 +22,10 @@ from td_core.plan import PlanRule, ScanPlan, parse_plan
 DEFAULT_LAYERS = 4
 
 
+def _parse_depth(value: Any, path: str) -> Any:
+    return value if value == "auto" else schema.parse(int | None, value, path)
+
+
 @dataclass(eq=False, repr=False)
 class Backbone(nn.Module):
     """Maps ``(B, [T], *shape, H)``, or the packed ``(B, [T], n_valid, H)``, to the same.
@@ -30,7 +34,8 @@ class Backbone(nn.Module):
 
     Args:
         d_model: The width, H.
-        n_layers: The depth: the length of ``plan`` if that lists its steps, else 4.
+        n_layers: The depth: the length of ``plan`` if that lists its steps, else 4. ``"auto"``
+            adds as many layers as it takes to make every sweep of the plan.
         lattice: The cells. With neither this nor ``dim``, a plain sequence model ``(B, T, H)``.
         dim: A number of dense axes, whose sizes each input gives.
         time: Adds a time axis to ``lattice`` or ``dim``.
@@ -47,7 +52,7 @@ class Backbone(nn.Module):
     """
 
     d_model: int = 64
-    n_layers: int | None = None
+    n_layers: Any = field(default=None, metadata={"parse": _parse_depth})
     lattice: Lattice | None = None
     _: KW_ONLY
     dim: int | None = None
@@ -78,6 +83,9 @@ class Backbone(nn.Module):
             if self.n_layers is not None:
                 raise ValueError("Give n_layers or its alias layers, not both.")
             self.n_layers = plain_value(layers)
+        self._every_sweep = self.n_layers == "auto"
+        if self._every_sweep:
+            self.n_layers = None
         if self.n_layers is not None:
             positive(n_layers=self.n_layers)
         self.memory = schema.parse(DepthMemory | None, self.memory, "memory")
@@ -262,26 +270,26 @@ class Backbone(nn.Module):
                 raise ValueError(f"n_layers={self.n_layers}, but the plan has {len(plan)} steps.")
         else:
             n_layers = self.n_layers or DEFAULT_LAYERS
-            methods_own = getattr(parts.bare(self.nd_method), "default_plan", None)
-            if plan is None and methods_own is not None:
-                return methods_own(lattice, n_layers)
-            rule = plan or self.default_plan
-            rule = replace(rule, type=rule.type or self.default_plan.type)
-            plan = rule.make(lattice.axes, n_layers)
+            if self._every_sweep:
+                steps = self._follow(plan, lattice, 2 * len(lattice.axes)).steps
+                n_layers = max(n_layers, *(steps.index(step) + 1 for step in steps))
+            plan = self._follow(plan, lattice, n_layers)
         plan.coverage(lattice)
         return plan
+
+    def _follow(self, rule: PlanRule | None, lattice: Lattice, n_layers: int) -> ScanPlan:
+        """The plan by ``rule``, or else by the method's own, or else by the model's."""
+        methods_own = getattr(parts.bare(self.nd_method), "default_plan", None)
+        if rule is None and methods_own is not None:
+            return methods_own(lattice, n_layers)
+        rule = rule or self.default_plan
+        return replace(rule, type=rule.type or self.default_plan.type).make(lattice.axes, n_layers)
 
     @classmethod
     def can_skip(cls, options: Mapping[str, Any]) -> bool:
         """Whether this class, with a config's ``options``, accepts ``absent="skip"``."""
         method = parts.parse_method(options.get("nd_method"), "nd_method")
         return parts.accepts_absent(method or axial_scan)
-
-
-def can_skip(spec: Mapping[str, Any]) -> bool:
-    """Whether the backbone that ``spec`` describes accepts ``absent="skip"``."""
-    model, options = schema.split("model", spec, "model")
-    return isinstance(model, type) and issubclass(model, Backbone) and model.can_skip(options)
 
 
 def optimizer_settings(model: nn.Module) -> dict[str, dict[str, float]]:

@@ -34,7 +34,8 @@ class Task(LightningModule, ABC, Generic[Data]):
     """Trains a whole ``td_core`` model, ``.model``, which it builds for its data module's lattice.
 
     Args:
-        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
+            options laid over the default model.
         encoder: Options laid over the task's own encoder, or another ``kind``.
         readout: The same for the readout.
         features: The same for ``calendar``, ``fill``, ``centre`` and ``minimum``.
@@ -50,7 +51,7 @@ class Task(LightningModule, ABC, Generic[Data]):
 
     def __init__(
         self,
-        backbone: Spec,
+        backbone: Spec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,

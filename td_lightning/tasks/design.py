@@ -8,11 +8,13 @@ from data_modules import LatticeDataModule, SampleDataModule, SeriesDataModule
 from td_core import registry, schema
 from td_core.checks import one_of
 from td_core.config import assemble
-from td_core.models.backbone import can_skip
+from td_core.models.backbone import Backbone
 from td_core.models.features import CYCLES, Features
 from td_core.models.model import Model
 
 Spec = dict[str, Any]
+# For a task that names no kind. The studies in docs/results.md chose it.
+DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
 _FEATURE_OPTIONS = ("calendar", "fill", "centre", "minimum")
 # By the number of dimensions of a batch's targets.
 _SAMPLE_TARGETS = {
@@ -32,14 +34,6 @@ class Design:
 
     def build(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
         """The model for ``data``, scaled for it, with the ``asked`` options laid over these."""
-        backbone = dict(asked["backbone"])
-        for key in ("lattice", "dim", "time"):
-            if key in backbone:
-                raise ValueError(f"backbone.{key} follows from the data; remove it.")
-        schema.split("model", backbone, "backbone")
-        if "absent" not in backbone and data.info.categorical_axes and can_skip(backbone):
-            backbone["absent"] = "skip"
-
         encoder = asked["encoder"]
         if "size" in encoder:
             encoder = {"kind": "patch", **encoder}
@@ -51,7 +45,7 @@ class Design:
             one_of("key in features", key, _FEATURE_OPTIONS)
         features = schema.parse(Features, self.features | asked["features"], "features")
 
-        backbone["lattice"] = data.lattice
+        backbone = _backbone(asked["backbone"], data)
         model = assemble(backbone, encoder, readout, features, "backbone")
         model.scale.set(data.scaling.mean, data.scaling.std)
         return model
@@ -71,6 +65,20 @@ class Design:
                 f"The readout {spec['kind']!r} does not serve this task. Choose from: "
                 f"{', '.join(fitting)}."
             )
+
+
+def _backbone(asked: Spec, data: LatticeDataModule) -> Spec:
+    """The ``model`` block: what was asked, with a depth and an ``absent`` that suit the data."""
+    for key in asked.keys() & {"lattice", "dim", "time"}:
+        raise ValueError(f"backbone.{key} follows from the data; remove it.")
+    spec = dict(asked) if "kind" in asked else DEFAULT_BACKBONE | asked
+    model, options = schema.split("model", spec, "backbone")
+    if isinstance(model, type) and issubclass(model, Backbone):
+        if data.info.categorical_axes and "absent" not in spec and model.can_skip(options):
+            spec["absent"] = "skip"
+        if schema.has_fields(model) and model.n_layers is None and "layers" not in spec:
+            spec.setdefault("n_layers", "auto")
+    return spec | {"lattice": data.lattice}
 
 
 def plain_spec(name: str, spec: Mapping[str, Any] | str | None) -> Spec:

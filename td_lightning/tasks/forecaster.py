@@ -25,12 +25,14 @@ class Forecaster(Task[SeriesDataModule]):
     """Forecasts ``horizon`` steps, and is scored beside the last value and the last season.
 
     Args:
-        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
+            options laid over the default model.
         encoder: Options laid over the default, time patches that divide the season.
         readout: Options laid over the ``forecast`` readout.
         features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
         quantiles: Levels to forecast, such as ``[0.1, 0.9]``. The median is always added.
-        loss: ``huber``, ``mae`` or ``mse``, or a mapping of ``kind``, ``delta`` and ``scale``.
+        loss: ``huber``, the default, ``mae`` or ``mse``; or a mapping of ``kind``, ``delta`` and
+            ``scale``.
         predict_horizon: Steps for ``predict``; past the trained horizon it rolls the forecast out.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
@@ -43,7 +45,7 @@ class Forecaster(Task[SeriesDataModule]):
 
     def __init__(
         self,
-        backbone: Spec,
+        backbone: Spec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,

@@ -23,13 +23,15 @@ class Imputer(Task[SeriesDataModule]):
     """Learns to restore observations that it hides, and is scored on them beside forward fill.
 
     Args:
-        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
+            options laid over the default model.
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the ``impute`` readout.
         features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
         hide: The share of the observations to hide.
         max_gap: They are hidden in runs of 1 to this many steps. Match it to the real gaps.
-        loss: ``huber``, ``mae`` or ``mse``, or a mapping of ``kind``, ``delta`` and ``scale``.
+        loss: ``huber``, the default, ``mae`` or ``mse``; or a mapping of ``kind``, ``delta`` and
+            ``scale``.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
@@ -41,7 +43,7 @@ class Imputer(Task[SeriesDataModule]):
 
     def __init__(
         self,
-        backbone: Spec,
+        backbone: Spec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,

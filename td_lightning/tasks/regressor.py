@@ -19,11 +19,13 @@ class CellRegressor(Task[SampleDataModule]):
     """Predicts numbers at each cell. Its model answers in their units, ``(B, *shape, K)``.
 
     Args:
-        backbone: The ``model`` block of ``td_core.build``, less the lattice.
+        backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
+            options laid over the default model.
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the ``per_cell`` readout.
         features: Can hold ``minimum``.
-        loss: ``huber``, ``mae`` or ``mse``, or a mapping of ``kind``, ``delta`` and ``scale``.
+        loss: ``huber``, the default, ``mae`` or ``mse``; or a mapping of ``kind``, ``delta`` and
+            ``scale``.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
@@ -34,7 +36,7 @@ class CellRegressor(Task[SampleDataModule]):
 
     def __init__(
         self,
-        backbone: Spec,
+        backbone: Spec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,

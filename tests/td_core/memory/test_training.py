@@ -1,6 +1,7 @@
 """The reversible form in the situations that training puts it in."""
 
 import gc
+from unittest import mock
 
 import pytest
 import torch
@@ -15,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import td_core as td
 from scripts.benchmarks.depth_memory import transformer
 from scripts.benchmarks.measuring import kept_bytes
+from td_core.ops.depth_window import numba_backend
 from tests.td_core.memory.stacks import assert_agree, results, stack
 
 X, OTHER = torch.randn(2, 5, 6, generator=torch.Generator().manual_seed(0))
@@ -153,14 +155,18 @@ def test_no_grad_keeps_no_contexts(mode):
 @pytest.mark.parametrize(("window", "boundaries"), [(1, 8), (4, 2), (7, 1), (9, 0), (20, 0)])
 def test_states_and_their_gradients_are_formed_only_between_windows(window, boundaries):
     model = stack(9, window=window)
-    with Outputs() as forward:
+    # Writes over an old state make no new tensor, so they are counted apart.
+    spy = mock.patch.object(numba_backend, "fold_in_place", wraps=numba_backend.fold_in_place)
+    with Outputs() as forward, spy as in_place:
         loss = model(X).sum()
     kept = {ref for _, shape, _, ref in forward.seen if shape == STATE and not ref.expired()}
-    assert forward.states() == boundaries and len(kept) == min(1, boundaries)
-    with Outputs() as backward:
+    assert forward.states() + in_place.call_count == boundaries
+    assert len(kept) == min(1, boundaries)
+    with Outputs() as backward, spy as in_place:
         loss.backward()
     formed = [name for name, shape, _, _ in backward.seen if shape == STATE and "td::" in name]
-    assert formed == ["td::depth_fold"] * max(0, 2 * boundaries - 1)
+    assert set(formed) <= {"td::depth_fold"}
+    assert len(formed) + in_place.call_count == max(0, 2 * boundaries - 1)
 
 
 def test_each_write_keeps_at_most_60_percent_of_a_state():

@@ -184,3 +184,18 @@ def test_every_argument_takes_effect_or_raises(make, message):
 def test_a_wrong_input_is_refused_first(shape, mask, message):
     with pytest.raises(ValueError, match=message):
         td.GRU(8, 4, GRID)(torch.zeros(shape), mask)
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "plan"),
+    [
+        (td.MambaND, {}, "time+ row+ row- column+ column-"),
+        (td.GRU, {}, "time+ row+ column+ time+ row- column-"),
+        (td.Transformer, {}, "time+ row+ column+ time+"),
+        (td.GRU, {"nd_method": "cafa"}, "time+ row+ time+ row+"),
+        (td.GRU, {"plan": ["row+"]}, "row+"),
+    ],
+)
+def test_auto_depth_makes_every_sweep_in_at_least_four_layers(model, options, plan):
+    built = model(8, "auto", GRID, time=True, **options)
+    assert str(built.plan) == plan and built.n_layers == len(plan.split())

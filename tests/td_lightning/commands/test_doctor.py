@@ -16,7 +16,7 @@ def test_each_op_is_listed_with_its_backend_and_error(capsys):
 
 
 def test_a_wrong_backend_fails_the_report(capsys, monkeypatch):
-    op = OPS["long_conv"]
+    op = OPS["diagonal_scan"]
     monkeypatch.setattr(op, "portable", lambda *inputs: 1.1 * op.reference(*inputs))
     assert main(["doctor"]) == 1
-    assert re.search(r"long_conv +torch +WRONG, error 1.0e-01", capsys.readouterr().out)
+    assert re.search(r"diagonal_scan +torch +WRONG, error 1.0e-01", capsys.readouterr().out)

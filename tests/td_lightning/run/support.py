@@ -23,6 +23,8 @@ from lightning.pytorch import Callback
 from td_lightning.__main__ import main
 
 REPO = Path(__file__).resolve().parents[3]
+BRIEF = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
+FIRST, SECOND, THIRD = (Path(f"runs/version_{n}") for n in range(3))
 CELLS = [("north", "tea"), ("north", "rye"), ("south", "tea"), ("west", "rye")]
 
 

@@ -1,7 +1,6 @@
 """The command, through its entry point: what it leaves, what it prints and what it refuses."""
 
 import json
-import shutil
 import sys
 from pathlib import Path
 
@@ -9,13 +8,19 @@ import pandas as pd
 import pytest
 import torch
 import yaml
+from jsonargparse import ArgumentParser
 
+import data_modules
 import td_core
+import td_lightning
 from td_lightning import Forecaster
 from td_lightning.__main__ import COMMANDS, main
 from td_lightning.run import configs, console
 from tests.td_lightning.run.support import (
+    BRIEF,
+    FIRST,
     REPO,
+    SECOND,
     checkpoint,
     contents,
     logged,
@@ -27,8 +32,6 @@ from tests.td_lightning.run.support import (
 )
 
 FIT = "fit --config sales.yaml"
-BRIEF = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
-FIRST, SECOND = Path("runs/version_0"), Path("runs/version_1")
 
 
 def test_a_fit_leaves_its_files_and_exports_the_best_weights(trained):
@@ -326,31 +329,19 @@ def test_help_covers_every_command_and_only_its_own_flags():
         assert f"td {command}" in td(f"{command} --help").ok().out
 
 
+@pytest.mark.parametrize(
+    "name",
+    [*td_lightning.__all__, *(n for n in data_modules.__all__ if n.endswith(("Source", "Module")))],
+)
+def test_every_argument_of_a_class_that_a_config_names_has_help(name):
+    part = getattr(td_lightning if name in td_lightning.__all__ else data_modules, name)
+    parser = ArgumentParser()
+    parser.add_class_arguments(part, "part")
+    flags = [a for a in parser._actions if a.dest.startswith("part.")]
+    assert flags and not [f.dest for f in flags if f.help in (None, "", "_EMPTY_HELP_")]
+
+
 def test_print_config_gives_a_config_that_runs():
     Path("printed.yaml").write_text(td(f"{FIT} {BRIEF} --print_config").ok().out)
     td("fit --config printed.yaml").ok()
     assert checkpoint(FIRST)["global_step"] == 1
-
-
-def test_configs_lists_and_prints_the_shipped_ones():
-    listed = [line.split()[0] for line in td("configs").ok().out.splitlines()]
-    assert {"quickstart", "ddp", "wandb", "bf16-mixed", "fsdp", "sweep"} <= set(listed)
-    assert td("configs ddp").ok().out == configs.shipped()["ddp"].read_text()
-
-
-def test_shipped_configs_are_found_in_the_wheels_layout(monkeypatch, project):
-    shutil.copytree(configs.shipped()["ddp"].parent, project / "td_lightning/configs")
-    monkeypatch.setattr(configs, "__file__", str(project / "td_lightning/run/configs.py"))
-    assert configs.locate("ddp") == project / "td_lightning/configs/ddp.yaml"
-
-
-# The others run in test_tracking.py, test_ranks.py and, for fsdp on a CPU, among the mistakes.
-@pytest.mark.parametrize(
-    "name", sorted(configs.shipped().keys() - {"wandb", "sweep", "ddp", "fsdp"})
-)
-def test_a_shipped_config_trains(name):
-    base = "" if "model" in configs.read(configs.locate(name)) else "--config sales.yaml"
-    after = "--test_after_fit true --trainer.limit_test_batches 1 --predict_after_fit true"
-    td(f"fit {base} --config {name} {BRIEF} {after} --data.batch_size 2").ok()
-    assert all(value is not None for value in scores(FIRST).values())
-    assert (FIRST / "model.safetensors").is_file()

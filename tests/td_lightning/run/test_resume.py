@@ -12,6 +12,8 @@ import torch
 
 from tests.td_lightning.run.support import (
     CELLS,
+    FIRST,
+    SECOND,
     assert_same_weights,
     checkpoint,
     contents,
@@ -25,7 +27,6 @@ from tests.td_lightning.run.support import (
 
 FIT = "fit --config sales.yaml"
 NOISY = f"{FIT} --model.backbone.dropout 0.3"
-FIRST, SECOND = Path("runs/version_0"), Path("runs/version_1")
 full = pytest.mark.full
 
 

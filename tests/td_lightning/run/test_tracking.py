@@ -2,7 +2,6 @@
 
 import os
 import shlex
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,10 +9,19 @@ import torch
 import wandb
 import yaml
 
-from tests.td_lightning.run.support import logged, read_wandb, sabotage, scores, stored_config, td
+from tests.td_lightning.run.support import (
+    FIRST,
+    SECOND,
+    THIRD,
+    logged,
+    read_wandb,
+    sabotage,
+    scores,
+    stored_config,
+    td,
+)
 
 FIT = "fit --config sales.yaml --config wandb"
-FIRST, SECOND, THIRD = (Path(f"runs/version_{n}") for n in range(3))
 
 
 @pytest.fixture(autouse=True)

@@ -12,6 +12,7 @@ from torch.testing import assert_close
 from td_core import registry
 from td_core.checkpoint import load, save
 from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
+from td_lightning.tasks.design import DEFAULT_BACKBONE
 from tests.td_lightning.tasks.small import (
     DATA,
     GRU,
@@ -40,6 +41,17 @@ def test_a_task_trains_reloads_scores_exports_predicts_and_draws(kind):
     assert torch.equal(exported, task.eval().answer(batch))
     # Drawing fails on these labels if they are taken for mathematics.
     again.picture(data).savefig(io.BytesIO(), dpi=20)
+
+
+@pytest.mark.filterwarnings("error:With n_layers")
+@pytest.mark.parametrize("backbone", [None, {"d_model": 8}, {"kind": "gru"}])
+def test_a_backbone_is_as_deep_as_the_lattice_needs_and_may_be_left_out(backbone):
+    task, data = Forecaster(backbone), series(sales().assign(town="a"), axes=["town", "shop"])
+    task.build(data)
+    built, expected = task.model.backbone, {**DEFAULT_BACKBONE, **(backbone or {})}
+    assert registry.kind_of("model", type(built)) == expected["kind"]
+    assert {"time", "town", "shop"} == set(built.plan.axes) and built.absent == "skip"
+    assert built.d_model == (64 if "kind" in (backbone or {}) else expected["d_model"])
 
 
 @pytest.mark.parametrize("kind", registry.kinds("model"))
