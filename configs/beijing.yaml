@@ -9,8 +9,11 @@ trainer:
 model:
   class_path: td_lightning.Forecaster
   init_args:
-    backbone: {kind: mamba_nd, d_model: 32, n_layers: 5, d_state: 16}
-    features: {minimum: 0, centre: false}
+    backbone: {kind: mamba_nd, d_model: 32, n_layers: 5, d_state: 16, dropout: 0.2}
+    encoder: {size: {time: 6}}
+    readout: {season: 1}  # Start from the last hour, which says more here than yesterday does.
+    # Pollution returns to its long-run mean, so windows are not centred on their own.
+    features: {minimum: 0, centre: false, calendar: [day]}
     loss: mse
     lr: 0.002
 data:

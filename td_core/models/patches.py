@@ -64,7 +64,8 @@ class Patches:
             row = row.index_copy(-2, self._slots.to(x.device), x)
             x = row.unflatten(-2, (-1, self.cells)).flatten(-2)
         if self.steps > 1:
-            x = F.pad(x, (0, 0, 0, 0, -x.shape[1] % self.steps, 0))
+            if short := -x.shape[1] % self.steps:  # Padding by nothing would still copy.
+                x = F.pad(x, (0, 0, 0, 0, short, 0))
             x = x.unflatten(1, (-1, self.steps)).transpose(2, 3).flatten(-2)
         return x
 

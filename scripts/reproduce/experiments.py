@@ -1,0 +1,107 @@
+"""What is run: the shipped reproductions, and the studies that chose the defaults."""
+
+import json
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from td_lightning.run import configs
+
+# The flag of this script that gives each config's data.
+DATA = {name: name for name in ("etth1", "beijing", "mnist", "ostia")} | {"smnist": "mnist"}
+SCALED = ("scaled_mse", "scaled_mae")
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """A shipped config with some flags, and the scores to report for it."""
+
+    name: str
+    config: str
+    flags: tuple[str, ...] = ()
+    metrics: tuple[str, ...] = SCALED
+    seeds: tuple[int, ...] = (0, 1, 2)
+
+    def arguments(self, path: str | None = None) -> list[str]:
+        """The arguments of `td`, with ``path`` for the config's own."""
+        data = ["--data.source.path", path] if path else []
+        return ["fit", "--config", self.config, *data, *self.flags]
+
+    def settings(self) -> dict[str, Any]:
+        """All that a run depends on, apart from its seed, its data and the code."""
+        return {"config": configs.read(configs.locate(self.config)), "flags": list(self.flags)}
+
+
+@dataclass(frozen=True)
+class Table:
+    """Experiments by their label, and the split whose scores are shown."""
+
+    heading: str
+    split: Literal["val", "test"]
+    rows: dict[str, Experiment]
+
+
+def _study(name: str, **backbone: Any) -> Experiment:
+    """A short run of `beijing` with another backbone, which never sees the test split."""
+    spec = {"d_model": 32, "n_layers": 5, "dropout": 0.2, **backbone}
+    flags = ("--data.stride", "5", "--model.encoder.size.time", "12", "--test_after_fit", "false")
+    return Experiment(name, "beijing", (*flags, "--model.backbone", json.dumps(spec)))
+
+
+_MAMBA = {"kind": "mamba_nd", "d_state": 16}
+_BASE = _study("mamba2", **_MAMBA)
+_SHORT = ("--trainer.max_epochs", "1", "--model.backbone.d_model", "64")
+_ACCURACY = ("accuracy",)
+
+TABLES = {
+    "reproductions": Table(
+        "Config",
+        "test",
+        {
+            "`quickstart`": Experiment("quickstart", "quickstart", metrics=("mse", "mae")),
+            "`etth1`": Experiment("etth1", "etth1"),
+            "`beijing`": Experiment("beijing", "beijing"),
+            "`mnist`": Experiment("mnist", "mnist", metrics=_ACCURACY),
+            "`smnist`, one short run": Experiment("smnist", "smnist", _SHORT, _ACCURACY, (0,)),
+            "`ostia`": Experiment("ostia", "ostia", metrics=("mse", "mae")),
+        },
+    ),
+    "lattice": Table(
+        "Sweeps",
+        "val",
+        {
+            "Time, stations and pollutants": _BASE,
+            "Time alone": _study("time_alone", **_MAMBA, plan=["time+"] * 5),
+        },
+    ),
+    "mixers": Table(
+        "Model",
+        "val",
+        {
+            "Mamba-1": _study("mamba1", **_MAMBA, version=1),
+            "Mamba-2": _BASE,
+            "Mamba-3": _study("mamba3", **_MAMBA, version=3),
+            "GRU": _study("gru", kind="gru", plan="paired"),
+            "LSTM": _study("lstm", kind="lstm", plan="paired"),
+            "S4D": _study("s4d", kind="s4d", plan="paired"),
+            "S5": _study("s5", kind="s5", plan="paired"),
+            "TCN": _study("tcn", kind="tcn", plan="paired", levels=2),
+            "Transformer": _study("transformer", kind="transformer", mlp_ratio=2),
+            "S4ND": _study("s4nd", kind="s4_nd", d_state=8),
+            "Mamba-2 with `flatten`": _study("flatten", **_MAMBA, nd_method="flatten"),
+            "Mamba-2 with `cafa`": _study("cafa", **_MAMBA, nd_method="cafa"),
+            "Mamba-2 with `axial_attention`": _study(
+                "axial_attention", **_MAMBA, nd_method="axial_attention", n_layers=6
+            ),
+        },
+    ),
+    "memory": Table(
+        "Model",
+        "val",
+        {
+            "Mamba-2": _BASE,
+            "With the depth memory": _study("with_memory", **_MAMBA, memory={}),
+            "As many parameters, as width": _study("wider", **_MAMBA, d_model=35),
+        },
+    ),
+}
+EXPERIMENTS = {each.name: each for table in TABLES.values() for each in table.rows.values()}
