@@ -5,14 +5,14 @@
 #   td fit --config mnist --data.source.path mnist    # a folder with train and test Parquet files
 test_after_fit: true
 trainer:
-  max_epochs: 6
+  max_epochs: 10
 model:
   class_path: td_lightning.Classifier
   init_args:
-    backbone: {kind: mamba_nd, d_model: 48, n_layers: 4, d_state: 16}
+    backbone: {kind: mamba_nd, d_model: 64, n_layers: 4, d_state: 16, dropout: 0.1}
     encoder: {kind: patch, size: {height: 4, width: 4}}
-    lr: 0.004
-    weight_decay: 0.05
+    lr: 0.006
+    weight_decay: 0.1
 data:
   class_path: data_modules.SampleDataModule
   init_args:
