@@ -8,8 +8,8 @@ import time
 from collections.abc import Sequence
 from importlib.metadata import PackageNotFoundError, version
 
-from td_lightning.run import configs
 from td_lightning.run.console import Stopped, complain
+from td_lightning.run.imports import import_modules
 
 COMMANDS = {
     "fit": "Train a model, and export its best weights.",
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The two options of `td` itself are also accepted after the subcommand.
     options, arguments = _shared().parse_known_args([*unknown, *options.arguments], options)
     try:
-        configs.import_modules(options.imports)
+        import_modules(options.imports)
         return _dispatch(options.command, arguments, options.imports)
     except Stopped as stop:
         return stop.status
@@ -48,9 +48,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _dispatch(command: str, arguments: list[str], imports: list[str]) -> int:
-    if command == "configs":
-        return configs.main(arguments)
-    if command in ("view", "doctor"):
+    if command in ("configs", "view", "doctor"):
         return importlib.import_module(f"td_lightning.commands.{command}").main(arguments)
     from td_lightning import cli  # Lightning takes seconds to import.
 

@@ -19,7 +19,7 @@ from td_lightning.callbacks.checkpoints import AtomicCheckpointIO, Checkpoints
 from td_lightning.callbacks.continuity import Patience, StepSeeds
 from td_lightning.callbacks.progress import EpochLines, Throughput
 from td_lightning.callbacks.watchdog import Watchdog
-from td_lightning.run import configs, folder, options, ranks
+from td_lightning.run import folder, options, ranks, snapshot
 from td_lightning.run.console import Stopped, complain, quiet, say
 from td_lightning.run.messages import explain
 from td_lightning.run.request import Request, prepare
@@ -94,7 +94,7 @@ class Command(LightningCLI):
 
     def parse_arguments(self, parser: LightningArgumentParser, args: Any) -> None:
         with self._plain_errors():
-            self.config = parser.parse_args(args)
+            self.config = parser.parse_args(options.fold_deep_flags(parser, args))
 
     @contextmanager
     def _plain_errors(self) -> Iterator[None]:
@@ -131,8 +131,8 @@ class Command(LightningCLI):
         if command != "fit" and checkpoint is not None:
             plain["ckpt_path"] = os.path.abspath(checkpoint)
         first = {key: plain.get(key) for key in ("format_version", "model", "data")}
-        self.stored = configs.portable(first | plain, self.request.imports)
-        if self.output and configs.reads(self.stored["data"], self.output):
+        self.stored = snapshot.portable(first | plain, self.request.imports)
+        if self.output and snapshot.reads(self.stored["data"], self.output):
             raise ValueError(
                 f"--output {self.output} is the data itself, or would be read as part of it next "
                 "time. Choose another name or folder."
@@ -216,7 +216,7 @@ class Command(LightningCLI):
         self.datamodule.prepare_data()
         self.datamodule.lattice  # noqa: B018 - data that cannot be read must leave no folder.
         run = folder.new_run(self.root)
-        configs.store(self.stored, run)
+        snapshot.store(self.stored, run)
         inspect(self.datamodule, run)
 
     def execute(self) -> None:

@@ -43,8 +43,9 @@ class Table:
 def _study(name: str, **backbone: Any) -> Experiment:
     """A short run of `beijing` with another backbone, which never sees the test split."""
     spec = {"d_model": 32, "n_layers": 5, "dropout": 0.2, **backbone}
-    flags = ("--data.stride", "5", "--model.encoder.size.time", "12", "--test_after_fit", "false")
-    return Experiment(name, "beijing", (*flags, "--model.backbone", json.dumps(spec)))
+    flags = ("--data.stride", "5", "--test_after_fit", "false")
+    parts = ("--model.encoder.size", '{"time": 12}', "--model.backbone", json.dumps(spec))
+    return Experiment(name, "beijing", flags + parts)
 
 
 _MAMBA = {"kind": "mamba_nd", "d_state": 16}

@@ -2,10 +2,12 @@
 
 import argparse
 import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
-from jsonargparse import ActionConfigFile, Namespace
+import yaml
+from jsonargparse import ActionConfigFile, Namespace, get_loader
 from jsonargparse.typing import PositiveFloat, PositiveInt
 from lightning.pytorch.cli import LightningArgumentParser
 
@@ -28,6 +30,11 @@ TRAINER_DEFAULTS = {
 
 # These belong to one command, and would surprise the next that reads its stored config.
 PASSING = ("ckpt_path", "output", "horizon")
+
+_DEEP_FLAG = re.compile(
+    r"--model\.(?:init_args\.)?(backbone|encoder|readout|features|loss)\.([^=]+)(?:=(.*))?",
+    re.DOTALL,
+)
 
 _LOADING = ("fit", "validate", "test", "predict")
 _ALL = (*_LOADING, "inspect")
@@ -98,6 +105,44 @@ def refuse_idle_flags(command: str, arguments: Sequence[str]) -> None:
         if commands and command not in commands:
             users = " and ".join(f"`td {name}`" for name in commands)
             raise ValueError(f"{flag} has no effect on `td {command}`. It belongs to {users}.")
+
+
+def fold_deep_flags(parser: LightningArgumentParser, arguments: Sequence[str]) -> list[str]:
+    """Make each flag such as ``--model.encoder.size.time 12`` change that one key.
+
+    Left to itself, jsonargparse drops a bare name such as ``loss: mse`` when a key is set in its
+    place. Two levels into a dict, it drops the key's siblings and leaves the value as text.
+    """
+    folded: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        deep = _DEEP_FLAG.fullmatch(argument)
+        if deep is None:
+            folded.append(argument)
+            continue
+        part, keys = deep[1], deep[2].split(".")
+        text = next(rest, None) if deep[3] is None else deep[3]
+        if text is None:
+            raise ValueError(f"{argument} needs a value.")
+        so_far = [word for word in folded if not word.startswith("--print_config")]
+        spec = parser.parse_args(so_far, _skip_validation=True).get(f"model.init_args.{part}")
+        folded.append(f"--model.{part}={json.dumps(_with(spec, keys, _value(argument, text)))}")
+    return folded
+
+
+def _value(flag: str, text: str) -> Any:
+    try:
+        return get_loader("yaml")(text)
+    except yaml.YAMLError:
+        raise ValueError(f"The value of {flag} is not valid YAML: {text}") from None
+
+
+def _with(spec: Any, keys: Sequence[str], value: Any) -> Any:
+    """``spec`` with ``value`` at the path ``keys``. A bare name on the way is a ``kind``."""
+    if not keys:
+        return value
+    block = spec if isinstance(spec, dict) else {"kind": spec} if isinstance(spec, str) else {}
+    return block | {keys[0]: _with(block.get(keys[0]), keys[1:], value)}
 
 
 class NamedConfig(ActionConfigFile):

@@ -9,6 +9,7 @@ from typing import Any
 
 from td_lightning.callbacks.checkpoints import read_checkpoint
 from td_lightning.run import configs, folder
+from td_lightning.run.imports import import_modules
 from td_lightning.run.options import TRAINER_DEFAULTS
 
 
@@ -62,7 +63,7 @@ def prepare(command: str, arguments: Sequence[str], imports: Sequence[str]) -> R
             layers.insert(0, configs.read(stored))
 
     modules = [*imports, *(name for layer in layers for name in _imports(layer))]
-    configs.import_modules(modules)
+    import_modules(modules)
     classes = {
         key.removesuffix(".class_path"): value
         for layer in layers

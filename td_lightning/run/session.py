@@ -17,7 +17,7 @@ from data_modules import LatticeDataModule
 from td_core.checkpoint import save
 from td_lightning.callbacks.checkpoints import MONITOR, Checkpoints
 from td_lightning.callbacks.continuity import Patience
-from td_lightning.run import configs, folder, ranks
+from td_lightning.run import folder, ranks, snapshot
 from td_lightning.run.console import say, score_table
 from td_lightning.run.tracking import Tracker, WandbSettings
 from td_lightning.spreadsheet import write_table
@@ -72,7 +72,7 @@ class Session(Callback):
         self._earlier = state_dict
         if self.command != "fit":
             return
-        for key, (old, new) in configs.changes(state_dict["config"], self.config).items():
+        for key, (old, new) in snapshot.changes(state_dict["config"], self.config).items():
             if key.startswith(_HELD):
                 raise ValueError(
                     f"{key} is {new} here and {old} in the checkpoint, which would override it. "
@@ -131,7 +131,7 @@ class Session(Callback):
             trainer.loggers = [metrics, *trainer.loggers]
         if not trainer.is_global_zero:
             return
-        configs.store(self.config, self.folder)
+        snapshot.store(self.config, self.folder)
         say(f"Run folder: {self.folder}")
         for note in trainer.datamodule.info.notes:  # type: ignore[attr-defined]
             say(f"Note: {note}")
@@ -146,7 +146,7 @@ class Session(Callback):
     on_validation_start = on_test_start = on_predict_start = _start
 
     def _resume(self, trainer: Trainer, resumed: Path) -> None:
-        changed = configs.changes(self._earlier.get("config", self.config), self.config)
+        changed = snapshot.changes(self._earlier.get("config", self.config), self.config)
         comparable = self._earlier.get("validation") == self._validation and not any(
             key.startswith(("model.", "data.", "trainer.limit_val")) and key not in _NEUTRAL
             for key in changed

@@ -15,7 +15,7 @@ import td_core
 import td_lightning
 from td_lightning import Forecaster
 from td_lightning.__main__ import COMMANDS, main
-from td_lightning.run import configs, console
+from td_lightning.run import configs, console, snapshot
 from tests.td_lightning.run.support import (
     BRIEF,
     FIRST,
@@ -149,7 +149,7 @@ def test_output_stays_out_of_a_list_folder_or_glob_of_data(path, output):
 
 def test_output_may_lie_beside_the_data_or_below_its_folder():
     for path, output in (("sales.csv", "next.csv"), ("*.csv", "a/b.csv"), ("", "a/b.csv")):
-        assert not configs.reads({"path": str(Path.cwd() / path), "time": "."}, Path(output))
+        assert not snapshot.reads({"path": str(Path.cwd() / path), "time": "."}, Path(output))
 
 
 def test_the_manuals_config_and_first_commands_run_as_written():
@@ -345,3 +345,23 @@ def test_print_config_gives_a_config_that_runs():
     Path("printed.yaml").write_text(td(f"{FIT} {BRIEF} --print_config").ok().out)
     td("fit --config printed.yaml").ok()
     assert checkpoint(FIRST)["global_step"] == 1
+
+
+def test_a_flag_deep_in_a_block_changes_that_key_alone():
+    backbone = "{kind: gru, nd_method: cafa, memory: {key_dim: 4, window: 3}}"
+    flags = "--model.backbone.memory.window=2 --model.backbone.nd_method.n_heads 2"
+    later = "--model.encoder.size.time 2 --model.backbone.d_model 8"
+    later += " --model.loss mse --model.loss.scale shared"
+    td(f"{FIT} {BRIEF} --model.backbone", backbone, *flags.split(), *later.split()).ok()
+    stored = stored_config(FIRST)["model"]["init_args"]
+    assert stored["encoder"] == {"size": {"time": 2}}
+    assert stored["loss"] == {"kind": "mse", "scale": "shared"}
+    assert stored["backbone"] == {
+        "kind": "gru",
+        "nd_method": {"kind": "cafa", "n_heads": 2},
+        "memory": {"key_dim": 4, "window": 2},
+        "d_model": 8,
+    }
+    printed = td(f"{FIT} --print_config --model.encoder.size.time 7").ok().out
+    assert yaml.safe_load(printed)["model"]["init_args"]["encoder"] == {"size": {"time": 7}}
+    assert "needs a value" in td(f"{FIT} --model.encoder.size.time").err

@@ -7,8 +7,9 @@ from unittest import mock
 
 import pytest
 
-from td_lightning.run import configs, folder
+from td_lightning.run import configs, folder, snapshot
 from td_lightning.run.console import score_table
+from td_lightning.run.imports import import_modules
 
 
 def test_runs_that_start_together_get_a_folder_each_and_numbers_sort_as_numbers():
@@ -41,7 +42,7 @@ def test_a_stored_config_makes_paths_absolute_and_leaves_other_words(project):
     words = {"time": "date", "split": "train", "other_path": "example://flights"}
     paths = {"path": "sal*.csv", "targets": "labels.npy", "data_dir": "images"}
     source = {**words, **paths, "data_files": {"train": ["sales.csv"]}}
-    stored = configs.portable({"data": source, "trainer": {"default_root_dir": "runs"}}, ["json"])
+    stored = snapshot.portable({"data": source, "trainer": {"default_root_dir": "runs"}}, ["json"])
     assert stored["data"] == {
         **words,
         **{key: str(project / value) for key, value in paths.items()},
@@ -62,10 +63,10 @@ def test_a_file_to_import_may_lie_in_a_package_and_may_not_shadow_a_module(monke
         Path(f"code/own_kit/{name}.py").write_text(text)
     Path("code/json.py").touch()
     with mock.patch.dict(sys.modules):
-        configs.import_modules(["code/own_kit/b.py"])
+        import_modules(["code/own_kit/b.py"])
         assert sys.modules["own_kit.b"].N == 3
         with pytest.raises(ValueError, match="Rename the file"):
-            configs.import_modules(["code/json.py"])
+            import_modules(["code/json.py"])
 
 
 def test_the_score_table_puts_baselines_in_columns():
