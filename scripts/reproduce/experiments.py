@@ -33,11 +33,15 @@ class Experiment:
 
 @dataclass(frozen=True)
 class Table:
-    """Experiments by their label, and the split whose scores are shown."""
+    """Experiments by their label, and the split whose scores are shown.
+
+    Rows that differ in their data each get the ``baselines`` beside them.
+    """
 
     heading: str
     split: Literal["val", "test"]
     rows: dict[str, Experiment]
+    baselines: bool = False
 
 
 def _study(name: str, **backbone: Any) -> Experiment:
@@ -48,23 +52,33 @@ def _study(name: str, **backbone: Any) -> Experiment:
     return Experiment(name, "beijing", flags + parts)
 
 
+def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:
+    """One run on a config's data, with all else set back to its default."""
+    unset = ("backbone", "encoder", "readout", "features", "loss")
+    model = {**dict.fromkeys(unset), "lr": 0.003}
+    flags += ("--model.init_args", json.dumps(model), "--data.batch_size", "16")
+    flags += ("--trainer.max_epochs", "20", "--test_after_fit", "false")
+    return Experiment(f"untuned_{config}", config, flags, metrics, (0,))
+
+
 _MAMBA = {"kind": "mamba_nd", "d_state": 16}
 _BASE = _study("mamba2", **_MAMBA)
 _SHORT = ("--trainer.max_epochs", "1", "--model.backbone.d_model", "64")
-_ACCURACY = ("accuracy",)
+_ACCURACY, _IN_UNITS = ("accuracy",), ("mse", "mae")
 
 TABLES = {
     "reproductions": Table(
         "Config",
         "test",
         {
-            "`quickstart`": Experiment("quickstart", "quickstart", metrics=("mse", "mae")),
+            "`quickstart`": Experiment("quickstart", "quickstart", metrics=_IN_UNITS),
             "`etth1`": Experiment("etth1", "etth1"),
             "`beijing`": Experiment("beijing", "beijing"),
             "`mnist`": Experiment("mnist", "mnist", metrics=_ACCURACY),
             "`smnist`, one short run": Experiment("smnist", "smnist", _SHORT, _ACCURACY, (0,)),
-            "`ostia`": Experiment("ostia", "ostia", metrics=("mse", "mae")),
+            "`ostia`": Experiment("ostia", "ostia", metrics=_IN_UNITS),
         },
+        baselines=True,
     ),
     "lattice": Table(
         "Sweeps",
@@ -103,6 +117,17 @@ TABLES = {
             "With the depth memory": _study("with_memory", **_MAMBA, memory={}),
             "As many parameters, as width": _study("wider", **_MAMBA, d_model=35),
         },
+    ),
+    "untuned": Table(
+        "Data",
+        "val",
+        {
+            "Flights": _untuned("quickstart", _IN_UNITS),
+            "ETTh1": _untuned("etth1", SCALED),
+            "Beijing, every fifth window": _untuned("beijing", SCALED, "--data.stride", "5"),
+            "OSTIA": _untuned("ostia", _IN_UNITS),
+        },
+        baselines=True,
     ),
 }
 EXPERIMENTS = {each.name: each for table in TABLES.values() for each in table.rows.values()}

@@ -51,18 +51,22 @@ def spread(values: Sequence[float], metric: str) -> str:
 def _row(label: str, experiment: Experiment, own: list[Run], table: Table) -> dict[str, str]:
     metrics = experiment.metrics
 
-    def score(metric: str) -> str:
-        key = f"{table.split}/{metric}"
-        return spread([run.scores[key] for run in own], metric) if key in own[0].scores else ""
+    def score(metric: str, of: str = "") -> str:
+        key = f"{table.split}/{of}{metric}"
+        scored = own[:1] if of else own  # A baseline has no seed.
+        return spread([run.scores[key] for run in scored], metric) if key in own[0].scores else ""
 
     row = {table.heading: label}
-    if table.split == "val":
-        row |= {metric: score(metric) for metric in metrics}
+    if table.baselines:
+        row["Score"] = "<br>".join(f"`{metric}`" for metric in metrics)
+        for title, of in {
+            "Model": "",
+            "Last value": "last_value/",
+            "Seasonal": "seasonal/",
+        }.items():
+            row[title] = "<br>".join(score(metric, of) for metric in metrics)
     else:
-        row["Test score"] = "<br>".join(f"{metric} {score(metric)}" for metric in metrics)
-        for baseline in ("last_value", "seasonal"):
-            key = f"test/{baseline}/{metrics[0]}"
-            row[baseline] = f"{own[0].scores[key]:.4f}" if key in own[0].scores else ""
+        row |= {f"`{metric}`": score(metric) for metric in metrics}
     row["Parameters"] = f"{own[0].parameters:,}"
     row["Minutes"] = f"{statistics.mean(run.seconds for run in own) / 60:.1f}"
     if table.split == "test":

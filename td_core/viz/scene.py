@@ -12,6 +12,7 @@ from td_core.compose.reach import Sweep
 from td_core.lattice import TIME, Lattice
 from td_core.models.backbone import Backbone
 from td_core.models.model import Model
+from td_core.models.parts import bare
 
 # The page keeps a few numbers for each cell, and for each position of an axis.
 MAX_CELLS = 2**23
@@ -108,7 +109,7 @@ def _facts(model: nn.Module, backbone: Backbone, lattice: Lattice) -> list[str]:
         facts += [f"{lattice.n_valid:,} of {lattice.n_cells:,} cells", f"absent: {backbone.absent}"]
     elif lattice.rank:
         facts.append(f"{lattice.n_cells:,} cells")
-    method = getattr(backbone.nd_method, "func", backbone.nd_method)
+    method = bare(backbone.nd_method)
     return [*facts, method.__name__] if hasattr(method, "__name__") else facts
 
 
