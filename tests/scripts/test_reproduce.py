@@ -1,0 +1,71 @@
+"""The script behind docs/results.md, on a tiny table."""
+
+import re
+import statistics
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+from scripts.reproduce import __main__ as script
+from scripts.reproduce import report, runs
+from scripts.reproduce.experiments import TABLES, Experiment, Table
+from tests.td_lightning.run.conftest import project  # noqa: F401  (a fixture)
+from tests.td_lightning.run.support import REPO, logged, read_wandb, scores
+
+PAGE = "Before.\n<!-- tested -->\nold\n<!-- end -->\n<!-- study -->\n<!-- end -->\nAfter.\n"
+SALES = Experiment("sales", "sales.yaml", ("--test_after_fit", "true"), ("mse",), seeds=(0, 1))
+
+
+@pytest.fixture
+def reproduce(monkeypatch):
+    def reproduce(experiment):
+        rows = {"Sales": experiment}
+        tables = {"tested": Table("Config", "test", rows, True), "study": Table("Row", "val", rows)}
+        for module in (script, report):
+            monkeypatch.setattr(module, "TABLES", tables)
+        monkeypatch.setattr(sys, "argv", ["reproduce", "--root", "all", "--page", "page.md"])
+        return script.main()
+
+    monkeypatch.setenv("PYTHONPATH", str(REPO))
+    Path("page.md").write_text(PAGE)
+    return reproduce
+
+
+def test_tables_come_from_the_runs_own_files_and_no_run_is_repeated(reproduce):
+    assert reproduce(SALES) == 0
+    folders = sorted(Path("all").glob("sales/seed_*/version_*"))
+    assert [read_wandb(run).config["seed_everything"] for run in folders] == [0, 1]
+
+    tested = [scores(run)["test/mse"] for run in folders]
+    losses = [logged(run, "val/loss") for run in folders]
+    best = [
+        logged(run, "val/mse")[min(loss, key=loss.get)]
+        for run, loss in zip(folders, losses, strict=True)
+    ]
+    page = Path("page.md").read_text()
+    first, second = re.findall(r"^\| Sales .*", page, re.MULTILINE)
+    for row, values in ((first, tested), (second, best)):
+        assert f"| {statistics.mean(values):.4f} ± {statistics.stdev(values):.4f} |" in row
+    assert f"| {scores(folders[0])['test/seasonal/mse']:.4f} |" in first
+    assert first.endswith("| `td fit --config sales.yaml --test_after_fit true` |")
+    assert page.startswith("Before.\n") and page.endswith("After.\n") and "old" not in page
+
+    assert reproduce(SALES) == 0
+    assert sorted(Path("all").glob("sales/seed_*/version_*")) == folders
+    with open("sales.yaml", "a") as config:
+        config.write("patience: 1\n")
+    assert runs.find(SALES, 0, Path("all")) is None
+
+
+def test_a_failed_run_leaves_its_tables_alone(reproduce):
+    assert reproduce(replace(SALES, flags=("--model.lr", "-1"), seeds=(0,))) == 1
+    assert "lr must be a positive" in Path("all/sales/seed_0/output.txt").read_text()
+    assert Path("page.md").read_text() == PAGE
+
+
+@pytest.mark.parametrize("name", TABLES)
+def test_the_manual_has_a_row_for_each_experiment(name):
+    table = re.search(rf"<!-- {name} -->(.*?)<!-- end -->", report.PAGE.read_text(), re.DOTALL)
+    assert re.findall(r"^\| (.*?) \|", table[1], re.MULTILINE)[2:] == list(TABLES[name].rows)
