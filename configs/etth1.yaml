@@ -4,11 +4,11 @@
 #   td fit --config etth1 --data.source.path ETTh1.csv
 test_after_fit: true
 trainer:
-  max_epochs: 3
+  max_epochs: 5
 model:
   class_path: td_lightning.Forecaster
   init_args:
-    backbone: {kind: mamba_nd, d_model: 16, n_layers: 3, d_state: 16, dropout: 0.2}
+    backbone: {kind: mamba_nd, d_model: 16, n_layers: 3, d_state: 16, dropout: 0.3}
     features: {calendar: [day]}
     loss: {kind: huber, delta: 1.0}
     lr: 0.0005

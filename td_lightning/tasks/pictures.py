@@ -46,7 +46,9 @@ def forecast_picture(
             low, high = band[0][at], band[1][at]
             axes.fill_between(ahead, low, high, color=_MODEL, alpha=0.2, lw=0, label=label)
         axes.axvline(when[-len(forecast) - 1], color="0.8", lw=1, zorder=0)
-    return _finished(figure, f"Forecast for the last {split} window")
+    return _finished(
+        figure, f"Forecast for the last {split} window, {_span(data, batch, len(truth))}"
+    )
 
 
 def imputation_picture(data: SeriesDataModule, split: str, batch: Batch, filled: Tensor) -> Figure:
@@ -62,7 +64,9 @@ def imputation_picture(data: SeriesDataModule, split: str, batch: Batch, filled:
         axes.plot(when, shown[at], ".-", color=_TRUTH, lw=1, ms=3, label="shown")
         axes.plot(when, hidden[at], "o", color=_BASELINE, mfc="none", ms=5, label="hidden")
         axes.plot(when[gaps], filled[at][gaps], ".", color=_MODEL, label="imputed")
-    return _finished(figure, f"Imputation of the last {split} window")
+    return _finished(
+        figure, f"Imputation of the last {split} window, {_span(data, batch, len(shown))}"
+    )
 
 
 def confusion_picture(classes: Sequence[str], split: str, true: Tensor, guess: Tensor) -> Figure:
@@ -167,7 +171,8 @@ def _series_panels(
         axes.spines[["top", "right"]].set_visible(False)
         if info.timeline and info.timeline.dated:
             locator = dates.AutoDateLocator(minticks=3, maxticks=8)
-            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator))
+            # Its offset would name the last tick's month, which may lie past the window.
+            axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, show_offset=False))
             axes.xaxis.set_major_locator(locator)
         else:
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
@@ -177,6 +182,11 @@ def _series_panels(
 def _stamps(data: SeriesDataModule, batch: Batch, length: int) -> np.ndarray:
     timeline = data.info.timeline or Timeline.steps()
     return timeline.stamps(int(batch["start"][0]) + np.arange(length))
+
+
+def _span(data: SeriesDataModule, batch: Batch, length: int) -> str:
+    timeline, start = data.info.timeline or Timeline.steps(), int(batch["start"][0])
+    return f"{timeline.label(start)} to {timeline.label(start + length - 1)}"
 
 
 def _cell_name(lattice: Lattice, axes: Sequence[str], position: Sequence[int]) -> str:
