@@ -14,7 +14,9 @@ from td_core.config import to_config
 from td_core.lattice import Lattice
 from td_core.testing.case import Case, Skip, require, require_close, with_gradients
 
-LEARNING_STEPS = 150
+# Across three cells, a fresh S4 or S5 passes on only a trace of its input. A small one takes some
+# 200 steps to amplify it, and noise on the input or an unbalanced batch would bury it.
+LEARNING_STEPS = 500
 
 
 def gradients(case: Case) -> None:
@@ -113,20 +115,21 @@ def learning(case: Case) -> None:
     parameters = [*block.parameters(), *head.parameters()]
     optimiser = torch.optim.Adam(parameters, lr=0.01, betas=(0.9, 0.95))
     background, signal = torch.randn(3, 3, case.d_model), torch.randn(case.d_model)
+    balanced = torch.tensor([1.0, -1.0]).repeat(16)
 
-    def error(batch: int) -> Tensor:
-        value = torch.randn(batch, *[1] * lattice.time).sign()
-        x = background + 0.1 * torch.randn(*value.shape, *background.shape)
+    def error(signs: Tensor) -> Tensor:
+        value = signs[:, None] if lattice.time else signs
+        x = background.repeat(*value.shape, 1, 1, 1)
         x[..., 0, 0, :] += value[..., None] * signal
         return F.mse_loss(head(block(x)[..., 2, 2, :])[..., 0], value)
 
     for step in range(1, LEARNING_STEPS + 1):
         optimiser.zero_grad()
-        error(32).backward()
+        error(balanced).backward()
         optimiser.step()
         if step % 10 == 0:
             with torch.no_grad():
-                remaining = error(256).item()
+                remaining = error(torch.randn(256).sign()).item()
             if remaining < 0.25:
                 return
     require(False, f"after {step} steps the error is {remaining:.2f}, where guessing gives 1")

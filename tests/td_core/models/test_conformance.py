@@ -96,7 +96,9 @@ def test_s4nd_stays_finite_on_large_inputs_in_bf16():
 @pytest.mark.full
 @pytest.mark.parametrize("member", MEMBERS)
 def test_everything(member):
-    assert_conforms(check_block(factory(member)), member, CHECKS)
+    # The family's TCN sees one cell back, too few for the learning task.
+    extra = {"levels": 2} if member.startswith("tcn") else {}
+    assert_conforms(check_block(factory(member, **extra)), member, CHECKS)
 
 
 @pytest.mark.full

@@ -199,11 +199,22 @@ def test_a_broken_block_fails_its_check(check, block, finding, monkeypatch):
     assert finding in report.results[check].detail
 
 
-def test_a_plan_over_both_axes_learns():
+@pytest.mark.parametrize(
+    ("model", "options", "learns"),
+    [
+        (td.GRU, {}, True),
+        (td.S4D, {"d_state": 4}, True),
+        (td.S5, {"d_state": 4}, True),
+        (td.TCN, {"kernel_size": 3, "levels": 1}, True),
+        (td.TCN, {"kernel_size": 2, "levels": 1}, False),
+    ],
+)
+def test_a_plan_over_both_axes_learns_if_its_mixer_reaches_across(model, options, learns):
     def build(lattice, d_model):
-        return td.GRU(d_model, lattice=lattice, plan=["a+", "b+"])
+        return model(d_model, lattice=lattice, plan=["a+", "b+"], **options)
 
-    assert check_block(build, checks=["learning"]).passed == ["learning"]
+    report = check_block(build, checks=["learning"])
+    assert (report.passed if learns else report.failed) == ["learning"], report
 
 
 def test_what_cannot_be_asked_shows_as_skipped():
