@@ -160,10 +160,15 @@ class GridSource(ABC):
         """The given sorted rows, in one read."""
         return packed(self._grid.dense(rows.numpy()), self.lattice)
 
+    @property
+    def n_ahead(self) -> int:
+        """The number of rows past the last observed target, which ``ahead`` serves."""
+        return self._grid.length - len(self)
+
     def ahead(self, n: int) -> Tensor:
         """The ``n`` steps past the last observed target, NaN where the data has nothing."""
         rows = torch.full((n, self.lattice.n_valid, len(self.info.features)), torch.nan)
-        if held := min(n, self._grid.length - len(self)):
+        if held := min(n, self.n_ahead):
             rows[:held] = packed(self._grid.dense(slice(len(self), len(self) + held)), self.lattice)
         return rows
 

@@ -59,6 +59,7 @@ def test_covariates_spread_over_the_grid_and_run_past_the_last_target(sea):
     sea.heat[-2:] = np.nan
     source = ArraySource(sea, covariates="depth", known_covariates="tide", axes=["lon", "lat"])
     assert len(source) == 10 and source.lattice.names == ("lon", "lat")
+    assert source.n_ahead == 2 and ArraySource(sea.heat[:-2]).n_ahead == 0
     assert source[4:5][0, :, 1:].tolist() == [[0, 4], [1, 4], [3, 4], [4, 4]]
     assert_same(source.ahead(3)[:, 0, 2], torch.tensor([10, 11, torch.nan]))
 
