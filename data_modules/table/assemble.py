@@ -222,11 +222,11 @@ def _gaps(table: Table, timeline: Timeline) -> list[str]:
             f"{n_missing:,} of {table.length * n_valid:,} rows are missing, and count as "
             "unobserved. If no row means that nothing happened, set `missing_rows: zero`."
         )
-    if inside < len(table.keys):
-        last = timeline.label(int(table.keys[-1]) // n_valid)
+    if table.n_ahead:
+        use = "give the covariates known ahead" if table.info.known else "have no target"
         notes.append(
-            f"The targets end at {timeline.label(table.length - 1)}. The rows from there to {last} "
-            "serve only for the covariates known ahead."
+            f"The targets end at {timeline.label(table.length - 1)}. The later rows, up to "
+            f"{timeline.label(table.length + table.n_ahead - 1)}, {use}."
         )
     return notes
 

@@ -118,6 +118,11 @@ class TableSource:
         start, stop, _ = index.indices(len(self))
         return torch.from_numpy(self._read().steps(start, max(start, stop)))
 
+    @property
+    def n_ahead(self) -> int:
+        """How many steps the rows go on past the last observed target. ``ahead`` reads them."""
+        return self._read().n_ahead
+
     def ahead(self, n: int) -> Tensor:
         """``(n, n_valid, F)``: the steps past the end, NaN where the table has nothing."""
         return torch.from_numpy(self._read().steps(len(self), len(self) + n))

@@ -28,6 +28,11 @@ class Table:
     length: int
     facts: dict[str, str]
 
+    @property
+    def n_ahead(self) -> int:
+        """The steps from the last observed target to the last row."""
+        return int(self.keys[-1]) // self.lattice.n_valid + 1 - self.length
+
     def steps(self, start: int, stop: int) -> np.ndarray:
         """``(stop - start, n_valid, F)``, a new array."""
         n_valid, n_features = self.lattice.n_valid, self.values.shape[1]

@@ -154,6 +154,14 @@ def test_covariates_are_numbers_or_text_and_rows_may_run_ahead(tmp_path):
     assert source.info.categories == {"w": ("rain",), "h": ("Easter", "None")}
     assert listed(source[:]) == [1, 0, 2.5, 1, 2, None, 3, 0]
     assert listed(source.ahead(2)) == [None, None, 4, 1] + [None] * 4
+    assert "up to 2, give the covariates known ahead" in source.info.notes[-1]
+
+
+def test_rows_past_the_last_target_are_counted_and_reported(tmp_path):
+    assert column(tmp_path, [1, "", 2]).n_ahead == 0
+    source = csv_source(tmp_path, "s,t,y\na,0,1\na,1,2\na,2,\nb,4,\n")
+    assert (len(source), source.n_ahead) == (2, 3)
+    assert source.info.notes[-1] == "The targets end at 1. The later rows, up to 4, have no target."
 
 
 @pytest.mark.parametrize("values", [["1", "2", "oops"], ["$1.50", "$2", "$3"], ["5%", "6%", "7%"]])
