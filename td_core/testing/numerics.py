@@ -111,8 +111,10 @@ def learning(case: Case) -> None:
     """The block learns to carry a value from one corner of a 3 x 3 lattice to the opposite one."""
     lattice = Lattice((3, 3), ("a", "b"), time=case.lattice.time)
     block = case.fresh(lattice).float().train()
-    head = nn.Sequential(nn.LayerNorm(case.d_model), nn.Linear(case.d_model, 1))
-    parameters = [*block.parameters(), *head.parameters()]
+    parameters = [parameter for parameter in block.parameters() if parameter.requires_grad]
+    require(parameters, "it has no parameter that can learn")
+    # The head is fixed: one that trained could read the value from a block that never changes.
+    head = F.normalize(F.layer_norm(torch.randn(case.d_model), [case.d_model]), dim=0)
     optimiser = torch.optim.Adam(parameters, lr=0.01, betas=(0.9, 0.95))
     background, signal = torch.randn(3, 3, case.d_model), torch.randn(case.d_model)
     balanced = torch.tensor([1.0, -1.0]).repeat(16)
@@ -121,11 +123,13 @@ def learning(case: Case) -> None:
         value = signs[:, None] if lattice.time else signs
         x = background.repeat(*value.shape, 1, 1, 1)
         x[..., 0, 0, :] += value[..., None] * signal
-        return F.mse_loss(head(block(x)[..., 2, 2, :])[..., 0], value)
+        return F.mse_loss(F.layer_norm(block(x)[..., 2, 2, :], [case.d_model]) @ head, value)
 
     for step in range(1, LEARNING_STEPS + 1):
         optimiser.zero_grad()
-        error(balanced).backward()
+        loss = error(balanced)
+        require(loss.requires_grad, "no gradient reaches its parameters")
+        loss.backward()
         optimiser.step()
         if step % 10 == 0:
             with torch.no_grad():

@@ -248,3 +248,20 @@ def test_the_callers_module_and_settings_are_left_alone():
         torch.set_default_dtype(torch.float32)
     assert report.passed == checks, report
     torch.testing.assert_close(mixer.state_dict(), before, atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("model", [td.Transformer, td.TCN, td.GRU])
+@pytest.mark.parametrize("how", ["no parameter", "no gradient", "zero gradient"])
+def test_a_frozen_block_does_not_learn(model, how, monkeypatch):
+    # A head that trained would have read the value by now.
+    monkeypatch.setattr("td_core.testing.numerics.LEARNING_STEPS", 40)
+
+    def build(lattice, d_model):
+        block = model(d_model, lattice=lattice, plan=["a+", "b+"])
+        if how == "no gradient":
+            block.register_forward_hook(lambda _, __, y: y.detach())
+        for parameter in block.parameters():
+            parameter.register_hook(torch.zeros_like)
+        return block.requires_grad_(how != "no parameter")
+
+    assert check_block(build, checks=["learning"]).failed == ["learning"]
