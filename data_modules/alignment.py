@@ -100,7 +100,7 @@ class Alignment:
         labelled = (coords >= 0).all(1)
         place = torch.where(labelled, stored.locate(coords.clamp(min=0)), -1)
         if (unseen := labelled & (place < 0)).any():
-            new.append(_some_cells(given, unseen))
+            new.append(some_cells(given, unseen))
         if (place < 0).all():
             raise ValueError(
                 f"The data shares no cell with the checkpoint: it has {' and '.join(new)} that "
@@ -118,7 +118,7 @@ class Alignment:
         cells[place[place >= 0]] = (place >= 0).nonzero()[:, 0]
         if (cells < 0).any():
             self.notes.append(
-                f"The data lacks {_some_cells(stored, cells < 0)} that the model was trained on. "
+                f"The data lacks {some_cells(stored, cells < 0)} that the model was trained on. "
                 f"They count as {'zero' if zero else 'unobserved'}."
             )
         return cells
@@ -182,7 +182,8 @@ def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, lis
     return torch.arange(size), []
 
 
-def _some_cells(lattice: Lattice, chosen: Tensor) -> str:
+def some_cells(lattice: Lattice, chosen: Tensor) -> str:
+    """How many cells ``chosen`` marks, and the labels of the first few, for a message."""
     labels = lattice.labels
     cells = [
         {n: labels[n][i] if n in labels else i for n, i in zip(lattice.names, at, strict=True)}

@@ -68,12 +68,16 @@ class Reader:
 
     def ahead(self, n: int) -> Tensor:
         """The ``n`` steps past the end, NaN but for what the source knows ahead."""
+        rows = self.past_the_end(n)
+        rows[..., : len(self.info.targets) + len(self.info.past)] = torch.nan
+        return rows
+
+    def past_the_end(self, n: int) -> Tensor:
+        """The ``n`` steps past the end, with all that the source has for them."""
         if not n or not hasattr(self.source, "ahead"):
             return torch.full((n, *self.row_shape), torch.nan)
         rows = packed(self.source.ahead(n), self.source.lattice)
-        rows = self._served(rows, len(self) + torch.arange(n)).clone()
-        rows[..., : len(self.info.targets) + len(self.info.past)] = torch.nan
-        return rows
+        return self._served(rows, len(self) + torch.arange(n)).clone()
 
     @cached_property
     def rows(self) -> LatticeSource:

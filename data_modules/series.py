@@ -11,8 +11,10 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from data_modules.alignment import some_cells
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
 from data_modules.baselines import Baselines
+from data_modules.bridges import window_ends
 from data_modules.info import Source, info_of
 from data_modules.reading import Reader
 from data_modules.samplers import Batch
@@ -149,16 +151,35 @@ class _Series(Served):
             split: LatticeWindow(rows, length, self.horizon, self.stride, within)
             for split, within in self.bounds.items()
         }
-        # These tile the data, and the last one ends with it. A forecast needs that one alone.
-        windows["predict"] = tiles = LatticeWindow(rows, length, stride=length, within=(0, n))
-        if len(tiles):
-            last = torch.tensor([n - length])
-            tiles.starts = last if self.horizon else torch.cat([tiles.starts, last]).unique()
+        # A forecast needs the last window alone. Those that fill gaps overlap by half, so that
+        # each step lies near the middle of one.
+        windows["predict"] = LatticeWindow(rows, length, within=(0, n))
+        last = n + self.n_empty - length
+        earlier = range(0) if self.horizon else range(0, last, max(1, length // 2))
+        windows["predict"].starts = torch.tensor([*earlier, last] if last >= 0 else []).long()
         return windows
+
+    @property
+    def n_empty(self) -> int:
+        """The steps past the last observed target that have rows, and so are gaps to fill."""
+        return 0 if self.horizon else getattr(self.reader.source, "n_ahead", 0)
+
+    def steps(self, start: int, stop: int) -> Tensor:
+        """Rows of the data, which may run on into the ``n_empty`` steps."""
+        n = len(self.reader)
+        known = self.reader.rows[min(start, n) : min(stop, n)] if start < n else None
+        later = self.reader.past_the_end(max(0, stop - n))[max(0, start - n) :]
+        return later if known is None else torch.cat([known, later])
+
+    @cached_property
+    def ends(self) -> Tensor:
+        k, n = len(self.reader.info.targets), len(self.reader) + self.n_empty
+        starts = self.windows["predict"].starts
+        return window_ends(lambda a, b: self.steps(a, b)[..., :k], n, starts, self.input_len)
 
     @cached_property
     def times(self) -> Tensor:
-        return self.timeline.seconds(0, len(self.reader) + self.horizon)
+        return self.timeline.seconds(0, len(self.reader) + self.n_empty + self.horizon)
 
     @cached_property
     def baselines(self) -> Baselines:
@@ -177,7 +198,7 @@ class _Series(Served):
     def check(self, split: str) -> None:
         n = len(self.reader)
         if split == "predict":
-            if n < self.input_len:
+            if n + self.n_empty < self.input_len:
                 raise ValueError(
                     f"The series has {n:,} steps, and a prediction takes input_len="
                     f"{self.input_len}. Give it more history."
@@ -207,10 +228,13 @@ class _Series(Served):
 
     def batch(self, split: str, indices: Tensor) -> Batch:
         info, length = self.reader.info, self.input_len
-        window = self.windows[split].batch(indices)
-        seen, later, start = window["values"], window["targets"], window["start"]
         if split == "predict":
+            start = self.windows[split].starts[indices]
+            seen = torch.stack([self.steps(first, first + length) for first in start.tolist()])
             later = self.ahead(self.horizon).expand(len(indices), -1, -1, -1)
+        else:
+            window = self.windows[split].batch(indices)
+            seen, later, start = window["values"], window["targets"], window["start"]
         k = len(info.targets)
         batch = {
             "values": seen[..., :k].contiguous(),
@@ -222,6 +246,8 @@ class _Series(Served):
         if info.past or info.known:
             batch["covariates"] = torch.cat([seen[..., k:], later[..., k:]], 1)
             batch["covariates"][:, length:, :, : len(info.past)] = torch.nan
+        if split == "predict" and not self.horizon:
+            batch["ends"] = self.ends[indices]
         if self.horizon and split in ("val", "test"):
             batch |= self.baselines(start + length, self.horizon)
         return batch
@@ -230,11 +256,18 @@ class _Series(Served):
         """The steps past the end, with a warning for what should be known there and is not."""
         rows, info = self.reader.ahead(n), self.reader.info
         for name in info.known:
-            if blank := int(rows[..., info.features.index(name)].isnan().all(1).sum()):
+            lacking = rows[..., info.features.index(name)].isnan()
+            if blank := int(lacking.all(1).sum()):
                 rank_zero_warn(
                     f"The known-ahead covariate {name!r} has no value for {blank} of the {n} "
                     "steps to forecast, and counts as unobserved there. Add those steps to the "
                     "data, with empty targets."
+                )
+            if (series := lacking[~lacking.all(1)].any(0)).any():
+                rank_zero_warn(
+                    f"The known-ahead covariate {name!r} lacks values in the steps to forecast for "
+                    f"{some_cells(self.reader.lattice, series)}, and counts as unobserved there. "
+                    "Add those rows to the data, with empty targets."
                 )
         return rows
 

@@ -19,6 +19,9 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 
+MAX_GAP = 10_000
+
+
 class Imputer(Task[SeriesDataModule]):
     """Learns to restore observations that it hides, and is scored on them beside forward fill.
 
@@ -58,6 +61,8 @@ class Imputer(Task[SeriesDataModule]):
         if not 0 < hide < 1:
             raise ValueError(f"hide is a share, between 0 and 1, and not {hide!r}.")
         positive(max_gap=max_gap)
+        if max_gap > MAX_GAP:
+            raise ValueError(f"max_gap is {max_gap:,}, and the limit is {MAX_GAP:,}. Try 4.")
         self.hide, self.max_gap, self.loss = hide, max_gap, Loss.of(loss)
 
     def design(self, data: SeriesDataModule) -> Design:
@@ -123,15 +128,22 @@ class Imputer(Task[SeriesDataModule]):
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start``, the filled window as ``prediction``, and what was ``imputed``."""
-        imputed = ~observed(batch["values"])
-        return {**super().predict_step(batch), "start": batch["start"], "imputed": imputed}
+        values, imputed = batch["values"].clone(), ~observed(batch["values"])
+        if "ends" in batch:
+            # A gap that runs out of the window is shown where its far side leads.
+            values[:, [0, -1]] = batch["ends"]
+        outputs = super().predict_step(batch | {"values": values})
+        return outputs | {"start": batch["start"], "imputed": imputed}
 
     def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
         """A row per cell and step. ``units_imputed`` says where ``units`` is the model's."""
-        steps = outputs["start"][:, None] + torch.arange(outputs["prediction"].shape[1])
-        # The last window may overlap the one before it.
-        unique, first = np.unique(steps.flatten().numpy(), return_index=True)
-        filled, imputed = (outputs[key].flatten(0, 1)[first] for key in ("prediction", "imputed"))
+        within = torch.arange(outputs["prediction"].shape[1])
+        steps = outputs["start"][:, None] + within
+        # The windows overlap, and each step is taken from the one whose middle is nearest.
+        order = (within - within[-1] / 2).abs().expand_as(steps).flatten().argsort(stable=True)
+        unique, first = np.unique(steps.flatten()[order].numpy(), return_index=True)
+        chosen = order[first]
+        filled, imputed = (outputs[key].flatten(0, 1)[chosen] for key in ("prediction", "imputed"))
         return series_table(datamodule, torch.tensor(unique), {"": filled, "_imputed": imputed})
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":

@@ -39,11 +39,11 @@ def test_a_window_belongs_to_the_split_that_holds_all_its_targets():
         assert sorted(batch["index"].tolist()) == list(range(len(window)))
 
 
-def test_plain_windows_stay_inside_their_split_and_prediction_tiles_the_data():
+def test_plain_windows_stay_inside_their_split_and_prediction_covers_the_data():
     data = SeriesDataModule(source_of(steps(43)), 5, 0, (20, 10, 10), stride=2)
     _, val, _, predict = map(joined, loaders(data))
     assert val["start"].tolist() == [20, 22, 24] and val["targets"].shape == (3, 0, 2, 1)
-    assert predict["start"].tolist() == [0, 5, 10, 15, 20, 25, 30, 35, 38]
+    assert predict["start"].tolist() == [*range(0, 38, 2), 38]
 
 
 def test_later_rows_change_no_training_batch_and_no_scale():

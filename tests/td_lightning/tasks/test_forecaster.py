@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -137,3 +139,14 @@ def test_defaults_follow_the_time_step(step, steps, input_len, calendar, patch, 
     model = built(series(frame, input_len)).model
     assert model.features.calendar == calendar
     assert (model.encoder.size["time"], model.readout.season) == (patch, season)
+
+
+def test_series_that_lack_a_known_covariate_ahead_are_named():
+    frame = sales()
+    ahead = frame["date"] > frame["date"].max() - pd.Timedelta(days=3)
+    frame.loc[ahead, "units"] = np.nan
+    data = series(frame[~(ahead & (frame["shop"] == "007"))], known_covariates=["price"])
+    with pytest.warns(UserWarning, match=r"'price' lacks values .* 1 cell.*'007'"):
+        data.batch("predict", [0])
+    with warnings.catch_warnings(action="error"):
+        series(frame, known_covariates=["price"]).batch("predict", [0])

@@ -50,3 +50,18 @@ def test_the_table_has_each_step_once_with_observations_untouched():
     assert both["units_imputed"].equals(both["units_x"].isna())
     seen = both[~both["units_imputed"]]
     np.testing.assert_array_equal(seen["units_y"], seen["units_x"].astype("float32"))
+
+
+@pytest.mark.parametrize("input_len", [2, 5, 12])
+def test_each_gap_is_filled_from_both_its_sides_and_every_row_is_written(input_len):
+    days = pd.date_range("2024-01-01", periods=100)
+    line = 10 + 2.0 * np.arange(100)
+    units = line.copy()
+    units[[*range(2), *range(12, 24), *range(30, 55), *range(56, 60), *range(97, 100)]] = np.nan
+    frame = pd.DataFrame({"shop": "a", "date": days, "units": units})
+    task, data = Imputer(GRU), series(frame, input_len, horizon=0)
+    task.build(data)
+    filled = table(task, data)
+    assert list(filled["date"]) == list(days)
+    assert list(filled["units_imputed"]) == list(np.isnan(units))
+    np.testing.assert_allclose(filled["units"], line.clip(line[2], line[96]), atol=0.1)
