@@ -132,6 +132,9 @@ class Command(LightningCLI):
             plain["ckpt_path"] = os.path.abspath(checkpoint)
         first = {key: plain.get(key) for key in ("format_version", "model", "data")}
         self.stored = snapshot.portable(first | plain, self.request.imports)
+        if command in ("fit", "predict") and config.horizon is not None:
+            # Set only now, so that the run's config does not pass it on to later commands.
+            config.model.init_args.predict_horizon = int(config.horizon)
         if self.output and snapshot.reads(self.stored["data"], self.output):
             raise ValueError(
                 f"--output {self.output} is the data itself, or would be read as part of it next "
@@ -145,7 +148,6 @@ class Command(LightningCLI):
                 raise ValueError(
                     f"--horizon is for a Forecaster, and the task is {model.class_path}."
                 )
-            model.init_args.predict_horizon = int(self.config.horizon)
         if self.output is not None:
             check_table_path(self.output)
             if self.output.exists() and folder.belongs_to_a_run(self.output):

@@ -31,6 +31,10 @@ class TCNMixer(CausalMixer):
         positive(d_model=self.d_model, kernel_size=self.kernel_size, levels=self.levels)
         if self.kernel_size < 2:
             raise ValueError("kernel_size must be at least 2: one tap mixes nothing.")
+        if self.levels > 30:
+            raise ValueError(
+                f"levels must be at most 30, not {self.levels}: each doubles the reach."
+            )
         d = self.d_model
         self.convs = nn.ModuleList(
             nn.Conv1d(d, d, self.kernel_size, dilation=2**level) for level in range(self.levels)

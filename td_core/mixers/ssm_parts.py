@@ -12,6 +12,7 @@ from td_core.ops.glu import glu
 from td_core.ops.precision import widen
 
 SSM_SETTINGS = {"weight_decay": 0.0, "max_lr": 1e-3}
+MAX_HIPPO_STATES = 4096
 
 
 def as_complex(pairs: Tensor) -> Tensor:
@@ -42,6 +43,11 @@ def hippo_legs(modes: int) -> tuple[Tensor, Tensor, Tensor]:
 
     Returns the imaginary parts of Λ, whose real parts are all -1/2, then P, and ``V* B``.
     """
+    if 2 * modes > MAX_HIPPO_STATES:
+        raise ValueError(
+            f"d_state must be at most {MAX_HIPPO_STATES:,} for S4 and S5, which diagonalise a "
+            "matrix of that size. The usual value is 64."
+        )
     B = (2 * torch.arange(2 * modes, dtype=torch.float64, device="cpu") + 1).sqrt()
     # A + P Pᵀ + I / 2 is skew-symmetric for P = B / √2, so -i times it is Hermitian.
     half = B[:, None] * B / 2

@@ -144,7 +144,8 @@ class Channels(nn.Module):
             return torch.stack([_squashed(z), observed.to(z.dtype)], -1)
         name = self.features.covariates[column]
         count = len(self.features.categories[name])
-        if not torch.compiler.is_compiling() and ((x < 0) | (x >= count) | (x % 1 > 0)).any():
+        has_values = not (x.is_meta or torch.compiler.is_compiling())
+        if has_values and ((x < 0) | (x >= count) | (x % 1 > 0)).any():
             raise ValueError(
                 f"The text covariate {name!r} must hold the index of one of its {count} words "
                 "(see model.features.categories), or NaN."

@@ -38,7 +38,7 @@ class LinearEncoder(nn.Module):
         self.project = nn.Linear(width, self.d_model)
         self.positions = None
         if self.embed and tokens.rank:
-            sizes = torch.tensor(tokens.shape)
+            sizes = torch.tensor(tokens.shape, device="cpu")
             self.register_buffer("rows", tokens.coords + sizes.cumsum(0) - sizes, persistent=False)
             self.positions = nn.Embedding(sum(tokens.shape), self.d_model)
             nn.init.normal_(self.positions.weight, std=0.05)

@@ -41,7 +41,7 @@ class Patches:
         if self.cells == 1:
             return
 
-        coords, block = lattice.coords, torch.tensor(sizes)
+        coords, block = lattice.coords, torch.tensor(sizes, device="cpu")
         self.tokens = Lattice.from_coords(
             coords // block,
             [math.ceil(total / n) for total, n in zip(lattice.shape, sizes, strict=True)],

@@ -6,7 +6,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -16,8 +18,11 @@ from td_core.checkpoint import rebuild
 from td_core.config import to_config
 from td_core.models.model import Model
 from td_lightning.metrics import Tally, masked_sum, observed
-from td_lightning.optimiser import Optimisation
 from td_lightning.tasks.design import Design, Spec, plain_spec
+from td_lightning.training import sizes
+from td_lightning.training.accumulation import StepMean
+from td_lightning.training.optimiser import Optimisation, place_in_run
+from td_lightning.training.precision import keep_data_in_float32
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -67,6 +72,8 @@ class Task(LightningModule, ABC, Generic[Data]):
         self.optimisation = Optimisation(lr, weight_decay, warmup_steps)
         self._record: dict[str, Any] = {}  # all that it takes to build `model` again
         self._tally: Tally | None = None
+        self._step_mean = StepMean()
+        self._idle_batches = 0  # in a row, at a learning rate of 0
         # Spawned ranks hand back only a state_dict, to a process that has built no model.
         self.register_state_dict_post_hook(_attach_record)
         self.register_load_state_dict_pre_hook(_build_from_record)
@@ -113,6 +120,10 @@ class Task(LightningModule, ABC, Generic[Data]):
         """The model's answer to a batch."""
         return self(batch["values"], batch.get("times"), batch.get("covariates"))
 
+    def setup(self, stage: str) -> None:
+        """Keep the data, the losses and the scores in float32, whatever the weights' precision."""
+        keep_data_in_float32(self.trainer)
+
     def configure_model(self) -> None:
         """Build the model for the trainer's data, or fit that data to the model that exists."""
         if self._trainer is None:
@@ -129,7 +140,9 @@ class Task(LightningModule, ABC, Generic[Data]):
     def build(self, data: Data) -> None:
         """Make a new, untrained ``.model`` for ``data``."""
         self.check(data)
-        self.model = self.design(data).build(self._asked, data)
+        design = self.design(data)
+        self._check_size(design, data)
+        self.model = design.build(self._asked, data)
         self._record = {
             "version": VERSION,
             "kind": self.kind,
@@ -140,6 +153,18 @@ class Task(LightningModule, ABC, Generic[Data]):
         if data.lattice.time:
             # Data that is tested later may have another training split, or none.
             self._record["z_std"] = data.z_scale.std[:, : len(data.info.targets)].clone()
+
+    def _check_size(self, design: Design, data: Data) -> None:
+        """Refuse a model or a batch that is too large, having built it on the meta device only."""
+        strategy = self.trainer.strategy if self._trainer else None
+        limit = sizes.memory_limit(strategy.root_device if strategy else self.device)
+        shards = self.trainer.world_size if isinstance(strategy, FSDPStrategy) else 1
+        model = sizes.measured_model(lambda: design.assemble(self._asked, data), limit, shards)
+        if items := min(data.batch_size, data.size("train")):
+            item = data.batch("train", [0])
+            inputs = [item.get(key) for key in ("values", "times", "covariates")]
+            inputs = [None if x is None else x.to("meta") for x in inputs]
+            sizes.check_batch(model.to("meta"), lambda: model(*inputs), items, limit)
 
     @property
     def _z_std(self) -> Tensor:
@@ -201,25 +226,35 @@ class Task(LightningModule, ABC, Generic[Data]):
         """Lightning restores the mode only of modules that it saw before an evaluation began."""
         if self.training and not self.model.training:
             self.model.train()
+        self._step_mean = StepMean()
 
     def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
         """Follow the schedule, unless a scheduler, such as the rate finder's, is in charge."""
         trainer = self.trainer
         if not trainer.lr_scheduler_configs:
-            factor = self.optimisation.factor(self.global_step, trainer.estimated_stepping_batches)
+            factor = self.optimisation.factor(*place_in_run(trainer, batch_idx))
             self.optimisation.apply(trainer.optimizers[0], factor)
+        learning = any(group["lr"] for group in trainer.optimizers[0].param_groups)
+        self._idle_batches = 0 if learning else self._idle_batches + 1
+        # A warm-up may well start with one step at 0.
+        if self._idle_batches == trainer.accumulate_grad_batches + 1:
+            rank_zero_warn(
+                f"The learning rate is 0 at step {self.global_step}, so the weights do not change. "
+                "Make lr_scheduler last as long as the run, or remove it."
+            )
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The mean loss over the observed targets of all ranks, as one process would have it."""
         batch = self.pose(batch)
         mask = observed(batch["targets"])
         total = masked_sum(self.losses(self.answer(batch), batch), mask)
-        mine = torch.stack([total.detach(), mask.sum().to(total.dtype)])
-        overall, count = self.trainer.strategy.reduce(mine, reduce_op="sum")
-        count = count.clamp(1)
-        self.log("train/loss", overall / count, prog_bar=True)
-        # The gradients are averaged over the ranks, and this needs their sum.
-        return total * self.trainer.world_size / count
+        loss, mean = self._step_mean.add(self.trainer, total, mask)
+        self.log("train/loss", mean, prog_bar=True)
+        return loss
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Weigh accumulated batches by how many targets each had."""
+        self._step_mean.correct(self.trainer, optimizer)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Add a batch to the scores."""

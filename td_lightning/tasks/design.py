@@ -11,6 +11,7 @@ from td_core.config import assemble
 from td_core.models.backbone import Backbone
 from td_core.models.features import CYCLES, Features
 from td_core.models.model import Model
+from td_lightning.training.sizes import MAX_LAYERS
 
 Spec = dict[str, Any]
 # For a task that names no kind. The studies in docs/results.md chose it.
@@ -34,6 +35,12 @@ class Design:
 
     def build(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
         """The model for ``data``, scaled for it, with the ``asked`` options laid over these."""
+        model = self.assemble(asked, data)
+        model.scale.set(data.scaling.mean, data.scaling.std)
+        return model
+
+    def assemble(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
+        """The same model, not yet scaled."""
         encoder = asked["encoder"]
         if "size" in encoder:
             encoder = {"kind": "patch", **encoder}
@@ -46,9 +53,7 @@ class Design:
         features = schema.parse(Features, self.features | asked["features"], "features")
 
         backbone = _backbone(asked["backbone"], data)
-        model = assemble(backbone, encoder, readout, features, "backbone")
-        model.scale.set(data.scaling.mean, data.scaling.std)
-        return model
+        return assemble(backbone, encoder, readout, features, "backbone")
 
     def _check_readout(self, spec: Spec) -> None:
         own: Any = schema.split("readout", self.readout, "readout")[0]
@@ -71,6 +76,12 @@ def _backbone(asked: Spec, data: LatticeDataModule) -> Spec:
     """The ``model`` block: what was asked, with a depth and an ``absent`` that suit the data."""
     for key in asked.keys() & {"lattice", "dim", "time"}:
         raise ValueError(f"backbone.{key} follows from the data; remove it.")
+    for key in ("n_layers", "layers"):
+        if isinstance(asked.get(key), int) and asked[key] > MAX_LAYERS:
+            raise ValueError(
+                f"model.backbone.{key} is {asked[key]:,}, and the limit is {MAX_LAYERS:,}. "
+                "Most data needs 4 to 8."
+            )
     spec = dict(asked) if "kind" in asked else DEFAULT_BACKBONE | asked
     model, options = schema.split("model", spec, "backbone")
     if isinstance(model, type) and issubclass(model, Backbone):

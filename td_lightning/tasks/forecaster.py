@@ -13,12 +13,15 @@ from td_lightning.metrics import Loss, error_scores, pinball
 from td_lightning.tasks.base import Batch, Task
 from td_lightning.tasks.design import Design, Spec, series_features
 from td_lightning.tasks.tables import series_table
+from td_lightning.training.sizes import memory_limit, require_room
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
+MAX_HORIZON = 100_000
 _LONGEST_PATCH = 12
+_BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and value, at the least
 
 
 class Forecaster(Task[SeriesDataModule]):
@@ -67,6 +70,11 @@ class Forecaster(Task[SeriesDataModule]):
         self.loss = Loss.of(loss, bool(self.quantiles))
         if predict_horizon is not None:
             positive(predict_horizon=predict_horizon)
+            if predict_horizon > MAX_HORIZON:
+                raise ValueError(
+                    f"A forecast has at most {MAX_HORIZON:,} steps, not {predict_horizon:,}. "
+                    "Lower --horizon or model.predict_horizon."
+                )
         self.predict_horizon = predict_horizon
 
     @property
@@ -91,6 +99,13 @@ class Forecaster(Task[SeriesDataModule]):
         """Refuse windows with no horizon, or of other lengths than the model's."""
         if not data.horizon:
             raise ValueError("A Forecaster needs a horizon of at least 1 in its data module.")
+        rows = (self.predict_horizon or 0) * data.lattice.n_valid
+        require_room(
+            rows * _BYTES_PER_ROW,
+            memory_limit(torch.device("cpu")),
+            f"A forecast of {rows:,} rows",
+            f"Lower --horizon or model.predict_horizon; the trained horizon is {data.horizon}.",
+        )
         if not hasattr(self, "model"):
             return
         for name in ("input_len", "horizon"):

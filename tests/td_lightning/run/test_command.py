@@ -365,3 +365,14 @@ def test_a_flag_deep_in_a_block_changes_that_key_alone():
     printed = td(f"{FIT} --print_config --model.encoder.size.time 7").ok().out
     assert yaml.safe_load(printed)["model"]["init_args"]["encoder"] == {"size": {"time": 7}}
     assert "needs a value" in td(f"{FIT} --model.encoder.size.time").err
+
+
+def test_the_horizon_flag_holds_for_its_own_command_and_a_configured_one_lasts():
+    def steps(run):
+        return pd.read_csv(run / "forecast.csv")["date"].nunique()
+
+    td(f"fit --config sales.yaml {BRIEF} --horizon 5").ok()
+    td("predict --ckpt_path best").ok()
+    td(f"fit --config sales.yaml {BRIEF} --model.predict_horizon 4 --horizon 3").ok()
+    td("predict --ckpt_path best").ok()
+    assert [steps(Path(f"runs/version_{n}")) for n in range(4)] == [5, 2, 3, 4]

@@ -1,0 +1,1 @@
+"""How a task is trained, whichever task it is."""
