@@ -7,6 +7,7 @@ import threading
 import warnings
 from collections.abc import Sequence
 from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -86,9 +87,10 @@ class Dispatcher:
         like = inputs[0]
         dtype = torch.float64 if any(x.dtype == torch.float64 for x in inputs) else like.dtype
         if torch.compiler.is_compiling():
-            from td_core.ops.traced import choose, static_shapes
+            from td_core.ops.traced import chosen_once, static_shapes
 
-            return choose(self.name, _request.backend, like.device, dtype, static_shapes(inputs))
+            shapes = static_shapes(inputs)
+            return chosen_once(_choose, self.name, _request.backend, like.device, dtype, shapes)
         return self.choose(_request.backend, like.device, dtype, tuple(x.shape for x in inputs))
 
     def choose(self, request: str, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> str:
@@ -144,6 +146,10 @@ class Dispatcher:
         if not error < SELF_CHECK_TOLERANCE:
             return f"it is off by {error:.1e} on a tiny input"
         return None
+
+
+def _choose(op: str, *arguments: Any) -> str:
+    return OPS[op].choose(*arguments)
 
 
 def _unusable(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:

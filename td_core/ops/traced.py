@@ -4,16 +4,14 @@ It stands apart because its decorator imports the compiler, which ``import td_co
 """
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
-from td_core.ops.dispatch import OPS, Shapes
 
-
-def static_shapes(inputs: Sequence[Tensor]) -> Shapes:
+def static_shapes(inputs: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
     """The shapes of ``inputs``, with 1 for each size that the graph leaves open."""
     return tuple(
         tuple(operator.index(n) if has_static_value(n) else 1 for n in x.shape) for x in inputs
@@ -21,6 +19,9 @@ def static_shapes(inputs: Sequence[Tensor]) -> Shapes:
 
 
 @torch.compiler.assume_constant_result
-def choose(op: str, request: str, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> str:
-    """``Dispatcher.choose`` of the named op."""
-    return OPS[op].choose(request, device, dtype, shapes)
+def chosen_once(choose: Callable[..., str], *arguments: object) -> str:
+    """``choose(*arguments)``, which the compiler runs instead of tracing it.
+
+    It must be a plain function, and the arguments plain values.
+    """
+    return choose(*arguments)
