@@ -6,9 +6,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from data_modules.calendars import CalendarTimeline
 from data_modules.info import SourceInfo
 from td_core.lattice import Label, Lattice
 
@@ -48,8 +50,15 @@ class Alignment:
         if self.lattice.time != lattice.time:
             needed = "SeriesDataModule" if self.lattice.time else "SampleDataModule"
             raise ValueError(f"The checkpoint was trained on a {needed}'s data; use one here too.")
-        _check_step(info.timeline.step if info.timeline else None, signature["step"])
         self.notes: list[str] = []
+        if signature["step"] == "1" and isinstance(info.timeline, CalendarTimeline):
+            # A dimension of such dates, unless named time, may have been read as plain rows.
+            self.notes.append(
+                f"The model was trained on undated steps. Check that they were of one "
+                f"{info.timeline.step}, as the data's are."
+            )
+        else:
+            _check_step(info.timeline.step if info.timeline else None, signature["step"])
         if (axis := info.targets_axis) and axis in self.lattice.labels:
             # These labels are columns, and a column that is left out is no series that stopped.
             check_same("targets", lattice.labels[axis], self.lattice.labels[axis])
@@ -165,6 +174,9 @@ def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, lis
         index = {str(label): i for i, label in enumerate(known)}
         exact = {label: i for i, label in enumerate(known)}
         positions = [exact.get(label, index.get(str(label), -1)) for label in labels]
+        if -1 in positions:
+            nearest = _same_coordinates(labels, known)
+            positions = [at if at >= 0 else nearest.get(i, -1) for i, at in enumerate(positions)]
         unknown = [label for label, at in zip(labels, positions, strict=True) if at < 0]
         return torch.tensor(positions), unknown
     if labels is not None or known is not None:
@@ -180,6 +192,22 @@ def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, lis
             "labels to match its entries by. Give data of the trained size, or train a new model."
         )
     return torch.arange(size), []
+
+
+def _same_coordinates(labels: Sequence[Label], known: Sequence[Label]) -> dict[int, int]:
+    """The stored position of each given number that differs from it only by float32's rounding."""
+    if any(isinstance(label, str) for label in (*labels, *known)):
+        return {}
+    given, stored = np.array(labels, np.float64), np.array(known, np.float64)
+    # A grid that was computed in float32 is off by a few roundings of its largest coordinate.
+    reach = 4 * np.finfo(np.float32).eps * np.abs(stored).max()
+    # Well inside the finest spacing, no two numbers can claim one position.
+    spacing = min(np.diff(np.sort(axis)).min(initial=np.inf) for axis in (given, stored))
+    order = stored.argsort()
+    nearest = order[np.searchsorted((stored[order][1:] + stored[order][:-1]) / 2, given)]
+    close = np.abs(given - stored[nearest]) <= min(reach, spacing / 4)
+    close &= (given % 1 != 0) | (stored[nearest] % 1 != 0)  # two whole numbers are two names
+    return {i: int(nearest[i]) for i in np.flatnonzero(close).tolist()}
 
 
 def some_cells(lattice: Lattice, chosen: Tensor) -> str:

@@ -11,7 +11,10 @@ from typing import Any
 import numpy as np
 
 from data_modules.alignment import listed
-from data_modules.grids import Grid, GridSource, NpyRows, Rows, names_of, split_features
+from data_modules.array_files import File, Variables, holds_numbers
+from data_modules.bare_zarr import ZarrRows, rows_of
+from data_modules.calendars import timeline_of
+from data_modules.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.info import SourceInfo, numbered
 from data_modules.timeline import Timeline
 from td_core.checks import one_of
@@ -23,8 +26,9 @@ class ArraySource(GridSource):
     """An array on disk as a series or as samples. Cells that are NaN throughout become absent.
 
     Args:
-        path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store, opened with
-            xarray; or, from Python, a NumPy array or an xarray object.
+        path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store; a bare zarr
+            array, which takes the arguments of ``.npy``; or, from Python, a NumPy or zarr array or
+            an xarray object.
         variables: The variables to forecast, or the samples' features. By default all that span
             the most dimensions. For ``.npy``, names for the last dimension's features.
         axes: The lattice's axes in order. For ``.npy``, names for the dimensions after the first;
@@ -65,24 +69,28 @@ class ArraySource(GridSource):
 
     def _open(self) -> Grid:
         plain = (
-            self.path.suffix == ".npy"
+            self.path.suffix == ".npy" or ZarrRows.is_at(self.path)
             if isinstance(self.path, Path)
             else not hasattr(self.path, "dims")
         )
-        grid, stamps = self._plain_grid() if plain else self._labelled_grid()
+        grid, time, stamps = self._plain_grid() if plain else self._labelled_grid()
         if stamps is not None:
-            return _on_timeline(grid, stamps, self.step)
+            return _on_timeline(grid, time, stamps, self.step)
         if self.step is not None:
             raise ValueError("step needs time stamps, and the data has none. Give them as time.")
         return grid
 
-    def _plain_grid(self) -> tuple[Grid, Any]:
+    def _plain_grid(self) -> tuple[Grid, str, np.ndarray | None]:
         if self.samples is not None:
-            raise ValueError("A .npy file's rows are its first dimension; leave samples out.")
-        array = NpyRows.if_path(self.path)
+            raise ValueError("A bare array's rows are its first dimension; leave samples out.")
+        array = rows_of(self.path)
         if not getattr(array, "shape", ()):
             raise ValueError("ArraySource takes a path, or an array with at least one dimension.")
-        shape, count, notes = split_features(tuple(array.shape[1:]), self.axes)
+        axes = self.axes
+        if axes is None and isinstance(array, ZarrRows):
+            axes = array.axes
+        shape, count, notes = split_features(tuple(array.shape[1:]), axes)
+        notes += array.notes if isinstance(array, ZarrRows) else ()
         others = len(self.past) + len(self.known)
         targets = self.variables or numbered("value", count - others)
         if not targets or len(targets) + others != count:
@@ -92,11 +100,11 @@ class ArraySource(GridSource):
             )
         info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
         grid = Grid(read=array.__getitem__, length=len(array), shape=shape, info=info)
-        grid.names, grid.targets = self.axes, NpyRows.if_path(self.sample_targets)
-        return grid, None if self.time is None else np.array(NpyRows.if_path(self.time)[:])
+        grid.names, grid.targets = axes, rows_of(self.sample_targets)
+        return grid, TIME, None if self.time is None else np.array(rows_of(self.time)[:])
 
-    def _labelled_grid(self) -> tuple[Grid, Any]:
-        file = _File(self.path)
+    def _labelled_grid(self) -> tuple[Grid, str, np.ndarray | None]:
+        file = File(self.path)
         data = file.dataset
         wanted = names_of(self.sample_targets or ())
         others = (*self.past, *self.known, *wanted)
@@ -111,7 +119,7 @@ class ArraySource(GridSource):
                     f"Variable {name!r} has the dimensions {data[name].dims}, and {targets[0]!r} "
                     f"has {dims}. List in variables only those on one grid."
                 )
-        along = self.samples or self.time or _time_dimension(data, dims)
+        along = self.samples or self.time or _time_dimension(file, dims, series=not wanted)
         one_of("dimension", along or dims[0], dims)
         first = along or dims[0]
         axes = [dim for dim in dims if dim != first]
@@ -120,16 +128,19 @@ class ArraySource(GridSource):
         axes = list(self.axes or axes)
         # In samples that are sequences, time is an axis like any other, but its name is taken.
         names = ["step" if dim == TIME else dim for dim in axes]
-        notes = () if along else (f"No dimension is time, so the rows run along {first!r}.",)
+        notes: tuple[str, ...] = ()
+        if not along:
+            notes = (f"No dimension is time, so the rows run along {first!r}.",)
+        notes += file.notes((*targets, *others))
         info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
         grid = Grid(
-            read=_Variables(file, info.features, (first, *axes)).__getitem__,
+            read=Variables(file, info.features, (first, *axes)).__getitem__,
             length=data.sizes[first],
             shape=tuple(data.sizes[dim] for dim in axes),
             info=info,
             names=names,
             labels={
-                n: _labels(data[d].values)
+                n: _labels(file.coordinate(d, lenient=True))
                 for n, d in zip(names, axes, strict=True)
                 if d in data.coords
             },
@@ -138,78 +149,11 @@ class ArraySource(GridSource):
             grid.target_names = wanted
             labelled = len(wanted) == 1 and data[wanted[0]].dims == (first,)
             grid.targets = (
-                data[wanted[0]].values if labelled else _Variables(file, wanted, (first, *axes))
+                file.read(wanted[0], {}) if labelled else Variables(file, wanted, (first, *axes))
             )
         if self.samples or not along or along not in data.coords:
-            return grid, None
-        return grid, data[along]
-
-
-class _File:
-    """An xarray dataset that each process opens for itself: file handles do not survive forks."""
-
-    def __init__(self, path: Any) -> None:
-        self.path = path
-        self._opened: dict[int, Any] = {}
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {"path": self.path, "_opened": {}}
-
-    @property
-    def dataset(self) -> Any:
-        if os.getpid() not in self._opened:
-            self._opened[os.getpid()] = self._open()
-        return self._opened[os.getpid()]
-
-    def _open(self) -> Any:
-        path = self.path
-        if not isinstance(path, Path):
-            return (
-                path if hasattr(path, "data_vars") else path.to_dataset(name=path.name or "value")
-            )
-        if not path.exists():
-            raise FileNotFoundError(f"There is no file {path}. Check the path.")
-        remedy = "pip install xarray netCDF4 zarr"
-        try:
-            import xarray
-
-            engine = "zarr" if path.is_dir() else None
-            return xarray.open_dataset(path, engine=engine, cache=False, decode_timedelta=False)
-        except ImportError as error:
-            raise ValueError(f"Reading {path} needs {error.name or 'xarray'}: {remedy}.") from None
-        except (ValueError, OSError) as error:
-            raise ValueError(
-                f"{path} did not open as NetCDF or zarr ({str(error).splitlines()[0]}). Give one "
-                f"of those or a .npy file; their readers come with {remedy}."
-            ) from None
-
-
-@dataclass
-class _Variables:
-    """Some variables as one lazy ``(n, *axes, F)`` array. One that lacks a dimension repeats."""
-
-    file: _File
-    names: Sequence[str]
-    dims: Sequence[str]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (*(self.file.dataset.sizes[dim] for dim in self.dims), len(self.names))
-
-    def __len__(self) -> int:
-        return self.shape[0]
-
-    def __getitem__(self, rows: Rows) -> np.ndarray:
-        n = len(range(len(self))[rows] if isinstance(rows, slice) else rows)
-        sizes = dict(zip(self.dims, (n, *self.shape[1:-1]), strict=True))
-        parts = []
-        for name in self.names:
-            variable = self.file.dataset.variables[name]
-            if variable.dtype.kind not in "biuf":
-                raise ValueError(f"Variable {name!r} holds {variable.dtype}; it must be numbers.")
-            part = variable.isel({self.dims[0]: rows}, missing_dims="ignore").compute()
-            parts.append(part.set_dims(sizes).values)
-        return np.stack(parts, -1)
+            return grid, TIME, None
+        return grid, along, file.coordinate(along)
 
 
 def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
@@ -217,7 +161,7 @@ def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
     numeric = {
         str(name): (variable.ndim, variable.size)
         for name, variable in data.data_vars.items()
-        if variable.dtype.kind in "biuf" and name not in others
+        if holds_numbers(variable) and name not in others
     }
     if not numeric:
         raise ValueError(
@@ -226,11 +170,21 @@ def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
     return tuple(name for name, size in numeric.items() if size == max(numeric.values()))
 
 
-def _time_dimension(data: Any, dims: Sequence[str]) -> str | None:
-    dated = [dim for dim in dims if dim.lower() == TIME or data[dim].dtype.kind == "M"]
+def _time_dimension(file: File, dims: Sequence[str], series: bool) -> str | None:
+    """The dimension with standard dates or named time; failing that, a series' other dates."""
+    labels = {dim: file.coordinate(dim, lenient=True) for dim in dims if dim in file.dataset.coords}
+    standard = [dim for dim, values in labels.items() if values.dtype.kind == "M"]
+    dated = [dim for dim in dims if dim.lower() == TIME or dim in standard]
+    if series and not dated:
+        dated = [dim for dim, values in labels.items() if _in_a_calendar(values)]
     if len(dated) > 1:
         raise ValueError(f"The dimensions {dated} could each be time. Name one as time.")
     return dated[0] if dated else None
+
+
+def _in_a_calendar(values: np.ndarray) -> bool:
+    """Whether these are cftime dates."""
+    return len(values) > 0 and hasattr(values[0], "calendar")
 
 
 def _labels(values: np.ndarray) -> list[Label]:
@@ -242,15 +196,18 @@ def _labels(values: np.ndarray) -> list[Label]:
     return values.tolist() if values.dtype.kind in "iu" else values.astype(str).tolist()
 
 
-def _on_timeline(grid: Grid, stamps: Any, step: str | int | None) -> Grid:
+def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, step: str | int | None) -> Grid:
     """The grid with one row per step, in order; a step that the file skips is unobserved."""
     if stamps.shape != (grid.length,):
         raise ValueError(
             f"time has shape {stamps.shape}; it needs one stamp for each of {grid.length:,} rows."
         )
-    name, stamps = getattr(stamps, "name", TIME), _whole(np.asarray(stamps))
-    timeline = replace(Timeline.infer(stamps, step), names=(name,))
-    steps = timeline.locate(stamps)
+    if _in_a_calendar(stamps):
+        timeline, steps = timeline_of(stamps, step)
+    else:
+        timeline = Timeline.infer(stamps := _whole(stamps), step)
+        steps = timeline.locate(stamps)
+    timeline = replace(timeline, names=(name,))
     distinct, counts = np.unique(steps, return_counts=True)
     if counts.max() > 1:
         raise ValueError(
@@ -279,7 +236,7 @@ def _whole(stamps: np.ndarray) -> np.ndarray:
         except ValueError as error:
             raise ValueError(
                 f"The time stamps are no dates of the standard calendar ({error}). Give ISO dates, "
-                "or convert them with xarray's convert_calendar."
+                "or cftime dates for another calendar."
             ) from None
     if stamps.dtype.kind != "f":
         return stamps
@@ -304,6 +261,7 @@ class _Reordered:
     def __call__(self, steps: Rows) -> np.ndarray:
         rows = self.row_of[steps]
         distinct, position = np.unique(rows.clip(min=0), return_inverse=True)
-        values = as_tensor(self.read(distinct)).float().numpy()[position]
+        values = as_tensor(self.read(distinct)).numpy()[position]
+        values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
         values[rows < 0] = np.nan
         return values

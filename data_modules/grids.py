@@ -112,9 +112,8 @@ class GridSource(ABC):
             valid |= grid.observed(start, min(start + size, grid.length)).any(0)
             start, size = start + size, grid.chunk
         if not valid.any():
-            raise ValueError(
-                f"Every value of {', '.join(grid.info.targets)} is NaN. Check the data."
-            )
+            problem = f"Every value of {', '.join(grid.info.targets)} is NaN or marked as missing."
+            raise ValueError(" ".join([problem, "Check the data.", *grid.info.notes]))
         return Lattice(grid.shape, grid.names, valid, grid.info.timeline is not None, grid.labels)
 
     @property

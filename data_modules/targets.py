@@ -78,7 +78,9 @@ class Targets:
         self.has_unlabelled = False
         if first.ndim == 1:
             # NumPy would turn a NaN in a list of words into the word "nan".
-            labels = array if isinstance(array, list | tuple) else np.asarray(array[0 : len(array)])
+            labels = (
+                array if isinstance(array, list | tuple) else np.asanyarray(array[0 : len(array)])
+            )
             codes, distinct = pd.factorize(pd.Series(labels))
             self._codes, values = torch.from_numpy(codes), distinct.tolist()
         else:

@@ -173,6 +173,10 @@ class Timeline:
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any]) -> Timeline:
         """The timeline that ``to_dict`` described."""
+        if "calendar" in plain:
+            from data_modules.calendars import CalendarTimeline
+
+            cls = CalendarTimeline
         return replace(cls(**plain), names=tuple(plain["names"]), parts=tuple(plain["parts"]))
 
     def _at(self, steps: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.calendars import CalendarTimeline
 from data_modules.timeline import Timeline
 from td_core.lattice import Lattice
 from td_core.models.model import Model
@@ -169,7 +171,11 @@ def _series_panels(
         if info.targets_axis is None:
             axes.set_ylabel(_short(info.targets[target], 24), parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
-        if info.timeline and info.timeline.dated:
+        if isinstance(timeline := info.timeline, CalendarTimeline):
+            # Matplotlib knows only the standard calendar, so these are drawn by step.
+            axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+            axes.xaxis.set_major_formatter(partial(_tick, timeline))
+        elif timeline and timeline.dated:
             locator = dates.AutoDateLocator(minticks=3, maxticks=8)
             # Its offset would name the last tick's month, which may lie past the window.
             axes.xaxis.set_major_formatter(dates.ConciseDateFormatter(locator, show_offset=False))
@@ -181,7 +187,12 @@ def _series_panels(
 
 def _stamps(data: SeriesDataModule, batch: Batch, length: int) -> np.ndarray:
     timeline = data.info.timeline or Timeline.steps()
-    return timeline.stamps(int(batch["start"][0]) + np.arange(length))
+    steps = int(batch["start"][0]) + np.arange(length)
+    return steps if isinstance(timeline, CalendarTimeline) else timeline.stamps(steps)
+
+
+def _tick(timeline: Timeline, step: float, _: int) -> str:
+    return timeline.label(round(step)).replace(" ", "\n")
 
 
 def _span(data: SeriesDataModule, batch: Batch, length: int) -> str:
