@@ -11,6 +11,7 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from td_core.ops.threads import at_once
 
@@ -32,12 +33,21 @@ def run(compiled: Callable[..., None], parts: int, n_items: int, *arguments: Any
     Tensors go in as arrays that share their memory. For a sum over items, give each part a row of
     its own, which keeps the result deterministic.
     """
-    arrays = [x.detach().numpy() if isinstance(x, Tensor) else x for x in arguments]
+    arrays = [_array(x) if isinstance(x, Tensor) else x for x in arguments]
 
     def work(part: int) -> None:
         compiled(part, n_items * part // parts, n_items * (part + 1) // parts, *arrays)
 
     at_once(work, parts)
+
+
+def _array(x: Tensor) -> np.ndarray:
+    """An array on ``x``'s memory, valid only until that is freed or resized.
+
+    ``x.numpy()`` would forbid resizing for good, which is how ``fully_shard`` frees a parameter.
+    DLPack gives the same memory another storage, so that only that one is marked.
+    """
+    return from_dlpack(to_dlpack(x)).numpy()
 
 
 def floats(*tensors: Tensor) -> list[Tensor]:
