@@ -1,6 +1,7 @@
 """Calling a mixer as its declarations allow."""
 
 import inspect
+from collections import Counter
 from collections.abc import Callable
 from functools import partial
 
@@ -68,9 +69,16 @@ def mix_closed(mixer: nn.Module, lines: Tensor, present: Tensor, causal: bool) -
     if allows_padding(mixer):
         y = mix(mixer, lines, present, causal)
     else:
-        y = torch.zeros_like(lines)
-        lengths = present.sum(1)
-        for length in lengths[lengths > 0].unique().tolist():
-            alike = lengths == length
-            y[alike, :length] = mix(mixer, lines[alike, :length], None, causal).to(y.dtype)
+        y = _mix_by_length(mixer, lines, present.sum(1), causal)
     return torch.zeros_like(y).scatter(1, index, y)
+
+
+def _mix_by_length(mixer: nn.Module, lines: Tensor, lengths: Tensor, causal: bool) -> Tensor:
+    """One call for each length of line. The calls' shapes take one read from the device."""
+    lengths, order = lengths.sort(stable=True)
+    counts = Counter(lengths.tolist())
+    y = torch.zeros_like(lines)
+    for length, alike in zip(counts, order.split(list(counts.values())), strict=True):
+        if length:
+            y[alike, :length] = mix(mixer, lines[alike, :length], None, causal).to(y.dtype)
+    return y

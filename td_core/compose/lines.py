@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -17,6 +18,9 @@ Shape = tuple[int, ...]
 MOST_PADDING = 0.25
 # Or until this many slots are, if that is more: so few cost less than another call of the mixer.
 FREE_SLOTS = 128
+# A GPU waits for the host at every call, so there all lines share one batch. The exception is a
+# batch that would be more than half padding, and have more than this many values of it.
+FREE_VALUES_ON_GPU = 2**24
 
 
 class DenseLines(nn.Module):
@@ -59,6 +63,7 @@ class SparseLines(Indexed):
         skip: Close the holes and batch lines of like length; otherwise a hole holds zeros.
         may_pad: Whether lines of different lengths may share a batch.
         width: The stream's width, to refuse a layout too large to hold.
+        one_batch: Pad all lines to the longest, however much padding that takes.
     """
 
     source: Tensor  # per slot of all batches: the packed cell in it, or n_valid for none
@@ -73,6 +78,7 @@ class SparseLines(Indexed):
         skip: bool,
         may_pad: bool,
         width: int,
+        one_batch: bool = False,
     ) -> None:
         super().__init__()
         line, position, span = line_positions(lattice.coords, lattice.shape, lattice.names, axes)
@@ -82,7 +88,8 @@ class SparseLines(Indexed):
         if skip:
             position = ranks(line * span + position) - (lengths.cumsum(0) - lengths)[line]
             line = ranks(-lengths)[line]
-            self.batches = _batches(lengths, may_pad)
+            whole = [(len(lengths), int(lengths.max()))]
+            self.batches = whole if one_batch else _batches(lengths, may_pad)
         else:
             who = f"A sweep along {axes[-1]!r} with absent='zero'"
             require_room(len(lengths) * span, width, who, "Use absent='skip'.")
@@ -115,6 +122,43 @@ class SparseLines(Indexed):
         rows, filled = x.shape[0], self.filled.to(x.device)
         parts = zip(filled.split(self.sizes), self.batches, self.gapless, strict=True)
         return [None if full else part.view(size).repeat(rows, 1) for part, size, full in parts]
+
+
+class LinesByDevice(nn.Module):
+    """The same lines cut in two ways: in batches of like length, and padded into one batch."""
+
+    def __init__(self, batched: SparseLines, padded: SparseLines) -> None:
+        super().__init__()
+        self.batched, self.padded = batched, padded
+
+    def choose(self, x: Tensor) -> SparseLines:
+        """The way that suits ``x``, ``(R, n_valid, H)``."""
+        rows, cells, width = x.shape
+        if x.is_cpu or not _worth_padding(self.padded.sizes[0], cells, rows * width):
+            return self.batched
+        return self.padded
+
+
+Lines = DenseLines | SparseLines | LinesByDevice
+
+
+def lines_of(
+    lattice: Lattice, axes: Sequence[str], reverse: bool, skip: bool, may_pad: bool, width: int
+) -> Lines:
+    """What cuts ``lattice`` into lines over ``axes``. The arguments are ``SparseLines``'s."""
+    if lattice.is_dense:
+        return DenseLines(lattice, axes, reverse)
+    cut = partial(SparseLines, lattice, axes, reverse, skip, may_pad, width)
+    lines = cut()
+    counts, lengths = zip(*lines.batches, strict=True)
+    slots = sum(counts) * max(lengths)
+    if may_pad and len(counts) > 1 and _worth_padding(slots, lattice.n_valid, width):
+        return LinesByDevice(lines, cut(one_batch=True))
+    return lines
+
+
+def _worth_padding(slots: int, cells: int, values_per_slot: int) -> bool:
+    return slots <= 2 * cells or (slots - cells) * values_per_slot <= FREE_VALUES_ON_GPU
 
 
 def line_positions(

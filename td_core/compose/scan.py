@@ -11,7 +11,7 @@ from td_core.checks import one_of
 from td_core.compose import contract
 from td_core.compose.contract import Mixer, as_factory
 from td_core.compose.grid import in_plan_order
-from td_core.compose.lines import DenseLines, Shape, SparseLines
+from td_core.compose.lines import Lines, LinesByDevice, Shape, lines_of
 from td_core.compose.reach import Sweep
 from td_core.lattice import TIME, Lattice
 from td_core.plan import ScanPlan, Step
@@ -45,26 +45,22 @@ class LineScan(_Scan):
     """Runs a mixer along the lines of a lattice, within each time step."""
 
     def __init__(
-        self,
-        mixer: nn.Module,
-        lines: DenseLines | SparseLines,
-        axes: tuple[str, ...],
-        reverse: bool,
-        skip: bool,
+        self, mixer: nn.Module, lines: Lines, axes: tuple[str, ...], reverse: bool, skip: bool
     ) -> None:
         super().__init__(mixer, axes, reverse, skip)
         self.lines = lines
 
     def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
         rows = x.flatten(0, -3)
-        batches = self.lines.cut(rows, shape)
+        lines = self.lines.choose(rows) if isinstance(self.lines, LinesByDevice) else self.lines
+        batches = lines.cut(rows, shape)
         present: list[Tensor | None] = [None] * len(batches)
         if mask is not None:
-            present = [m[..., 0] for m in self.lines.cut(mask.flatten(0, -2)[..., None], shape)]
+            present = [m[..., 0] for m in lines.cut(mask.flatten(0, -2)[..., None], shape)]
         elif contract.takes_mask(self.mixer):
-            present = self.lines.present(rows)
+            present = lines.present(rows)
         mixed = [self._mix(*pair, mask is not None) for pair in zip(batches, present, strict=True)]
-        return self.lines.join(mixed, shape).reshape(x.shape)
+        return lines.join(mixed, shape).reshape(x.shape)
 
 
 class TimeScan(_Scan):
@@ -141,7 +137,7 @@ def scan_branches(
     one_of("absent", absent, ("zero", "skip"))
     plan.coverage(lattice)
     skip = absent == "skip"
-    cuts: dict[tuple[Step, bool], DenseLines | SparseLines] = {}
+    cuts: dict[tuple[Step, bool], Lines] = {}
     branches: list[nn.Module] = []
     for step in plan:
         mixer = mixer_for(step)
@@ -150,11 +146,7 @@ def scan_branches(
             continue
         axes, may_pad = axes_for(step.axis), contract.allows_padding(mixer)
         if (step, may_pad) not in cuts:
-            cuts[step, may_pad] = (
-                DenseLines(lattice, axes, step.reverse)
-                if lattice.is_dense
-                else SparseLines(lattice, axes, step.reverse, skip, may_pad, d_model)
-            )
+            cuts[step, may_pad] = lines_of(lattice, axes, step.reverse, skip, may_pad, d_model)
         branches.append(LineScan(mixer, cuts[step, may_pad], axes, step.reverse, skip))
     return branches
 

@@ -49,5 +49,5 @@ def run(
 
 
 def _identity(x: Tensor, G: int, K: int) -> Tensor:
-    triangle = x.new_tensor([i == j for i in range(K) for j in range(i, K)])
-    return triangle[:, None, None].expand(-1, x.shape[0], G)
+    row, column = torch.triu_indices(K, K, device=x.device)
+    return (row == column).to(x.dtype)[:, None, None].expand(-1, x.shape[0], G)
