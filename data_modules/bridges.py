@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from data_modules.reading import chunk_rows
-from td_core.models.gaps import last_observed
+from td_core.heads.gaps import last_observed
 
 Read = Callable[[int, int], Tensor]  # from start and stop to those steps, (n, cells, targets)
 

@@ -11,13 +11,13 @@ from torch import nn
 
 from td_core import schema
 from td_core.checks import nearest, positive
+from td_core.heads import encoders  # noqa: F401  (registers its kinds)
+from td_core.heads.channels import Channels
+from td_core.heads.features import Features
+from td_core.heads.model import Model
+from td_core.heads.patches import Patches
+from td_core.heads.readouts import Readout
 from td_core.lattice import Lattice
-from td_core.models import encoders  # noqa: F401  (registers its kinds)
-from td_core.models.channels import Channels
-from td_core.models.features import Features
-from td_core.models.model import Model
-from td_core.models.patches import Patches
-from td_core.models.readouts import Readout
 
 VERSION = 1
 _AROUND = ("encoder", "readout", "features")
@@ -80,7 +80,7 @@ def assemble(
         "readout", readout, "readout", d_model=d_model, patches=patches, features=features
     )
     if not isinstance(last, Readout):
-        raise ValueError(f"{type(last).__name__} must subclass td_core.models.readouts.Readout.")
+        raise ValueError(f"{type(last).__name__} must subclass td_core.heads.readouts.Readout.")
     return Model(inputs, first, middle, last)
 
 

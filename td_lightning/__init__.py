@@ -1,4 +1,4 @@
-"""Training tasks for td_core's models, as LightningModules."""
+"""Training tasks for td_core's models, as LightningModules, and a run that trains one."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,12 +12,15 @@ if TYPE_CHECKING:
         Segmenter,
         Task,
     )
+    from td_lightning.training.run import Run
 
-__all__ = ["CellRegressor", "Classifier", "Forecaster", "Imputer", "Segmenter", "Task"]
+__all__ = ["CellRegressor", "Classifier", "Forecaster", "Imputer", "Run", "Segmenter", "Task"]
+
+_MODULES = dict.fromkeys(__all__, "tasks") | {"Run": "training.run"}
 
 
 def __getattr__(name: str) -> Any:
     # Lightning takes seconds to import, and commands such as `td configs` do without it.
-    if name in __all__:
-        return getattr(import_module("td_lightning.tasks"), name)
+    if name in _MODULES:
+        return getattr(import_module(f"td_lightning.{_MODULES[name]}"), name)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -20,7 +20,7 @@ import torch
 from lightning.pytorch import Callback, Trainer
 
 from td_lightning.__main__ import main as td
-from td_lightning.metrics import masked_sum, observed
+from td_lightning.evaluation.masking import masked_sum, observed
 
 TARGET = 1.15
 

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from td_lightning.run import configs
+from td_lightning.cli import configs
 
 # The flag of this script that gives each config's data.
 DATA = {name: name for name in ("etth1", "beijing", "mnist", "ostia")} | {"smnist": "mnist"}

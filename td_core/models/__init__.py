@@ -1,1 +1,1 @@
-"""Backbones, and the encoders and readouts that go around them."""
+"""Backbones: a mixer, a plan and a method, in a stack of layers."""

@@ -1,15 +1,19 @@
 """Runs each check on each lattice that suits it."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
 
 from td_core.checks import one_of
 from td_core.lattice import Lattice
+from td_core.models.axial import AxialScan
 from td_core.testing import geometry, numerics
 from td_core.testing.case import Case, Factory, Failure, Skip, seed
 from td_core.testing.report import Report, Result
@@ -41,7 +45,7 @@ _SIZES = (3, 4, 1, 2, 2, 2)
 
 
 def check_block(
-    factory: Factory,
+    factory: Callable[..., nn.Module],
     *,
     ranks: Sequence[int] = (2, 0, 1, 3, 4, 5, 6),
     d_model: int = 8,
@@ -52,7 +56,8 @@ def check_block(
 
     Args:
         factory: ``factory(lattice, d_model)`` gives a module from ``(B, [T], *shape, d_model)`` to
-            the same. It may raise ``ValueError`` for a lattice that it does not support.
+            the same. It may raise ``ValueError`` for a lattice that it does not support. A mixer's
+            class is checked inside ``AxialScan``, and a backbone's class as it is.
         ranks: The ranks to try, from 0 to 6. Each gives a sparse and a dense lattice with time, and
             one without. The costly checks use the first.
         d_model: The width to build with.
@@ -71,7 +76,7 @@ def check_block(
         warnings.filterwarnings("ignore", "With n_layers=")  # One depth cannot suit every rank.
         seed()
         lattices = [lattice for rank in ranks for lattice in _lattices(rank)]
-        factory = _unshared(factory, lattices, d_model)
+        factory = _unshared(_as_factory(factory, lattices, d_model), lattices, d_model)
         cases = [Case(factory, lattice, d_model, compile_backend) for lattice in lattices]
         for check in (*_ON_EVERY_LATTICE, *_ON_TWO, *_ON_ONE):
             asked = check.__name__ in checks
@@ -90,6 +95,30 @@ def _plain_settings() -> Iterator[None]:
             yield
     finally:
         torch.set_default_dtype(dtype)
+
+
+def _as_factory(given: Callable[..., Any], lattices: Sequence[Lattice], d_model: int) -> Factory:
+    """``given`` as ``factory(lattice, d_model)``, also if it takes the width first."""
+
+    def builds(*arguments: object) -> bool:
+        try:
+            return isinstance(given(*arguments), nn.Module)
+        except Exception:  # It takes other arguments, or the checks will report why it fails.
+            return False
+
+    names = list(inspect.signature(given).parameters)
+    if names[:1] == ["d_model"] and "lattice" in names:
+        return lambda lattice, d_model: given(d_model, lattice=lattice)
+    if names[:1] != ["d_model"] and (
+        any(builds(lattice, d_model) for lattice in lattices) or not builds(d_model)
+    ):
+        return given
+
+    def scan(lattice: Lattice, d_model: int) -> nn.Module:
+        mixer = given if "d_model" in names else partial(given, d_model)
+        return AxialScan(d_model, "auto", lattice, mixer=mixer)
+
+    return scan
 
 
 def _unshared(factory: Factory, lattices: Sequence[Lattice], d_model: int) -> Factory:

@@ -9,9 +9,9 @@ from torch import nn
 
 from td_core.checks import positive
 from td_core.compose.reach import Sweep
+from td_core.heads.model import Model
 from td_core.lattice import TIME, Lattice
 from td_core.models.backbone import Backbone
-from td_core.models.model import Model
 from td_core.models.parts import bare
 
 # The page keeps a few numbers for each cell, and for each position of an axis.

@@ -5,10 +5,8 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 import torch
-from lightning.pytorch import LightningModule
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torchmetrics import Metric
 
@@ -16,13 +14,17 @@ from data_modules import LatticeDataModule
 from td_core import schema
 from td_core.checkpoint import rebuild
 from td_core.config import to_config
-from td_core.models.model import Model
-from td_lightning.metrics import Tally, masked_sum, observed
-from td_lightning.tasks.design import Design, Spec, plain_spec
+from td_core.heads.model import Model
+from td_lightning.design.parts import Design, Spec, plain_spec
+from td_lightning.evaluation.masking import masked_sum, observed
+from td_lightning.evaluation.scores import Statistic
+from td_lightning.evaluation.tally import Tally
+from td_lightning.internals import trainer_of
+from td_lightning.tasks.losses import OwnLoss
+from td_lightning.tasks.own_code import MetricsSpec, named_metrics, storable
 from td_lightning.training import sizes
-from td_lightning.training.accumulation import StepMean
-from td_lightning.training.optimiser import Optimisation, place_in_run
-from td_lightning.training.precision import keep_data_in_float32
+from td_lightning.training.module import TrainingModule
+from td_lightning.training.optimiser import Optimisation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -35,7 +37,7 @@ VERSION = 1
 _KEY = "td_task"
 
 
-class Task(LightningModule, ABC, Generic[Data]):
+class Task(TrainingModule, ABC, Generic[Data]):
     """Trains a whole ``td_core`` model, ``.model``, which it builds for its data module's lattice.
 
     Args:
@@ -47,6 +49,7 @@ class Task(LightningModule, ABC, Generic[Data]):
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
+        metrics: torchmetrics objects to log beside our scores, as objects or by class path.
     """
 
     kind: ClassVar[str]
@@ -63,17 +66,19 @@ class Task(LightningModule, ABC, Generic[Data]):
         lr: float = 3e-3,
         weight_decay: float = 0.01,
         warmup_steps: int | None = None,
+        *,
+        metrics: MetricsSpec = None,
     ) -> None:
-        super().__init__()
+        super().__init__(Optimisation(lr, weight_decay, warmup_steps))
         # predict_horizon belongs to one prediction, so a checkpoint must not bring it back.
         self.save_hyperparameters(ignore="predict_horizon")
         parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
         self._asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
-        self.optimisation = Optimisation(lr, weight_decay, warmup_steps)
+        self._metric_specs = metrics
+        self._own_metrics: dict[str, Metric] = {}  # made from those in `setup`
+        self._own_loss: OwnLoss | None = None
         self._record: dict[str, Any] = {}  # all that it takes to build `model` again
         self._tally: Tally | None = None
-        self._step_mean = StepMean()
-        self._idle_batches = 0  # in a row, at a learning rate of 0
         # Spawned ranks hand back only a state_dict, to a process that has built no model.
         self.register_state_dict_post_hook(_attach_record)
         self.register_load_state_dict_pre_hook(_build_from_record)
@@ -91,8 +96,8 @@ class Task(LightningModule, ABC, Generic[Data]):
         """The loss of each of ``batch["targets"]``; anything finite where one is unobserved."""
 
     @abstractmethod
-    def scores(self, prediction: Tensor, batch: Batch, data: Data) -> dict[str, Tensor]:
-        """Tensors shaped like the targets, whose means over the observed ones are logged."""
+    def scores(self, prediction: Tensor, batch: Batch, data: Data) -> dict[str, Statistic]:
+        """Each score's statistic: a tensor shaped like the targets, whose mean is logged."""
 
     @abstractmethod
     def predictions_table(self, outputs: Batch, datamodule: Data) -> "DataFrame":
@@ -105,6 +110,10 @@ class Task(LightningModule, ABC, Generic[Data]):
     def metrics(self) -> dict[str, Metric]:
         """Fresh metrics of the likeliest class and the target, for scores that are not means."""
         return {}
+
+    def point(self, prediction: Tensor) -> Tensor:
+        """What the user's ``metrics`` compare with the targets."""
+        return prediction
 
     def pose(self, batch: Batch) -> Batch:
         """The inputs and targets to train or score on."""
@@ -121,12 +130,16 @@ class Task(LightningModule, ABC, Generic[Data]):
         return self(batch["values"], batch.get("times"), batch.get("covariates"))
 
     def setup(self, stage: str) -> None:
-        """Keep the data, the losses and the scores in float32, whatever the weights' precision."""
-        keep_data_in_float32(self.trainer)
+        """Import the user's loss and metrics, so that a mistake in them shows before training."""
+        super().setup(stage)
+        if stage != "predict":
+            self._own_metrics = named_metrics(self._metric_specs)
+            if self._own_loss is not None:
+                self._own_loss.function  # noqa: B018
 
     def configure_model(self) -> None:
         """Build the model for the trainer's data, or fit that data to the model that exists."""
-        if self._trainer is None:
+        if trainer_of(self) is None:
             return
         if hasattr(self, "model"):
             self._align(self.data)
@@ -156,7 +169,7 @@ class Task(LightningModule, ABC, Generic[Data]):
 
     def _check_size(self, design: Design, data: Data) -> None:
         """Refuse a model or a batch that is too large, having built it on the meta device only."""
-        strategy = self.trainer.strategy if self._trainer else None
+        strategy = self.trainer.strategy if trainer_of(self) else None
         limit = sizes.memory_limit(strategy.root_device if strategy else self.device)
         shards = self.trainer.world_size if isinstance(strategy, FSDPStrategy) else 1
         model = sizes.measured_model(lambda: design.assemble(self._asked, data), limit, shards)
@@ -189,7 +202,10 @@ class Task(LightningModule, ABC, Generic[Data]):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store, as plain values, the model's config and what its data looked like."""
-        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = schema.dump(self.hparams)
+        own = {
+            key: storable(self.hparams[key]) for key in ("loss", "metrics") if key in self.hparams
+        }
+        checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = schema.dump({**self.hparams, **own})
         checkpoint[_KEY] = self._record
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
@@ -198,7 +214,7 @@ class Task(LightningModule, ABC, Generic[Data]):
         if stored is None:
             raise ValueError("This checkpoint was not written by a td_lightning task.")
         self._restore(stored)
-        if self._trainer is not None:
+        if trainer_of(self) is not None:
             self._align(self.data)
 
     def _restore(self, stored: dict[str, Any]) -> None:
@@ -212,7 +228,7 @@ class Task(LightningModule, ABC, Generic[Data]):
                 f"The checkpoint holds a {stored['kind']}, and this task is a {self.kind}. "
                 "Use the task that it was trained with."
             )
-        _check_same_wishes(self._asked, stored["asked"])
+        _check_same_options(self._asked, stored["asked"])
         if self._record.get("config") != stored["config"]:
             self.model = rebuild(stored["config"])
             self.to(self.device, self.dtype)
@@ -224,46 +240,43 @@ class Task(LightningModule, ABC, Generic[Data]):
 
     def on_fit_start(self) -> None:
         """Lightning restores the mode only of modules that it saw before an evaluation began."""
+        super().on_fit_start()
         if self.training and not self.model.training:
             self.model.train()
-        self._step_mean = StepMean()
-
-    def on_train_batch_start(self, batch: Batch, batch_idx: int) -> None:
-        """Follow the schedule, unless a scheduler, such as the rate finder's, is in charge."""
-        trainer = self.trainer
-        if not trainer.lr_scheduler_configs:
-            factor = self.optimisation.factor(*place_in_run(trainer, batch_idx))
-            self.optimisation.apply(trainer.optimizers[0], factor)
-        learning = any(group["lr"] for group in trainer.optimizers[0].param_groups)
-        self._idle_batches = 0 if learning else self._idle_batches + 1
-        # A warm-up may well start with one step at 0.
-        if self._idle_batches == trainer.accumulate_grad_batches + 1:
-            rank_zero_warn(
-                f"The learning rate is 0 at step {self.global_step}, so the weights do not change. "
-                "Make lr_scheduler last as long as the run, or remove it."
-            )
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The mean loss over the observed targets of all ranks, as one process would have it."""
         batch = self.pose(batch)
         mask = observed(batch["targets"])
-        total = masked_sum(self.losses(self.answer(batch), batch), mask)
-        loss, mean = self._step_mean.add(self.trainer, total, mask)
-        self.log("train/loss", mean, prog_bar=True)
-        return loss
-
-    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
-        """Weigh accumulated batches by how many targets each had."""
-        self._step_mean.correct(self.trainer, optimizer)
+        return self._mean_loss(masked_sum(self.losses(self.answer(batch), batch), mask), mask)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Add a batch to the scores."""
         batch = self.pose(batch)
         prediction = self.answer(batch)
-        values = {"loss": self.losses(prediction, batch)}
-        values |= self.scores(prediction, batch, self.data)
-        self._tally = self._tally or Tally(list(values), self.metrics(), self.device)
-        self._tally.update(values, prediction, batch["targets"], batch["index"])
+        statistics: dict[str, Statistic] = {"loss": self.losses(prediction, batch)}
+        statistics |= self.scores(prediction, batch, self.data)
+        targets = batch["targets"]
+        if self._tally is None:
+            self._tally = Tally(self._fresh_metrics(statistics), self.device)
+        self._tally.add(statistics, targets, batch["index"])
+        for name, metric in self._tally.metrics.items():
+            if name not in self._own_metrics:
+                metric.update(prediction.argmax(-1), targets)
+            elif (mask := observed(targets)).any():
+                metric.update(self.point(prediction)[mask], targets[mask])
+
+    def _fresh_metrics(self, taken: Collection[str]) -> dict[str, Metric]:
+        metrics = self.metrics()
+        for name, metric in self._own_metrics.items():
+            if name in metrics or name in taken:
+                raise ValueError(
+                    f"{name!r} is already one of this task's scores. Give your metric another "
+                    f"name in model.metrics, as in {{my_{name}: ...}}."
+                )
+            metrics[name] = metric.clone()
+            metrics[name].reset()
+        return metrics
 
     def test_step(self, batch: Batch, batch_idx: int) -> None:
         """Add a batch to the scores."""
@@ -305,9 +318,9 @@ class Task(LightningModule, ABC, Generic[Data]):
     def _log_scores(self, split: str) -> None:
         if self._tally is None:
             return
-        scores, items = self._tally.compute()
+        scores = self._tally.finish(lambda x: self.trainer.strategy.reduce(x, reduce_op="sum"))
         if split == "test":
-            scores["windows" if self.model.lattice.time else "samples"] = items
+            scores["windows" if self.model.lattice.time else "samples"] = self._tally.items
         self._tally = None
         for name, score in scores.items():
             shown = (split, name) == ("val", "loss")
@@ -350,7 +363,7 @@ def _build_from_record(
         task._restore(metadata[_KEY])
 
 
-def _check_same_wishes(asked: Mapping[str, Spec], stored: Mapping[str, Spec]) -> None:
+def _check_same_options(asked: Mapping[str, Spec], stored: Mapping[str, Spec]) -> None:
     for part, options in asked.items():
         for key in options | stored[part]:
             now, then = (spec.get(key, "not set") for spec in (options, stored[part]))

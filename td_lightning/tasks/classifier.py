@@ -5,12 +5,14 @@ from typing import TYPE_CHECKING, ClassVar, cast
 from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import Metric
-from torchmetrics.classification import MulticlassF1Score, MulticlassJaccardIndex
 
 from data_modules import SampleDataModule
+from td_lightning.design.parts import Design, Spec, check_targets
+from td_lightning.evaluation.scores import Comparison, Statistic, class_metric, measure
+from td_lightning.outputs.tables import sample_table, words
 from td_lightning.tasks.base import Batch, Task
-from td_lightning.tasks.design import Design, check_targets
-from td_lightning.tasks.tables import sample_table, words
+from td_lightning.tasks.losses import LossSpec, OwnLoss
+from td_lightning.tasks.own_code import MetricsSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -20,12 +22,44 @@ _SAMPLES_DRAWN = 1000
 
 
 class Classifier(Task[SampleDataModule]):
-    """Gives each sample a class. Its model answers with logits, ``(B, classes)``."""
+    """Gives each sample a class. Its model answers with logits, ``(B, classes)``.
+
+    Args:
+        backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
+            options laid over the default model.
+        encoder: Options laid over the default, ``linear``, or another ``kind``.
+        readout: Options laid over the task's own readout, or another ``kind``.
+        features: Can hold ``minimum``.
+        lr: The peak learning rate.
+        weight_decay: AdamW's decay, for matrices that declare none of their own.
+        warmup_steps: By default a twentieth of the run, and at most 200.
+        loss: In place of cross-entropy, a function or module of your own, as an object or by
+            class path. It gets the logits and the class numbers.
+        metrics: torchmetrics objects to log beside our scores, as objects or by class path.
+    """
 
     kind = "classifier"
     data_class = SampleDataModule
     _readout_kind: ClassVar[str] = "pool"
     _target_ndim: ClassVar[int] = 1
+
+    def __init__(
+        self,
+        backbone: Spec | None = None,
+        encoder: Spec | str | None = None,
+        readout: Spec | str | None = None,
+        features: Spec | None = None,
+        lr: float = 3e-3,
+        weight_decay: float = 0.01,
+        warmup_steps: int | None = None,
+        *,
+        loss: LossSpec = None,
+        metrics: MetricsSpec = None,
+    ) -> None:
+        super().__init__(
+            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
+        )
+        self._own_loss = None if loss is None else OwnLoss(loss)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -50,17 +84,25 @@ class Classifier(Task[SampleDataModule]):
         check_targets(data, self._target_ndim)
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
-        """The cross-entropy."""
+        """The cross-entropy, or the user's own loss."""
+        if self._own_loss is not None:
+            return self._own_loss(prediction, batch["targets"])
         logits = prediction.movedim(-1, 1)
         return F.cross_entropy(logits, batch["targets"], ignore_index=-1, reduction="none")
 
-    def scores(self, prediction: Tensor, batch: Batch, data: SampleDataModule) -> Batch:
+    def scores(
+        self, prediction: Tensor, batch: Batch, data: SampleDataModule
+    ) -> dict[str, Statistic]:
         """Whether the likeliest class is the right one."""
-        return {"accuracy": prediction.argmax(-1) == batch["targets"]}
+        return measure(["accuracy"], Comparison(prediction.argmax(-1), batch["targets"]))
+
+    def point(self, prediction: Tensor) -> Tensor:
+        """Each class's probability."""
+        return prediction.softmax(-1)
 
     def metrics(self) -> dict[str, Metric]:
         """The F1 score, averaged over the classes."""
-        return {"macro_f1": MulticlassF1Score(len(self.classes), ignore_index=-1)}
+        return class_metric("macro_f1", len(self.classes))
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, the likeliest ``class``, and all the classes' ``probabilities``."""
@@ -76,7 +118,7 @@ class Classifier(Task[SampleDataModule]):
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """The confusion matrix of up to a thousand test samples."""
-        from td_lightning.tasks.pictures import confusion_picture
+        from td_lightning.outputs.pictures import confusion_picture
 
         split, batch, logits = self.examples(datamodule, _SAMPLES_DRAWN, drop=["values"])
         return confusion_picture(self.classes, split, batch["targets"], logits.argmax(-1))
@@ -91,7 +133,7 @@ class Segmenter(Classifier):
 
     def metrics(self) -> dict[str, Metric]:
         """Intersection over union, averaged over the classes."""
-        return {"mean_iou": MulticlassJaccardIndex(len(self.classes), ignore_index=-1)}
+        return class_metric("mean_iou", len(self.classes))
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, and each cell's likeliest ``class`` with its ``probability``."""
@@ -108,7 +150,7 @@ class Segmenter(Classifier):
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """A few test samples: the input, the true classes and the predicted ones."""
-        from td_lightning.tasks.pictures import cell_picture
+        from td_lightning.outputs.pictures import cell_picture
 
         split, batch, logits = self.examples(datamodule, 4)
         return cell_picture(self.model, split, batch, logits.argmax(-1))

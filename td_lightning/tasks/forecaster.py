@@ -8,11 +8,13 @@ from torch import Tensor
 
 from data_modules import SeriesDataModule
 from td_core.checks import positive
-from td_core.models.series_readouts import ForecastReadout
-from td_lightning.metrics import Loss, error_scores, pinball
+from td_core.heads.series_readouts import Forecasting
+from td_lightning.design.parts import Design, Spec, series_features
+from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
+from td_lightning.outputs.tables import series_table
 from td_lightning.tasks.base import Batch, Task
-from td_lightning.tasks.design import Design, Spec, series_features
-from td_lightning.tasks.tables import series_table
+from td_lightning.tasks.losses import Loss, LossSpec
+from td_lightning.tasks.own_code import MetricsSpec
 from td_lightning.training.sizes import memory_limit, require_room
 
 if TYPE_CHECKING:
@@ -31,15 +33,16 @@ class Forecaster(Task[SeriesDataModule]):
         backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
             options laid over the default model.
         encoder: Options laid over the default, time patches that divide the season.
-        readout: Options laid over the ``forecast`` readout.
+        readout: Options laid over the ``forecast`` readout, or ``linear`` for a plain head.
         features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
         quantiles: Levels to forecast, such as ``[0.1, 0.9]``. The median is always added.
-        loss: ``huber``, the default, ``mae`` or ``mse``; or a mapping of ``kind``, ``delta`` and
-            ``scale``.
+        loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
+            ``scale``; or a function or module of your own, as an object or by class path.
         predict_horizon: Steps for ``predict``; past the trained horizon it rolls the forecast out.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
+        metrics: torchmetrics objects to log beside our scores, as objects or by class path.
     """
 
     kind = "forecaster"
@@ -53,13 +56,17 @@ class Forecaster(Task[SeriesDataModule]):
         readout: Spec | str | None = None,
         features: Spec | None = None,
         quantiles: Sequence[float] = (),
-        loss: Spec | str | None = None,
+        loss: LossSpec = None,
         predict_horizon: int | None = None,
         lr: float = 3e-3,
         weight_decay: float = 0.01,
         warmup_steps: int | None = None,
+        *,
+        metrics: MetricsSpec = None,
     ) -> None:
-        super().__init__(backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        super().__init__(
+            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
+        )
         if not all(0 < level < 1 for level in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, as in [0.1, 0.9]: {quantiles}.")
         if "quantiles" in self._asked["readout"]:
@@ -67,7 +74,8 @@ class Forecaster(Task[SeriesDataModule]):
         self.quantiles = sorted({*quantiles, 0.5}) if quantiles else []
         if self.quantiles:
             self._asked["readout"]["quantiles"] = self.quantiles
-        self.loss = Loss.of(loss, bool(self.quantiles))
+        self.loss = Loss(loss, self.quantiles)
+        self._own_loss = self.loss.own
         if predict_horizon is not None:
             positive(predict_horizon=predict_horizon)
             if predict_horizon > MAX_HORIZON:
@@ -78,8 +86,8 @@ class Forecaster(Task[SeriesDataModule]):
         self.predict_horizon = predict_horizon
 
     @property
-    def _readout(self) -> ForecastReadout:
-        return cast(ForecastReadout, self.model.readout)
+    def _readout(self) -> Forecasting:
+        return cast(Forecasting, self.model.readout)
 
     def design(self, data: SeriesDataModule) -> Design:
         """Time patches, and a head that starts from the seasonal forecast."""
@@ -119,21 +127,22 @@ class Forecaster(Task[SeriesDataModule]):
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, or with quantiles the pinball loss, on the model's scale."""
         std = self.model.scale.std[:, : self.model.features.n_values]
-        if self.quantiles:
-            return pinball(prediction, batch["targets"], self.quantiles) / self.loss.unit(std)
         return self.loss(prediction, batch["targets"], std)
 
-    def scores(self, prediction: Tensor, batch: Batch, data: SeriesDataModule) -> Batch:
+    def scores(
+        self, prediction: Tensor, batch: Batch, data: SeriesDataModule
+    ) -> dict[str, Statistic]:
         """Errors of the forecast and of both baselines; with quantiles, pinball and coverage."""
         targets, std = batch["targets"], self._z_std
-        scores = error_scores(self._readout.point(prediction), targets, std)
-        if self.quantiles:
-            loss = pinball(prediction, targets, self.quantiles)
-            inside = (prediction[..., 0] <= targets) & (targets <= prediction[..., -1])
-            scores |= {"pinball": loss, "scaled_pinball": loss / std, "coverage": inside}
+        ours = Comparison(self.point(prediction), targets, std, prediction, self.quantiles)
+        scores = measure(ERRORS + OF_QUANTILES * bool(self.quantiles), ours)
         for baseline in ("last_value", "seasonal"):
-            scores |= error_scores(batch[baseline], targets, std, f"{baseline}/")
+            scores |= measure(ERRORS, Comparison(batch[baseline], targets, std), baseline)
         return scores
+
+    def point(self, prediction: Tensor) -> Tensor:
+        """One number for each target: with quantiles, the median."""
+        return self._readout.point(prediction)
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start`` and ``prediction``, ``(B, steps, N, F, [quantiles])``."""
@@ -157,7 +166,7 @@ class Forecaster(Task[SeriesDataModule]):
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
         """The last test window of the series that vary most in it."""
-        from td_lightning.tasks.pictures import forecast_picture
+        from td_lightning.outputs.pictures import forecast_picture
 
         split, batch, forecast = self.examples(datamodule, 1)
         band = (forecast[0, ..., 0], forecast[0, ..., -1]) if self.quantiles else None

@@ -8,11 +8,14 @@ from torch import Tensor
 
 from data_modules import SeriesDataModule
 from td_core.checks import positive
-from td_core.models.gaps import last_observed, neighbours
-from td_lightning.metrics import Loss, error_scores, observed
+from td_core.heads.gaps import last_observed, neighbours
+from td_lightning.design.parts import Design, Spec, series_features
+from td_lightning.evaluation.masking import observed
+from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
+from td_lightning.outputs.tables import series_table
 from td_lightning.tasks.base import Batch, Task
-from td_lightning.tasks.design import Design, Spec, series_features
-from td_lightning.tasks.tables import series_table
+from td_lightning.tasks.losses import Loss, LossSpec
+from td_lightning.tasks.own_code import MetricsSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -33,11 +36,12 @@ class Imputer(Task[SeriesDataModule]):
         features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
         hide: The share of the observations to hide.
         max_gap: They are hidden in runs of 1 to this many steps. Match it to the real gaps.
-        loss: ``huber``, the default, ``mae`` or ``mse``; or a mapping of ``kind``, ``delta`` and
-            ``scale``.
+        loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
+            ``scale``; or a function or module of your own, as an object or by class path.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
+        metrics: torchmetrics objects to log beside our scores, as objects or by class path.
     """
 
     kind = "imputer"
@@ -52,18 +56,23 @@ class Imputer(Task[SeriesDataModule]):
         features: Spec | None = None,
         hide: float = 0.2,
         max_gap: int = 4,
-        loss: Spec | str | None = None,
+        loss: LossSpec = None,
         lr: float = 3e-3,
         weight_decay: float = 0.01,
         warmup_steps: int | None = None,
+        *,
+        metrics: MetricsSpec = None,
     ) -> None:
-        super().__init__(backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        super().__init__(
+            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
+        )
         if not 0 < hide < 1:
             raise ValueError(f"hide is a share, between 0 and 1, and not {hide!r}.")
         positive(max_gap=max_gap)
         if max_gap > MAX_GAP:
             raise ValueError(f"max_gap is {max_gap:,}, and the limit is {MAX_GAP:,}. Try 4.")
-        self.hide, self.max_gap, self.loss = hide, max_gap, Loss.of(loss)
+        self.hide, self.max_gap, self.loss = hide, max_gap, Loss(loss)
+        self._own_loss = self.loss.own
 
     def design(self, data: SeriesDataModule) -> Design:
         """A head that starts from linear interpolation."""
@@ -116,15 +125,21 @@ class Imputer(Task[SeriesDataModule]):
         std = self.model.scale.std[:, : self.model.features.n_values]
         return self.loss(prediction, batch["targets"], std)
 
-    def scores(self, prediction: Tensor, batch: Batch, data: SeriesDataModule) -> Batch:
+    def scores(
+        self, prediction: Tensor, batch: Batch, data: SeriesDataModule
+    ) -> dict[str, Statistic]:
         """Errors of the model, of forward fill and of linear interpolation."""
         values, targets, std = batch["values"], batch["targets"], self._z_std
         seen = observed(values)
-        return (
-            error_scores(prediction, targets, std)
-            | error_scores(last_observed(values, seen)[0], targets, std, "forward_fill/")
-            | error_scores(neighbours(values, seen).line(), targets, std, "interpolation/")
-        )
+        answers = {
+            "": prediction,
+            "forward_fill": last_observed(values, seen)[0],
+            "interpolation": neighbours(values, seen).line(),
+        }
+        scores: dict[str, Statistic] = {}
+        for name, answer in answers.items():
+            scores |= measure(ERRORS, Comparison(answer, targets, std), name)
+        return scores
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start``, the filled window as ``prediction``, and what was ``imputed``."""
@@ -148,7 +163,7 @@ class Imputer(Task[SeriesDataModule]):
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
         """The last test window of the series that vary most, with what was hidden and restored."""
-        from td_lightning.tasks.pictures import imputation_picture
+        from td_lightning.outputs.pictures import imputation_picture
 
         split, batch, filled = self.examples(datamodule, 1)
         return imputation_picture(datamodule, split, batch, filled[0])

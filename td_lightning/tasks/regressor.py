@@ -5,10 +5,12 @@ from typing import TYPE_CHECKING, cast
 from torch import Tensor
 
 from data_modules import SampleDataModule
-from td_lightning.metrics import Loss, error_scores
+from td_lightning.design.parts import Design, Spec, check_targets
+from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
+from td_lightning.outputs.tables import sample_table
 from td_lightning.tasks.base import Batch, Task
-from td_lightning.tasks.design import Design, Spec, check_targets
-from td_lightning.tasks.tables import sample_table
+from td_lightning.tasks.losses import Loss, LossSpec
+from td_lightning.tasks.own_code import MetricsSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -24,11 +26,12 @@ class CellRegressor(Task[SampleDataModule]):
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the ``per_cell`` readout.
         features: Can hold ``minimum``.
-        loss: ``huber``, the default, ``mae`` or ``mse``; or a mapping of ``kind``, ``delta`` and
-            ``scale``.
+        loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
+            ``scale``; or a function or module of your own, as an object or by class path.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
+        metrics: torchmetrics objects to log beside our scores, as objects or by class path.
     """
 
     kind = "cell regressor"
@@ -40,13 +43,18 @@ class CellRegressor(Task[SampleDataModule]):
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,
-        loss: Spec | str | None = None,
+        loss: LossSpec = None,
         lr: float = 3e-3,
         weight_decay: float = 0.01,
         warmup_steps: int | None = None,
+        *,
+        metrics: MetricsSpec = None,
     ) -> None:
-        super().__init__(backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
-        self.loss = Loss.of(loss)
+        super().__init__(
+            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
+        )
+        self.loss = Loss(loss)
+        self._own_loss = self.loss.own
 
     def design(self, data: SampleDataModule) -> Design:
         """A linear encoder, and one output per target."""
@@ -69,11 +77,13 @@ class CellRegressor(Task[SampleDataModule]):
         """The chosen loss, on the scale of the training targets."""
         return self.loss(prediction, batch["targets"], self.model.output_scale.std)
 
-    def scores(self, prediction: Tensor, batch: Batch, data: SampleDataModule) -> Batch:
+    def scores(
+        self, prediction: Tensor, batch: Batch, data: SampleDataModule
+    ) -> dict[str, Statistic]:
         """Errors of the model, and of answering with the training mean."""
         targets, scale = batch["targets"], self.model.output_scale
-        baseline = error_scores(scale.mean, targets, scale.std, "mean/")
-        return error_scores(prediction, targets, scale.std) | baseline
+        baseline = measure(ERRORS, Comparison(scale.mean, targets, scale.std), "mean")
+        return measure(ERRORS, Comparison(prediction, targets, scale.std)) | baseline
 
     def predictions_table(self, outputs: Batch, datamodule: SampleDataModule) -> "DataFrame":
         """A row per sample and cell, with a column per target."""
@@ -83,7 +93,7 @@ class CellRegressor(Task[SampleDataModule]):
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """A few test samples: the input, and the first target, true and predicted."""
-        from td_lightning.tasks.pictures import cell_picture
+        from td_lightning.outputs.pictures import cell_picture
 
         split, batch, prediction = self.examples(datamodule, 4)
         return cell_picture(self.model, split, batch, prediction[..., 0])

@@ -7,9 +7,9 @@ import torch
 import xarray as xr
 
 from data_modules import ArraySource, SeriesDataModule, Timeline
-from td_core.models.features import CYCLES
+from td_core.heads.features import CYCLES
 from td_lightning import Forecaster
-from td_lightning.spreadsheet import write_table
+from td_lightning.outputs.spreadsheet import write_table
 from tests.td_lightning.tasks.small import GRU, fitted, table
 
 DAYS = {"360_day": 360, "noleap": 365, "all_leap": 366, "julian": 365.25}

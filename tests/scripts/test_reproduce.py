@@ -11,8 +11,8 @@ import pytest
 from scripts.reproduce import __main__ as script
 from scripts.reproduce import report, runs
 from scripts.reproduce.experiments import TABLES, Experiment, Table
-from tests.td_lightning.run.conftest import project  # noqa: F401  (a fixture)
-from tests.td_lightning.run.support import REPO, logged, read_wandb, scores
+from tests.td_lightning.cli.conftest import project  # noqa: F401  (a fixture)
+from tests.td_lightning.cli.support import REPO, logged, read_wandb, scores
 
 PAGE = "Before.\n<!-- tested -->\nold\n<!-- end -->\n<!-- study -->\n<!-- end -->\nAfter.\n"
 SALES = Experiment("sales", "sales.yaml", ("--test_after_fit", "true"), ("mse",), seeds=(0, 1))

@@ -8,10 +8,10 @@ from torch import nn
 
 from td_core import registry
 from td_core.config import build, build_from_yaml, to_config
+from td_core.heads.model import Model
+from td_core.heads.readouts import Readout
 from td_core.lattice import Lattice
-from td_core.models.model import Model
-from td_core.models.readouts import Readout
-from tests.td_core.models.whole import COVARIATES, FORECAST, SPARSE, config
+from tests.td_core.heads.whole import COVARIATES, FORECAST, SPARSE, config
 
 
 def test_model_alone_is_a_backbone_and_any_other_key_makes_it_whole():

@@ -5,7 +5,7 @@ from pathlib import Path
 import openpyxl
 import pytest
 
-from tests.td_lightning.run.support import td, write_project
+from tests.td_lightning.cli.support import td, write_project
 
 
 @pytest.fixture

@@ -265,3 +265,29 @@ def test_a_frozen_block_does_not_learn(model, how, monkeypatch):
         return block.requires_grad_(how != "no parameter")
 
     assert check_block(build, checks=["learning"]).failed == ["learning"]
+
+
+class RunningMean(nn.Module):
+    causal = True
+
+    def __init__(self, width):
+        super().__init__()
+        self.linear = nn.Linear(width, width)
+
+    def forward(self, x):
+        return self.linear(x).cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None]
+
+
+class LooksAhead(RunningMean):
+    def forward(self, x):
+        return super().forward(x.flip(1))
+
+
+@pytest.mark.parametrize("part", [RunningMean, td.mixers.GRUMixer, td.GRU])
+def test_a_bare_mixer_or_backbone_class_is_checked(part):
+    checks = ["shapes", "absent_cells", "causal_time"]
+    assert check_block(part, ranks=[2], checks=checks).passed == checks
+
+
+def test_a_bare_mixer_that_reads_the_future_fails():
+    assert check_block(LooksAhead, ranks=[2], checks=["causal_time"]).failed == ["causal_time"]

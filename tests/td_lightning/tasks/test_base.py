@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from td_core import registry
 from td_core.checkpoint import load, save
 from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
-from td_lightning.tasks.design import DEFAULT_BACKBONE
+from td_lightning.design.parts import DEFAULT_BACKBONE
 from tests.td_lightning.tasks.small import (
     DATA,
     GRU,

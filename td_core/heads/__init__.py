@@ -1,0 +1,1 @@
+"""What goes around a backbone to make a whole model: scaling, encoders and readouts."""

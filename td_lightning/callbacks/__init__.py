@@ -1,1 +1,0 @@
-"""The callbacks that the `td` command adds to every fit."""

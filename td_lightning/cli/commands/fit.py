@@ -1,0 +1,29 @@
+"""`td fit`: train, and then test and predict if the config asks."""
+
+from collections.abc import Sequence
+
+from lightning.pytorch.utilities import rank_zero_only
+
+from td_lightning.cli.parser import Parsed
+from td_lightning.cli.running import checked_output, make_run
+from td_lightning.outputs.console import say
+
+
+def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
+    """``td fit --config CONFIG ...``."""
+    parsed = Parsed("fit", arguments, imports)
+    config, checkpoint = parsed.config, parsed.request.checkpoint
+    if config.output or config.horizon:
+        config.predict_after_fit = True
+    output = checked_output(parsed)
+    then = [stage for stage in ("test", "predict") if config[f"{stage}_after_fit"]]
+    with make_run(parsed) as run:
+        if config.ckpt_path == "last" and checkpoint is None:
+            afresh = f"No run under {parsed.root} has a last.ckpt, so training starts afresh."
+            rank_zero_only(say)(afresh)
+        run.fit(checkpoint, then)
+        if "test" in then:
+            run.test()
+        if "predict" in then:
+            run.predict(output=output)
+    return 0

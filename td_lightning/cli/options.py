@@ -1,0 +1,142 @@
+"""The flags that `td` adds to Lightning's."""
+
+import argparse
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+from jsonargparse import ActionConfigFile, Namespace, get_loader
+from jsonargparse.typing import PositiveFloat, PositiveInt
+from lightning.pytorch.cli import LightningArgumentParser
+
+from td_lightning import internals
+from td_lightning.cli import configs
+from td_lightning.outputs.config_file import FORMAT_VERSION
+from td_lightning.training.tracking import WandbSettings
+
+# These hold for one command. Stored in its config, they would surprise the next.
+NOT_STORED = ("ckpt_path", "output", "horizon")
+
+_DEEP_FLAG = re.compile(
+    r"--model\.(?:init_args\.)?(backbone|encoder|readout|features|loss)\.([^=]+)(?:=(.*))?",
+    re.DOTALL,
+)
+
+_LOADING = ("fit", "validate", "test", "predict")
+_ALL = (*_LOADING, "inspect")
+
+# name: (the commands that use it, type, default, help)
+_OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
+    "ckpt_path": (
+        _LOADING,
+        str | None,
+        None,
+        "The checkpoint to resume or evaluate: a path, or `last` or `best` for the latest run's.",
+    ),
+    "test_after_fit": (("fit",), bool, False, "Then test the best checkpoint."),
+    "predict_after_fit": (("fit",), bool, False, "Then write the best checkpoint's predictions."),
+    "patience": (
+        ("fit",),
+        PositiveInt | None,
+        5,
+        "Stop after this many validations with no better val/loss; null never stops early.",
+    ),
+    "save_every_seconds": (
+        ("fit",),
+        PositiveFloat,
+        300.0,
+        "Within an epoch, also save last.ckpt this often.",
+    ),
+    "save_every_steps": (
+        ("fit",),
+        PositiveInt | None,
+        None,
+        "Within an epoch, also save last.ckpt at multiples of this step.",
+    ),
+    "output": (
+        ("fit", "predict"),
+        str | None,
+        None,
+        "Where to put the predictions besides the run folder: .csv, .tsv, .parquet or .xlsx.",
+    ),
+    "horizon": (
+        ("fit", "predict"),
+        PositiveInt | None,
+        None,
+        "How many steps to forecast. Past the trained horizon, forecasts are fed back as inputs.",
+    ),
+    "imports": (_ALL, list[str], [], "In a config: modules to import first, as --import does."),
+    "format_version": (_ALL, int, FORMAT_VERSION, "In a config: its format's version."),
+}
+
+
+def add_options(parser: LightningArgumentParser, command: str) -> None:
+    """Add every command's options, as one config serves them all, and show only ``command``'s."""
+    for name, (commands, kind, default, text) in _OPTIONS.items():
+        shown = text if command in commands else argparse.SUPPRESS
+        parser.add_argument(f"--{name}", type=kind, default=default, help=shown)
+    parser.add_class_arguments(WandbSettings, "wandb", instantiate=False)
+
+
+def stored_options(config: Namespace) -> dict[str, Any]:
+    """The options that a stored config keeps, as plain values; the parser dumps no hidden one."""
+    return json.loads(
+        json.dumps({name: config[name] for name in _OPTIONS if name not in NOT_STORED})
+    )
+
+
+def refuse_idle_flags(command: str, arguments: Sequence[str]) -> None:
+    """Refuse a flag on the command line that ``command`` would ignore."""
+    for argument in arguments:
+        flag = argument.partition("=")[0]
+        commands = _OPTIONS.get(flag[2:], ((),))[0] if flag.startswith("--") else ()
+        if commands and command not in commands:
+            users = " and ".join(f"`td {name}`" for name in commands)
+            raise ValueError(f"{flag} has no effect on `td {command}`. It belongs to {users}.")
+
+
+def fold_deep_flags(parser: LightningArgumentParser, arguments: Sequence[str]) -> list[str]:
+    """Make each flag such as ``--model.encoder.size.time 12`` change that one key.
+
+    Left to itself, jsonargparse drops a bare name such as ``loss: mse`` when a key is set in its
+    place. Two levels into a dict, it drops the key's siblings and leaves the value as text.
+    """
+    folded: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        deep = _DEEP_FLAG.fullmatch(argument)
+        if deep is None:
+            folded.append(argument)
+            continue
+        part, keys = deep[1], deep[2].split(".")
+        text = next(rest, None) if deep[3] is None else deep[3]
+        if text is None:
+            raise ValueError(f"{argument} needs a value.")
+        so_far = [word for word in folded if not word.startswith("--print_config")]
+        spec = internals.parse_incomplete(parser, so_far).get(f"model.init_args.{part}")
+        folded.append(f"--model.{part}={json.dumps(_with(spec, keys, _value(argument, text)))}")
+    return folded
+
+
+def _value(flag: str, text: str) -> Any:
+    try:
+        return get_loader("yaml")(text)
+    except yaml.YAMLError:
+        raise ValueError(f"The value of {flag} is not valid YAML: {text}") from None
+
+
+def _with(spec: Any, keys: Sequence[str], value: Any) -> Any:
+    """``spec`` with ``value`` at the path ``keys``. A bare name on the way is a ``kind``."""
+    if not keys:
+        return value
+    block = spec if isinstance(spec, dict) else {"kind": spec} if isinstance(spec, str) else {}
+    return block | {keys[0]: _with(block.get(keys[0]), keys[1:], value)}
+
+
+class NamedConfig(ActionConfigFile):
+    """``--config``, which also takes a shipped config's name."""
+
+    def __call__(self, parser: Any, cfg: Any, values: Any, option_string: Any = None) -> None:
+        super().__call__(parser, cfg, str(configs.locate(values)), option_string)

@@ -1,0 +1,63 @@
+"""From a parsed command line to a ``Run``."""
+
+from pathlib import Path
+
+from td_lightning.cli import portable
+from td_lightning.cli.parser import Parsed
+from td_lightning.outputs import folder
+from td_lightning.outputs.spreadsheet import check_table_path
+from td_lightning.training import ranks
+from td_lightning.training.run import Run
+
+
+def make_run(parsed: Parsed) -> Run:
+    """The run that ``parsed`` describes."""
+    ranks.tie_to_first_rank()
+    parsed.require("model", "data")
+    config, stored = parsed.config, parsed.stored
+    if config.horizon is not None and parsed.command in ("fit", "predict"):
+        if "predict_horizon" not in config.model.get("init_args", {}):
+            raise ValueError(
+                f"--horizon is for a Forecaster, and the task is {config.model.class_path}."
+            )
+        # Set after `stored` was taken, so that later commands do not inherit it.
+        config.model.init_args.predict_horizon = int(config.horizon)
+    built = parsed.build("model", "data", "trainer")
+    return Run(
+        built.model,
+        built.data,
+        trainer=vars(built.trainer),
+        patience=config.patience,
+        save_every_seconds=config.save_every_seconds,
+        save_every_steps=config.save_every_steps,
+        wandb=stored["wandb"],
+        config=stored,
+    )
+
+
+def trained_checkpoint(parsed: Parsed) -> Path:
+    """The checkpoint of a command that cannot do without one."""
+    parsed.require("model", "data")
+    if parsed.request.checkpoint is None:
+        raise ValueError(
+            f"`td {parsed.command}` needs trained weights. Give --ckpt_path "
+            "RUN/checkpoints/best.ckpt, or --ckpt_path best for the latest run's."
+        )
+    return parsed.request.checkpoint
+
+
+def checked_output(parsed: Parsed) -> Path | None:
+    """``--output``, unless writing there would damage a run or the data."""
+    if not parsed.config.output:
+        return None
+    parsed.require("model", "data")
+    output = Path(parsed.config.output).expanduser()
+    check_table_path(output)
+    if output.exists() and folder.belongs_to_a_run(output):
+        raise ValueError(f"--output {output} is a file of an earlier run. Choose another name.")
+    if portable.reads(parsed.stored["data"], output):
+        raise ValueError(
+            f"--output {output} is the data itself, or would be read as part of it next time. "
+            "Choose another name or folder."
+        )
+    return output

@@ -1,0 +1,12 @@
+"""The subcommands. Each has a file of its name in ``commands``."""
+
+COMMANDS = {
+    "fit": "Train a model, and export its best weights.",
+    "validate": "Score a checkpoint on the validation split.",
+    "test": "Score a checkpoint on the test split, beside the baselines.",
+    "predict": "Write a checkpoint's predictions as a table.",
+    "inspect": "Show what was read from the data: axes, density, gaps, splits.",
+    "configs": "List the shipped configs, or print one.",
+    "view": "Show how a model sweeps its lattice.",
+    "doctor": "Report the devices and backends that work on this machine.",
+}

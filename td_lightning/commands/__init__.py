@@ -1,1 +1,0 @@
-"""The subcommands of `td` that run no trainer."""

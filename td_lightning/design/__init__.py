@@ -1,0 +1,1 @@
+"""Which model a task builds, given its arguments and its data."""

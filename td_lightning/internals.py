@@ -1,0 +1,57 @@
+"""Every use of a private name of Lightning or jsonargparse. A new release may move any of them."""
+
+from collections.abc import Sequence
+from subprocess import Popen
+from typing import Any
+
+from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies.launchers import (
+    _MultiProcessingLauncher,
+    _SubprocessScriptLauncher,
+)
+
+
+def trainer_of(task: LightningModule) -> Trainer | None:
+    """The task's trainer. The public property raises when there is none."""
+    return task._trainer
+
+
+def is_accumulating(trainer: Trainer) -> bool:
+    """Whether gradients are waiting for an optimiser step."""
+    return trainer.fit_loop._should_accumulate()
+
+
+def log_under_global_step(trainer: Trainer) -> None:
+    """Reset the step under which Lightning logs, which is one off after some resumes."""
+    loop = trainer.fit_loop.epoch_loop
+    loop._batches_that_stepped += trainer.global_step - loop._batches_that_stepped
+
+
+def leave_signals_alone(trainer: Trainer) -> None:
+    """Keep Lightning from handling SIGTERM: it starts a collective on one rank, and hangs."""
+    trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+
+
+def spawns_ranks(trainer: Trainer) -> bool:
+    """Whether the strategy spawns or forks new processes for each stage."""
+    return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
+
+
+def take_child_processes(trainer: Trainer) -> list[Popen[Any]]:
+    """The ranks that Lightning started. It stops watching them, and so kills none on an error."""
+    launcher = trainer.strategy.launcher
+    if not isinstance(launcher, _SubprocessScriptLauncher):
+        return []
+    children = list(launcher.procs)
+    launcher.procs.clear()
+    return children
+
+
+def parse_incomplete(parser: Any, arguments: Sequence[str]) -> Any:
+    """Parse the start of a command line, which may still lack required keys."""
+    return parser.parse_args(arguments, _skip_validation=True)
+
+
+def flag_names(parser: Any) -> list[str]:
+    """The dotted keys that ``parser`` accepts."""
+    return [action.dest for action in parser._actions]

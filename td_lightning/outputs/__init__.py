@@ -1,0 +1,1 @@
+"""What a run leaves for its user: the run folder, tables, pictures and printed reports."""

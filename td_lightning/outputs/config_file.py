@@ -1,0 +1,66 @@
+"""A run's config.yaml: writing it, and comparing two."""
+
+import inspect
+import pkgutil
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+FORMAT_VERSION = 1
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text such as 3e-4, which jsonargparse, unlike PyYAML, would read back as a number."""
+
+
+_Dumper.add_implicit_resolver(
+    "tag:yaml.org,2002:float", re.compile(r"[-+]?[\d_.]+[eE][-+]?\d+$"), list("-+.0123456789")
+)
+
+
+def as_yaml(config: Mapping[str, Any]) -> str:
+    """``config`` as text that `td` reads back unchanged."""
+    return yaml.dump(dict(config), Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+
+
+def store(config: Mapping[str, Any], run: Path) -> None:
+    """Write ``run``'s config.yaml."""
+    (run / "config.yaml").write_text(as_yaml(config), encoding="utf-8")
+
+
+def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    """The leaves of a config, each under the dotted name that its flag has."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            yield from flatten(item, key if name == "init_args" else f"{key}.{name}".lstrip("."))
+    elif isinstance(value, list) and any(isinstance(item, Mapping) for item in value):
+        yield from flatten(dict(enumerate(value)), key)
+    else:
+        yield key, value
+
+
+def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
+    """The settings that differ between two configs, each with its old and its new value.
+
+    A key that a later release added to one of our classes is not a change.
+    """
+    old, new = dict(flatten(before)), dict(flatten(after))
+    added = {key for key in new.keys() - old.keys() if new[key] == _default(key, new)}
+    return {
+        key: (old.get(key), new.get(key))
+        for key in old | new
+        if old.get(key) != new.get(key) and key not in added
+    }
+
+
+def _default(key: str, settings: Mapping[str, Any]) -> Any:
+    """The default of the class argument ``key``, or None if it is no such argument."""
+    owner, _, name = key.rpartition(".")
+    if f"{owner}.class_path" not in settings:
+        return None
+    parameters = inspect.signature(pkgutil.resolve_name(settings[f"{owner}.class_path"])).parameters
+    default = getattr(parameters.get(name), "default", None)
+    return list(default) if isinstance(default, tuple) else default

@@ -1,0 +1,34 @@
+"""The files and printed lines in which a run gives its scores and predictions."""
+
+import json
+import math
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from td_lightning.outputs import folder
+from td_lightning.outputs.console import say, score_table
+from td_lightning.outputs.spreadsheet import write_table
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+
+def report_scores(run: Path, split: str, scores: Mapping[str, float]) -> None:
+    """Print a split's scores, and store them in the run folder."""
+    # JSON has no NaN.
+    stored = {key: value if math.isfinite(value) else None for key, value in scores.items()}
+    (run / f"{split}_metrics.json").write_text(json.dumps(stored, indent=2) + "\n")
+    say(f"\n{score_table(scores)}\n")
+
+
+def report_table(title: str, table: "DataFrame", path: Path, output: Path | None) -> None:
+    """Write ``table`` to ``path`` in the run folder, and a copy to ``output``, in its format."""
+    if output is not None:
+        path = path.with_suffix(".csv.gz" if output.suffix == ".gz" else output.suffix)
+    write_table(table, path)
+    if output is not None:
+        with folder.replacing(output) as partial:
+            shutil.copyfile(path, partial)
+    say(f"{title}: {output or path} ({len(table):,} rows)")

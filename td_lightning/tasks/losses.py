@@ -1,0 +1,126 @@
+"""A task's ``loss`` argument: one of ours, or the user's own."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from td_core import schema
+from td_lightning.evaluation.masking import errors, observed
+from td_lightning.evaluation.scores import pinball
+from td_lightning.tasks.own_code import resolve
+
+LossSpec = dict[str, Any] | str | Callable[..., Any] | None
+
+
+class OwnLoss:
+    """A user's ``loss(prediction, target)``. It is shown the observed targets only."""
+
+    def __init__(self, spec: Any) -> None:
+        self.spec = spec
+
+    @classmethod
+    def if_given(cls, spec: LossSpec) -> "OwnLoss | None":
+        """The loss that ``spec`` names, unless that is one of ours."""
+        if isinstance(spec, Mapping):
+            own = {key: value for key, value in spec.items() if key != "scale"}
+            return cls(own) if "class_path" in spec else None
+        return cls(spec) if callable(spec) or "." in (spec or "") else None
+
+    @cached_property
+    def function(self) -> Callable[..., Any]:
+        """It is imported at first use, so that merely opening a checkpoint imports nothing."""
+        function = resolve(self.spec, "loss")
+        if not callable(function):
+            raise ValueError(f"model.loss must be a function or a module, not {function!r}.")
+        if isinstance(function, nn.Module) and any(p.requires_grad for p in function.parameters()):
+            raise ValueError(
+                "model.loss has parameters, which would be neither trained nor saved. Freeze "
+                "them, or move them into a readout."
+            )
+        return function
+
+    def __call__(self, prediction: Tensor, targets: Tensor) -> Tensor:
+        """The loss of each target. A function that returns a mean gives that to all of them."""
+        mask = observed(targets)
+        if isinstance(self.function, nn.Module):
+            self.function.to(prediction.device)
+        chosen = prediction[mask]
+        # With no target the sum is 0, and still reaches every weight, as DDP requires.
+        result = self.function(chosen, targets[mask]) if len(chosen) else chosen.sum()
+        if not isinstance(result, Tensor) or result.shape not in ((), chosen.shape[:1]):
+            raise ValueError(
+                f"model.loss must return a tensor: the mean, or one loss for each of the "
+                f"{len(chosen)} targets. It returned {getattr(result, 'shape', result)}."
+            )
+        return result.new_zeros(mask.shape).masked_scatter(mask, result.expand(len(chosen)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Options:
+    """The keys of ``loss``.
+
+    Args:
+        kind: ``mse`` aims at the mean and ``mae`` at the median; ``huber``, the default, lies
+            between. Quantile forecasts use ``pinball``.
+        delta: The error at which ``huber`` turns from squared to absolute; 0.2 by default.
+        scale: The unit of an error. ``cell`` is each cell's standard deviation, so all cells
+            matter alike. ``shared`` is one unit per feature, so large cells matter more, as they
+            do in scores in the data's units. ``none`` is the data's own unit.
+    """
+
+    kind: Literal["huber", "mae", "mse", "pinball"] | None = None
+    delta: float | None = None
+    scale: Literal["cell", "shared", "none"] = "cell"
+
+
+class Loss:
+    """A loss on real-valued targets.
+
+    Args:
+        spec: The task's ``loss`` argument.
+        levels: The levels of the quantiles on the prediction's last axis, if it has any.
+    """
+
+    def __init__(self, spec: LossSpec, levels: Sequence[float] = ()) -> None:
+        self.own, self.levels = OwnLoss.if_given(spec), levels
+        if self.own is not None:
+            spec = {"scale": spec.get("scale", "cell")} if isinstance(spec, Mapping) else {}
+        given = {"kind": spec} if isinstance(spec, str) else spec or {}
+        options = schema.parse(_Options, given, "loss")
+        self.kind, self.delta, self.scale = options.kind, options.delta, options.scale
+        if self.kind is not None and (self.kind == "pinball") != bool(levels):
+            raise ValueError(
+                f"loss cannot be {self.kind!r} here: a Forecaster with quantiles uses pinball, and "
+                "nothing else does. Remove model.loss.kind."
+            )
+        if self.delta is not None and (levels or self.kind not in (None, "huber")):
+            raise ValueError("loss.delta applies to the huber loss alone; remove it.")
+        if self.delta is not None and not self.delta > 0:
+            raise ValueError(f"loss.delta must be positive, such as 0.2, not {self.delta}.")
+
+    def unit(self, std: Tensor) -> Tensor:
+        """What an error is divided by, given the ``(N, F)`` standard deviations."""
+        if self.scale != "shared":
+            return std if self.scale == "cell" else torch.ones_like(std)
+        largest = std.amax(0)  # taken out, so that the squares cannot overflow
+        return largest * (std / largest).square().mean(0).sqrt()
+
+    def __call__(self, prediction: Tensor, targets: Tensor, std: Tensor) -> Tensor:
+        """The loss of each target."""
+        unit = self.unit(std)
+        if self.own is not None:
+            return self.own(prediction / (unit[..., None] if self.levels else unit), targets / unit)
+        if self.levels:
+            return pinball(prediction, targets, self.levels) / unit
+        error = errors(prediction, targets) / unit
+        if self.kind == "mse":
+            return error.square()
+        if self.kind == "mae":
+            return error.abs()
+        zeros = torch.zeros_like(error)
+        return F.smooth_l1_loss(error, zeros, reduction="none", beta=self.delta or 0.2)

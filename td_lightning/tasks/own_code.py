@@ -1,0 +1,76 @@
+"""A user's own loss or metrics, given as objects or named by class path."""
+
+import pkgutil
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from torchmetrics import Metric, MetricCollection
+
+MetricsSpec = Sequence[Any] | dict[str, Any] | None
+
+# A checkpoint holds no objects. This stands in its arguments where one was given.
+OBJECT = "an object, which a checkpoint cannot hold"
+
+
+def resolve(spec: Any, key: str) -> Any:
+    """What ``spec`` stands for: an import path, ``{class_path, init_args}``, or the object itself.
+
+    A class is called with its ``init_args``. ``key`` names the argument in messages.
+    """
+    if isinstance(spec, str):
+        spec = {"class_path": spec}
+    if not isinstance(spec, Mapping):
+        return spec() if isinstance(spec, type) else spec
+    if spec.get("class_path") == OBJECT:
+        raise ValueError(
+            f"This task was trained with an object as its {key}, which a checkpoint cannot hold. "
+            f"Pass it again, as in load_from_checkpoint(path, {key}=...)."
+        )
+    if "class_path" not in spec or spec.keys() - {"class_path", "init_args"}:
+        raise ValueError(f"model.{key} takes class_path and init_args here, not {list(spec)}.")
+    try:
+        found, arguments = pkgutil.resolve_name(spec["class_path"]), spec.get("init_args") or {}
+        return found(**arguments) if arguments or isinstance(found, type) else found
+    except (AttributeError, ImportError, TypeError, ValueError) as error:
+        raise ValueError(
+            f"model.{key}: cannot make {spec['class_path']} ({error}). Check its import path "
+            "and its init_args."
+        ) from None
+
+
+def storable(spec: Any) -> Any:
+    """``spec`` as a checkpoint's hyperparameters hold it: plain values, with a mark for objects."""
+    if isinstance(spec, Mapping):
+        return {key: storable(value) for key, value in spec.items()}
+    if isinstance(spec, list | tuple):
+        return [storable(value) for value in spec]
+    plain = spec is None or isinstance(spec, bool | int | float | str)
+    return spec if plain else {"class_path": OBJECT}
+
+
+def named_metrics(specs: Any) -> dict[str, Metric]:
+    """The ``metrics`` argument by name. Those in a list are named after their classes."""
+    if isinstance(specs, MetricCollection):
+        specs = dict(specs.items())
+    if isinstance(specs, Mapping) and "class_path" not in specs:
+        pairs = [(str(name), resolve(spec, "metrics")) for name, spec in specs.items()]
+    else:
+        listed = specs if isinstance(specs, Sequence) and not isinstance(specs, str) else [specs]
+        metrics = [resolve(spec, "metrics") for spec in listed if spec is not None]
+        pairs = [(_snake_case(type(metric).__name__), metric) for metric in metrics]
+    for name, metric in pairs:
+        if not isinstance(metric, Metric):
+            raise ValueError(
+                f"model.metrics takes torchmetrics objects, such as torchmetrics.R2Score, and "
+                f"{name!r} is a {type(metric).__name__}."
+            )
+    if len(dict(pairs)) < len(pairs):
+        raise ValueError(
+            "model.metrics has two metrics of one class. Name them, as in {a: ..., b: ...}."
+        )
+    return dict(pairs)
+
+
+def _snake_case(name: str) -> str:
+    return re.sub(r"(?<=[a-z0-9])(?=[A-Z])", "_", name).lower()

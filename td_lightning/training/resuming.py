@@ -1,0 +1,119 @@
+"""The rules for resuming: which settings may change, and what carries over."""
+
+import json
+import zlib
+from pathlib import Path
+from typing import Any
+
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from data_modules import LatticeDataModule
+from td_lightning.outputs.config_file import changes
+from td_lightning.outputs.console import say
+from td_lightning.training.checkpoints import MONITOR, Checkpoints
+from td_lightning.training.continuity import Patience
+from td_lightning.training.opening import RunFolder
+
+# Changing these leaves the validation loss comparable with the earlier run's.
+_KEEP_THE_LOSS_COMPARABLE = (
+    "model.lr",
+    "model.weight_decay",
+    "model.warmup_steps",
+    "model.predict_horizon",
+    "model.metrics",
+    "data.batch_size",
+    "data.num_workers",
+    "data.source.path",
+)
+# These are built into a checkpoint's model or optimiser state, so they cannot change.
+_FIXED_BY_THE_CHECKPOINT = ("optimizer.", "lr_scheduler.", "data.scaling", "data.season")
+
+
+class Resuming(Callback):
+    """Stores a fit's settings in its checkpoints, and compares them when it is resumed.
+
+    Attributes:
+        resumed_step: The step that the checkpoint had reached, if there is one.
+    """
+
+    state_key = "Session"  # The key under which every release has stored this state.
+
+    def __init__(self, folder: RunFolder, checkpoints: Checkpoints | None) -> None:
+        self.folder, self.checkpoints = folder, checkpoints
+        self.resumed_step: int | None = None
+        self._validation: list[int] = []
+        self._earlier: dict[str, Any] = {}  # What the loaded checkpoint says about its run.
+        self._started = False  # From then on, checkpoints are loaded only to be tested.
+
+    def state_dict(self) -> dict[str, Any]:
+        config, wandb_id = dict(self.folder.config), self.folder.wandb_id
+        return {"config": config, "wandb_id": wandb_id, "validation": self._validation}
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        if self._started:
+            return
+        self._earlier, self.folder.wandb_id = state_dict, state_dict["wandb_id"]
+        for key, (old, new) in self._changes().items():
+            if key.startswith(_FIXED_BY_THE_CHECKPOINT):
+                raise ValueError(
+                    f"{key} is {new} here and {old} in the checkpoint, which would override it. "
+                    "Set it back, or train from the start with no ckpt_path."
+                )
+
+    def _changes(self) -> dict[str, tuple[Any, Any]]:
+        """Nothing is known to differ if either run was started from Python, with no config."""
+        before, after = self._earlier.get("config"), self.folder.config
+        return changes(before, after) if before and after else {}
+
+    def on_load_checkpoint(
+        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
+    ) -> None:
+        if self._started:
+            return
+        self.resumed_step = checkpoint["global_step"]
+        done = checkpoint["loops"]["fit_loop"]["epoch_progress"]["current"]["processed"]
+        if 0 <= (trainer.max_epochs or 0) < done:
+            raise ValueError(
+                f"The checkpoint has trained for {done} epochs, and trainer.max_epochs is "
+                f"{trainer.max_epochs}. Raise it, or train from the start with no ckpt_path."
+            )
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._started = True
+        self._validation = _validation_checksum(trainer.datamodule)  # type: ignore[attr-defined]
+        if self.checkpoints is not None:
+            self.checkpoints.run = self.folder.path
+        if trainer.ckpt_path is not None:
+            self._resume(trainer, Path(trainer.ckpt_path))
+
+    def _resume(self, trainer: Trainer, resumed: Path) -> None:
+        changed = self._changes()
+        comparable = self._earlier.get("validation") == self._validation and not any(
+            key.startswith(("model.", "data.", "trainer.limit_val"))
+            and not key.startswith(_KEEP_THE_LOSS_COMPARABLE)
+            for key in changed
+        )
+        if trainer.is_global_zero:
+            say(f"Resuming from {resumed}")
+            for key, (old, new) in changed.items():
+                # For a callback that was added or removed, print its class and not its arguments.
+                if key.endswith("class_path") or None not in (old, new) or "callbacks" not in key:
+                    say(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
+            if not comparable:
+                say(f"  Earlier values of {MONITOR} do not compare, so the best is chosen afresh.")
+        if self.checkpoints is not None:
+            self.checkpoints.inherit(trainer, resumed, keep_best=comparable)
+        for stopper in trainer.early_stopping_callbacks:
+            if isinstance(stopper, Patience) and not comparable:
+                stopper.forget()
+
+
+def _validation_checksum(data: LatticeDataModule) -> list[int]:
+    """The validation split's size, and a checksum of its first and last items.
+
+    Rows added to a file move the splits, and so change this.
+    """
+    if not (size := data.size("val")):
+        return [0]
+    values = data.batch("val", [0, -1])["values"]
+    return [size, zlib.crc32(values.float().nan_to_num().numpy().tobytes())]

@@ -1,0 +1,240 @@
+"""A run: one task on one data module, trained, scored and asked for predictions, in one folder."""
+
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+from lightning.fabric.utilities.exceptions import MisconfigurationException
+from lightning.pytorch import Callback, LightningModule, Trainer
+from lightning.pytorch.strategies import FSDPStrategy
+
+from data_modules import LatticeDataModule
+from td_core.checkpoint import save
+from td_lightning.outputs import reports
+from td_lightning.outputs.console import complain, quiet, say
+from td_lightning.training import ranks
+from td_lightning.training.checkpoints import MONITOR, Checkpoints
+from td_lightning.training.continuity import StepSeeds
+from td_lightning.training.opening import RunFolder
+from td_lightning.training.progress import Throughput
+from td_lightning.training.resuming import Resuming
+from td_lightning.training.stopping import Stopped
+from td_lightning.training.tracking import WandbSettings
+from td_lightning.training.trainer import TRAINER_DEFAULTS, build_trainer
+from td_lightning.training.watchdog import Watchdog
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
+
+PathLike = str | os.PathLike[str]
+
+
+class Run:
+    """What `td fit`, `validate`, `test` and `predict` do, for objects that you have built.
+
+    Use it in a ``with`` block, which ends the W&B run and the other ranks.
+
+    Args:
+        task: A ``td_lightning.Task``.
+        data: Its data module.
+        trainer: Arguments of Lightning's ``Trainer``, laid over the defaults of `td`.
+        patience: Stop after this many validations with no better ``val/loss``; None never does.
+        save_every_seconds: Within an epoch, also save last.ckpt this often.
+        save_every_steps: Within an epoch, also save it at multiples of this step.
+        wandb: The ``wandb`` block of a config, such as ``{"enabled": True}``.
+        config: A config that describes all this, to be stored as the run's config.yaml.
+    """
+
+    def __init__(
+        self,
+        task: LightningModule,
+        data: LatticeDataModule,
+        *,
+        trainer: Mapping[str, Any] | None = None,
+        patience: int | None = 5,
+        save_every_seconds: float = 300.0,
+        save_every_steps: int | None = None,
+        wandb: Mapping[str, Any] | None = None,
+        config: Mapping[str, Any] | None = None,
+    ) -> None:
+        self.task: Any = task
+        self.data = data
+        self._arguments: dict[str, Any] = TRAINER_DEFAULTS | dict(trainer or {})
+        self._patience, self._save_every = patience, (save_every_seconds, save_every_steps)
+        self._folder = RunFolder(
+            Path(self._arguments["default_root_dir"] or ".").expanduser(),
+            config or {},
+            WandbSettings(**wandb or {}),
+            log_to_csv=self._arguments.get("logger") is not False,
+        )
+        self._trainer: Trainer | None = None
+        self._best: Path | None = None  # The fit's best checkpoint, which later stages use.
+
+    @property
+    def folder(self) -> Path:
+        """The run folder. It exists once a stage has started."""
+        if not self._folder.is_open:
+            raise ValueError("The run has no folder yet. Call fit, validate, test or predict.")
+        return self._folder.path
+
+    @property
+    def trainer(self) -> Trainer:
+        """The trainer of the fit, or else one that only evaluates."""
+        if self._trainer is None:
+            self._trainer = build_trainer(self._arguments, [self._folder], [], None)
+        return self._trainer
+
+    def fit(self, ckpt_path: PathLike | None = None, then: Sequence[str] = ()) -> Self:
+        """Train, from the start or from a checkpoint, and write model.safetensors.
+
+        Args:
+            ckpt_path: The checkpoint to resume.
+            then: The stages that will follow, ``test`` or ``predict``. Data that cannot serve
+                them is refused now, and not after hours of training.
+        """
+        checkpoints = None
+        if self._arguments.get("enable_checkpointing") is not False:
+            checkpoints = Checkpoints()
+        resuming = Resuming(self._folder, checkpoints)
+        watchdog = Watchdog(checkpoints, *self._save_every)
+        first = [_CheckData(then), self._folder, resuming]
+        last = [StepSeeds(), Throughput(), watchdog, *([checkpoints] if checkpoints else [])]
+        with _stage():
+            self._trainer = trainer = build_trainer(self._arguments, first, last, self._patience)
+            try:
+                trainer.fit(**self._stage_arguments(ckpt_path, None))
+            finally:
+                watchdog.release()
+            self._best = checkpoints.best if checkpoints else None
+            if trainer.is_global_zero:
+                _say_how_it_ended(trainer, checkpoints, resuming.resumed_step)
+                self._export()
+            trainer.strategy.barrier()
+        return self
+
+    def validate(self, ckpt_path: PathLike | None = None) -> dict[str, float]:
+        """Score the checkpoint, by default the fit's best, on the validation split."""
+        with _stage():
+            arguments = self._stage_arguments(ckpt_path, self._best)
+            return self._report("val", self.trainer.validate(**arguments, verbose=False))
+
+    def test(self, ckpt_path: PathLike | None = None) -> dict[str, float]:
+        """Score the checkpoint, by default the fit's best, on the test split, and draw it."""
+        with _stage():
+            arguments = self._stage_arguments(ckpt_path, self._best)
+            scores = self._report("test", self.trainer.test(**arguments, verbose=False))
+            if self.trainer.is_global_zero:
+                self._draw()
+        return scores
+
+    def predict(
+        self, ckpt_path: PathLike | None = None, output: PathLike | None = None
+    ) -> "DataFrame | None":
+        """Write the predictions to the run folder and to ``output``. Rank 0 gets the table."""
+        data = self.data
+        with _stage():
+            arguments = self._stage_arguments(ckpt_path, self._best)
+            batches: Any = self.trainer.predict(**arguments, return_predictions=True)
+            outputs = ranks.gather_predictions(self.trainer, batches)
+            if not self.trainer.is_global_zero:
+                return None
+            table = self.task.predictions_table(outputs, data)
+            path = self.folder / self.task.predictions_name
+            reports.report_table("Predictions", table, path, Path(output) if output else None)
+        if not data.lattice.time and data.size("predict") == data.size("test") < len(data.rows):
+            say(f"They cover the test split, {data.size('test'):,} samples.")
+        return table
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """End the W&B run with the exit status, and end all ranks together."""
+        trainer, agreed = self._trainer, error is None or isinstance(error, Stopped)
+        if trainer is None:
+            return
+        if not agreed:
+            ranks.abandon(trainer)
+        elif error is not None and trainer.is_global_zero:
+            complain(str(error))
+        if self._folder.tracker:
+            self._folder.tracker.finish(getattr(error, "status", 0) if agreed else 1)
+        if agreed:
+            ranks.leave_together(trainer)
+
+    def _stage_arguments(self, ckpt_path: PathLike | None, default: Path | None) -> dict[str, Any]:
+        path = default if ckpt_path is None else Path(ckpt_path)
+        return {
+            "model": self.task,
+            "datamodule": self.data,
+            "ckpt_path": path,
+            "weights_only": True,
+        }
+
+    def _export(self) -> None:
+        task = self.task if self._best is None else _on_cpu(self.task, self._best)
+        path = self.folder / "model.safetensors"
+        save(task.model, path)
+        say(f"Model: {path}")
+        if self._folder.tracker:
+            self._folder.tracker.add_model(path)
+
+    def _report(self, split: str, results: Sequence[Mapping[str, float]]) -> dict[str, float]:
+        scores = {key: value for result in results for key, value in result.items()}
+        if self.trainer.is_global_zero:
+            reports.report_scores(self.folder, split, scores)
+        return scores
+
+    def _draw(self) -> None:
+        task = self.task
+        if isinstance(self.trainer.strategy, FSDPStrategy):
+            task = _on_cpu(task, Path(str(self.trainer.ckpt_path)))
+        path = self.folder / Path(task.predictions_name).with_suffix(".png")
+        task.picture(self.data).savefig(path)
+        say(f"Picture: {path}")
+        if self._folder.tracker:
+            self._folder.tracker.add_picture("test/picture", path)
+
+
+class _CheckData(Callback):
+    """Checks the data for later stages, once a checkpoint has had its say in how it is read."""
+
+    def __init__(self, stages: Sequence[str]) -> None:
+        self.stages = stages
+
+    def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        for stage in self.stages:
+            trainer.datamodule.setup(stage)  # type: ignore[attr-defined]
+
+
+@contextmanager
+def _stage() -> Iterator[None]:
+    """Hide Lightning's banners, and report its refusals as any other mistake in the settings."""
+    try:
+        with quiet():
+            yield
+    except MisconfigurationException as error:
+        raise ValueError(str(error)) from error
+
+
+def _say_how_it_ended(trainer: Trainer, kept: Checkpoints | None, resumed_step: int | None) -> None:
+    for stopper in trainer.early_stopping_callbacks:
+        if stopper.wait_count >= stopper.patience:
+            say(f"Stopped early: no better {stopper.monitor} in {stopper.wait_count} checks.")
+    if trainer.global_step == resumed_step:
+        say(
+            "The run had already ended. To go on, raise the limit that it met: patience, "
+            "or trainer.max_epochs, max_steps or max_time."
+        )
+    if kept is not None and math.isfinite(kept.best_score):
+        say(f"Best {MONITOR}: {kept.best_score:.4f}, at step {kept.best_step}.")
+    elif kept is not None:
+        say("Training ended before any validation, so the last weights serve as the best.")
+
+
+def _on_cpu(task: LightningModule, checkpoint: Path) -> Any:
+    """A copy of ``task`` on the CPU with the checkpoint's weights; the live one may be sharded."""
+    return type(task).load_from_checkpoint(checkpoint, map_location="cpu", weights_only=True)

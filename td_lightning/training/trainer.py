@@ -1,0 +1,74 @@
+"""Building a Lightning trainer with our defaults and callbacks."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
+from lightning.pytorch.plugins.io import CheckpointIO
+
+from td_lightning import internals
+from td_lightning.training import ranks
+from td_lightning.training.checkpoints import AtomicCheckpointIO, Checkpoints
+from td_lightning.training.continuity import Patience
+from td_lightning.training.progress import EpochLines
+
+MAX_EPOCHS = 20
+TRAINER_DEFAULTS: dict[str, Any] = {
+    "default_root_dir": "runs",
+    "devices": 1,
+    "gradient_clip_val": 1.0,
+    "log_every_n_steps": 10,
+    "num_sanity_val_steps": 0,
+    "enable_model_summary": False,
+    "enable_autolog_hparams": False,
+    # The data modules shard by themselves, without the padding that would skew scores.
+    "use_distributed_sampler": False,
+}
+
+
+def build_trainer(
+    arguments: Mapping[str, Any],
+    first: Sequence[Callback],
+    last: Sequence[Callback],
+    patience: int | None,
+) -> Trainer:
+    """A trainer whose ranks each run the whole program, and which leaves signals to us.
+
+    Args:
+        arguments: The user's arguments of ``Trainer``, laid over ``TRAINER_DEFAULTS``.
+        first: Our callbacks that run before the user's.
+        last: Our callbacks that run after them.
+        patience: For early stopping, unless the user has a callback for that.
+    """
+    settings: dict[str, Any] = TRAINER_DEFAULTS | dict(arguments)
+    own = _listed(settings.get("callbacks"))
+    callbacks = [*first, *own, *last]
+    if patience and not any(isinstance(callback, EarlyStopping) for callback in own):
+        callbacks.append(Patience(int(patience)))
+    shows_progress = settings.get("enable_progress_bar") is not False
+    if shows_progress and not any(isinstance(callback, ProgressBar) for callback in own):
+        callbacks.append(EpochLines())
+    plugins = _listed(settings.get("plugins"))
+    if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
+        plugins.append(AtomicCheckpointIO())
+    if any(isinstance(callback, Checkpoints) for callback in callbacks):
+        settings["enable_checkpointing"] = True
+    if settings.get("logger") in (None, True):
+        settings["logger"] = False  # The run adds its own, once there is a folder for them.
+    if settings.get("max_epochs") is None and settings.get("max_steps", -1) == -1:
+        settings["max_epochs"] = MAX_EPOCHS
+    settings |= ranks.layout(settings["devices"], settings.get("num_nodes", 1))
+    settings.update(callbacks=callbacks, plugins=plugins)
+    trainer = Trainer(**settings)
+    if internals.spawns_ranks(trainer):
+        raise ValueError(
+            "td cannot use a strategy that spawns or forks its ranks for each stage. "
+            "Set trainer.strategy to ddp."
+        )
+    internals.leave_signals_alone(trainer)
+    return trainer
+
+
+def _listed(value: Any) -> list[Any]:
+    return [] if value is None else list(value) if isinstance(value, list) else [value]

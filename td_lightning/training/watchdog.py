@@ -1,0 +1,119 @@
+"""Stops and saves that all ranks agree on: signals, a loss that is not finite, and the clock."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule, Trainer
+
+from td_lightning.internals import is_accumulating
+from td_lightning.training.checkpoints import MONITOR, Checkpoints, not_finite
+from td_lightning.training.stopping import Stopped
+
+
+class Watchdog(Callback):
+    """Saves ``last.ckpt`` within epochs, and ends the run on SIGTERM, Ctrl-C or a bad loss.
+
+    A signal handler only sets a flag: it may run on one rank alone, or inside a collective, where
+    anything more would hang. The ranks compare flags after each batch.
+    """
+
+    def __init__(
+        self, checkpoints: Checkpoints | None, every_seconds: float, every_steps: int | None
+    ) -> None:
+        self.checkpoints = checkpoints
+        self.every_seconds = every_seconds
+        self.every_steps = every_steps
+        self._signal = 0
+        self._handlers: dict[int, Any] = {}
+        self._saved_at = 0.0
+
+    def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+        if threading.current_thread() is threading.main_thread():
+            for number in (signal.SIGTERM, signal.SIGINT):
+                self._handlers[number] = signal.signal(number, self._note)
+
+    def _note(self, number: int, frame: object) -> None:
+        if number == self._signal == signal.SIGINT:
+            raise KeyboardInterrupt
+        self._signal = number
+
+    def release(self) -> None:
+        """Hand the signals back."""
+        while self._handlers:
+            signal.signal(*self._handlers.popitem())
+
+    def on_train_epoch_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._saved_at = time.monotonic()
+        self._stop_if_signalled(trainer, save=False)
+
+    def on_train_batch_end(
+        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
+    ) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        number, broken, due = _largest(
+            trainer,
+            self._signal,
+            loss is not None and not math.isfinite(loss),
+            time.monotonic() - self._saved_at >= self.every_seconds,
+        )
+        accumulating = is_accumulating(trainer)  # A checkpoint now would lose the gradients.
+        if broken:
+            raise not_finite("The training loss", trainer.global_step + accumulating)
+        # After an epoch's last batch, validation or the epoch's end comes next, and both save.
+        if accumulating or trainer.is_last_batch:
+            return
+        if number or due or (self.every_steps and trainer.global_step % self.every_steps == 0):
+            self._save(trainer)
+        if number:
+            raise self._stopped(trainer, number)
+
+    def on_validation_batch_end(self, trainer: Trainer, *_: Any, **__: Any) -> None:
+        # The data modules give all ranks as many batches, so the collectives pair up.
+        if _within_training(trainer) and not is_accumulating(trainer):
+            self._stop_if_signalled(trainer, save=True)
+
+    def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        if _within_training(trainer):
+            loss = trainer.callback_metrics.get(MONITOR, 0.0)
+            if _largest(trainer, not math.isfinite(loss))[0]:
+                raise not_finite("The validation loss", trainer.global_step)
+
+    def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        self._stop_if_signalled(trainer, save=False)
+        self.release()
+
+    def _stop_if_signalled(self, trainer: Trainer, save: bool) -> None:
+        if number := _largest(trainer, self._signal)[0]:
+            if save:
+                self._save(trainer)
+            raise self._stopped(trainer, number)
+
+    def _save(self, trainer: Trainer) -> None:
+        if self.checkpoints is not None:
+            self.checkpoints.save(trainer, self.checkpoints.last, validation_pending=True)
+        self._saved_at = time.monotonic()
+
+    def _stopped(self, trainer: Trainer, number: int) -> Stopped:
+        reason = f"Stopped by {signal.Signals(number).name} after step {trainer.global_step}."
+        if self.checkpoints is not None:
+            reason += f" Saved {self.checkpoints.last}; continue with --ckpt_path last."
+        return Stopped(reason, 128 + number)
+
+
+def _largest(trainer: Trainer, *values: int) -> list[int]:
+    """Each value's maximum over the ranks."""
+    if trainer.world_size == 1:
+        return list(values)
+    shared = torch.tensor(values, dtype=torch.int64, device=trainer.strategy.root_device)
+    torch.distributed.all_reduce(shared, torch.distributed.ReduceOp.MAX)
+    return shared.tolist()
+
+
+def _within_training(trainer: Trainer) -> bool:
+    return trainer.state.fn == "fit" and not trainer.sanity_checking

@@ -1,0 +1,96 @@
+"""Every shipped config goes through the real command, on made-up data in its real layout."""
+
+import shutil
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pandas as pd
+import pytest
+import xarray
+from PIL import Image
+
+import td_core
+from td_lightning.cli import configs
+from tests.td_lightning.cli.support import BRIEF, FIRST, scores, td
+
+
+def noise(*shape):
+    return np.random.default_rng(0).random(shape)
+
+
+def etth1():
+    columns = ["HUFL", "HULL", "MUFL", "MULL", "LUFL", "LULL", "OT"]
+    hours = pd.date_range("2016-07-01", periods=14_400, freq="h", name="date")
+    pd.DataFrame(noise(len(hours), 7), hours, columns).to_csv("ett.csv")
+    return "--data.source.path ett.csv"
+
+
+def beijing():
+    columns = ["PM2.5", "PM10", "SO2", "NO2", "CO", "O3", "TEMP", "PRES", "DEWP", "RAIN", "WSPM"]
+    hours = pd.date_range("2013-03-01", periods=400, freq="h")
+    when = {part: getattr(hours, part) for part in ("year", "month", "day", "hour")}
+    table = pd.DataFrame(noise(len(hours), 11), columns=columns).assign(**when, wd="NNW")
+    Path("air").mkdir()
+    for station in ("Dongsi", "Wanliu"):
+        table.assign(station=station).to_csv(f"air/PRSA_Data_{station}.csv")
+    return "--data.source.path air --data.split [200,100,100]"
+
+
+def mnist():
+    images = [Image.fromarray(pixels) for pixels in (255 * noise(8, 28, 28)).astype("uint8")]
+    digits = datasets.Dataset.from_dict({"image": images, "label": [0, 1] * 4})
+    for split in ("train", "test"):
+        digits.to_parquet(f"digits/{split}.parquet")
+    return "--data.source.path digits --data.split [6,2]"
+
+
+def ostia():
+    sea = 300 + noise(54, 3, 4)
+    sea[:, 0, 0] = np.nan
+    months = pd.date_range("2006-04-01", periods=54, freq="MS") + pd.Timedelta(days=15)
+    array = xarray.DataArray(sea, {"time": months}, ("time", "latitude", "longitude"))
+    array.rename("surface_temperature").to_netcdf("sea.nc")
+    return "--data.source.path sea.nc"
+
+
+DATA = {"etth1": etth1, "beijing": beijing, "mnist": mnist, "smnist": mnist, "ostia": ostia}
+
+
+@pytest.fixture(autouse=True)
+def own_cache_and_no_network(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+
+
+def test_configs_lists_and_prints_the_shipped_ones():
+    listed = [line.split()[0] for line in td("configs").ok().out.splitlines()]
+    assert {"quickstart", "ddp", "wandb", "bf16-mixed", "fsdp", "sweep"} <= set(listed)
+    assert td("configs ddp").ok().out == configs.shipped()["ddp"].read_text()
+
+
+def test_shipped_configs_are_found_in_the_wheels_layout(monkeypatch, project):
+    shutil.copytree(configs.shipped()["ddp"].parent, project / "td_lightning/configs")
+    monkeypatch.setattr(configs, "__file__", str(project / "td_lightning/cli/configs.py"))
+    assert configs.locate("ddp") == project / "td_lightning/configs/ddp.yaml"
+
+
+# The others run in test_tracking.py, test_ranks.py and, for fsdp on a CPU, among the mistakes.
+@pytest.mark.parametrize(
+    "name", sorted(configs.shipped().keys() - {"wandb", "sweep", "ddp", "fsdp"})
+)
+def test_a_shipped_config_trains(name):
+    base = "" if "model" in configs.read(configs.locate(name)) else "--config sales.yaml"
+    after = "--test_after_fit true --trainer.limit_test_batches 1 --predict_after_fit true"
+    data = DATA[name]() if name in DATA else ""
+    td(f"fit {base} --config {name} {data} {BRIEF} {after} --data.batch_size 2").ok()
+    assert all(value is not None for value in scores(FIRST).values())
+    assert (FIRST / "model.safetensors").is_file()
+
+
+def test_smnist_reads_the_pixels_as_one_line_row_by_row():
+    td(f"fit --config smnist {mnist()} {BRIEF} --test_after_fit false").ok()
+    model = td_core.load(FIRST / "model.safetensors")
+    reached = model.backbone.receptive_field((2, 5)).flatten()
+    assert reached.nonzero().flatten().tolist() == list(range(2 * 28 + 5 + 1))
+    assert model.encoder.positions is None

@@ -1,0 +1,68 @@
+"""The private names that we use still exist, and are used in one file only."""
+
+import ast
+from pathlib import Path
+
+import pytest
+from jsonargparse import ArgumentError, ArgumentParser
+
+from td_lightning import Forecaster, internals
+from tests.td_lightning.tasks.small import DATA, GRU, fitted, trainer
+
+ROOT = Path(__file__).parents[2]
+
+
+def test_each_private_name_still_does_its_job():
+    task = Forecaster(GRU)
+    assert internals.trainer_of(task) is None
+    used = fitted(task, DATA[Forecaster](), accumulate_grad_batches=3, limit_train_batches=3)
+    assert internals.trainer_of(task) is used and not internals.is_accumulating(used)
+
+    used.fit_loop.epoch_loop._batches_that_stepped = 9
+    internals.log_under_global_step(used)
+    assert used.fit_loop.epoch_loop.on_save_checkpoint()["_batches_that_stepped"] == 1
+
+    assert callable(type(used._signal_connector).register_signal_handlers)
+    assert internals.spawns_ranks(trainer(devices=2, strategy="ddp_spawn"))
+    launched = trainer(devices=2, strategy="ddp")
+    launched.strategy.launcher.procs.append("a rank")
+    assert not internals.spawns_ranks(launched)
+    assert internals.take_child_processes(launched) == ["a rank"]
+    assert not launched.strategy.launcher.procs
+
+    parser = ArgumentParser(exit_on_error=False)
+    parser.add_argument("--a.b", required=True)
+    assert "a.b" in internals.flag_names(parser)
+    assert internals.parse_incomplete(parser, []).a.b is None
+    with pytest.raises(ArgumentError):
+        parser.parse_args([])
+
+
+def foreign_private_names(files):
+    """The private names that ``files`` use or import, and that none of them defines."""
+    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
+    defined, used = set(), set()
+    for node in nodes:
+        if isinstance(node, ast.FunctionDef | ast.ClassDef):
+            defined.add(node.name)
+        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
+            defined.add(node.id)
+        elif isinstance(node, ast.Attribute):
+            own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
+            (defined if own else used).add(node.attr)
+        elif isinstance(node, ast.alias | ast.keyword):
+            used.add(getattr(node, "name", None) or node.arg or "")
+    return {name for name in used - defined if name[:1] == "_" and name[:2] != "__"}
+
+
+def test_no_other_file_uses_one():
+    files = {*ROOT.glob("td_lightning/**/*.py"), *ROOT.glob("data_modules/**/*.py")}
+    own = ROOT / "td_lightning/internals.py"
+    assert {"_trainer", "_skip_validation", "_MultiProcessingLauncher"} < foreign_private_names(
+        [own]
+    )
+    assert foreign_private_names(files - {own}) <= {
+        "_base",
+        "_exit",
+        "_replace",
+    }  # torch's and Python's
