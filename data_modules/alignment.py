@@ -15,6 +15,8 @@ from data_modules.info import SourceInfo
 from td_core.lattice import Label, Lattice
 
 SIGNATURE_VERSION = 1
+# Samples add `stratified` and `colours`. A reader of version 1 would test on training samples.
+SAMPLES_VERSION = 2
 _ROLES = {"targets": "features", "past": "past-only covariates", "known": "known-ahead covariates"}
 
 
@@ -29,6 +31,18 @@ def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
     }
 
 
+def check_version(signature: Mapping[str, Any]) -> int:
+    """A stored signature's version, unless it is one that this release cannot read."""
+    version = signature.get("version")
+    newest = SIGNATURE_VERSION if signature.get("step") else SAMPLES_VERSION
+    if version not in range(1, newest + 1):
+        raise ValueError(
+            f"The checkpoint describes its data in format {version}, and this td-lightning reads "
+            f"up to format {newest}. Upgrade td-lightning."
+        )
+    return signature["version"]
+
+
 class Alignment:
     """Moves packed rows from the data's own cells and features to those of a signature.
 
@@ -41,11 +55,6 @@ class Alignment:
     def __init__(
         self, lattice: Lattice, info: SourceInfo, signature: Mapping[str, Any], drop_new: bool
     ) -> None:
-        if signature.get("version") != SIGNATURE_VERSION:
-            raise ValueError(
-                f"The checkpoint describes its data in format {signature.get('version')}, and this "
-                f"td-lightning reads format {SIGNATURE_VERSION}. Upgrade td-lightning."
-            )
         self.lattice = Lattice.from_dict(signature["lattice"])
         if self.lattice.time != lattice.time:
             needed = "SeriesDataModule" if self.lattice.time else "SampleDataModule"

@@ -158,10 +158,11 @@ class ArraySource(GridSource):
 
 def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
     """The numeric variables on the largest grid, which leaves out bounds and other metadata."""
+    bounds = {variable.attrs.get("bounds") for variable in data.variables.values()}
     numeric = {
         str(name): (variable.ndim, variable.size)
         for name, variable in data.data_vars.items()
-        if holds_numbers(variable) and name not in others
+        if holds_numbers(variable) and name not in (*others, *bounds)
     }
     if not numeric:
         raise ValueError(

@@ -155,6 +155,10 @@ class GridSource(ABC):
     def __getitem__(self, rows: slice) -> Tensor:
         return packed(self._grid.dense(slice(*rows.indices(len(self)))), self.lattice)
 
+    def rows_as_stored(self, rows: slice) -> Tensor:
+        """Dense rows in the data's own type, before large integers are rounded to float32."""
+        return self._grid.dense(rows)
+
     def take(self, rows: Tensor) -> Tensor:
         """The given sorted rows, in one read."""
         return packed(self._grid.dense(rows.numpy()), self.lattice)

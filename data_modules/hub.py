@@ -4,23 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from data_modules.columns import Column
 from data_modules.grids import Grid, GridSource, Rows, names_of, split_features
+from data_modules.image_folders import ImageFolder
+from data_modules.images import CHANNELS, Images
 from data_modules.info import SourceInfo, numbered
+from data_modules.masks import Masks
 from td_core.checks import one_of, positive
-
-_CHANNELS = {
-    "L": ("grey",),
-    "RGB": ("red", "green", "blue"),
-    "RGBA": ("red", "green", "blue", "alpha"),
-}
 
 
 class HubSource(GridSource):
@@ -38,6 +34,7 @@ class HubSource(GridSource):
             Images have ``height`` and ``width``, and their channels are the features.
         image_size: ``[height, width]`` to resize every image and mask to.
         image_mode: ``L``, ``RGB`` or ``RGBA`` to convert every image to; by default the first's.
+            Grey images of more than 8 bits keep their values.
         name: The data set's configuration, if it has several.
         revision: The commit or tag on the hub.
     """
@@ -55,7 +52,7 @@ class HubSource(GridSource):
         revision: str | None = None,
     ) -> None:
         if image_mode is not None:
-            one_of("image_mode", image_mode, _CHANNELS)
+            one_of("image_mode", image_mode, CHANNELS)
         if image_size is not None:
             if len(image_size) != 2:
                 raise ValueError(f"image_size must be [height, width], not {image_size!r}.")
@@ -63,6 +60,7 @@ class HubSource(GridSource):
         self.path, self.split, self.name, self.revision = path, split, name, revision
         self.inputs, self.target, self.axes = names_of(inputs or ()), target, axes
         self.image_size, self.image_mode = image_size, image_mode
+        self._needs_target = True
 
     def with_split(self, split: str) -> HubSource:
         """Another split of the same data set, read in the same way."""
@@ -74,12 +72,14 @@ class HubSource(GridSource):
                 "a data set that has several."
             )
         reading = (list(self.inputs), self.target, self.axes, self.image_size, self.image_mode)
-        return HubSource(self.path, split, *reading, self.name, self.revision)
+        other = HubSource(self.path, split, *reading, self.name, self.revision)
+        other._needs_target = False  # a test split may come without its answers
+        return other
 
     def _open(self) -> Grid:
         from datasets import ClassLabel, Image
 
-        data = self._load()
+        data, notes = self._load()
         kinds = data.features
         if not len(data):
             raise ValueError(f"Split {self.split!r} of the data has no rows. Choose another split.")
@@ -87,6 +87,8 @@ class HubSource(GridSource):
             name for name, kind in kinds.items() if isinstance(kind, ClassLabel) or name == "label"
         ]
         target = self.target or _only(labels, "target")
+        if target not in kinds and not self._needs_target:
+            target = None
         rest = [name for name in kinds if name != target]
         image = self.inputs or _only(
             [name for name in rest if isinstance(kinds[name], Image)], "inputs"
@@ -97,16 +99,20 @@ class HubSource(GridSource):
         if not inputs or target in inputs:
             raise ValueError(f"inputs needs a column, and cannot hold the target {target!r}.")
 
-        def column(name: str, mask: bool = False) -> _Column:
+        def column(name: str) -> Column:
             rows = data.select_columns(name).with_format("arrow")
-            if isinstance(kinds[name], Image):
-                return _Images(rows, name, self.image_size, self.image_mode, mask)
-            return _Column(rows, name)
+            if not isinstance(kinds[name], Image):
+                return Column(rows, name)
+            if name == target:
+                return Masks(rows, name, self.image_size)
+            return Images(rows, name, self.image_size, self.image_mode)
 
         grid = self._grid_of([column(name) for name in inputs])
+        grid.info = replace(grid.info, notes=(*notes, *grid.info.notes))
         if target:
-            grid.targets = column(target, mask=True)
-            per_cell = math.prod(grid.targets.shape[1:]) // math.prod(grid.shape)
+            grid.targets = column(target)
+            numbers = getattr(grid.targets, "numbers", grid.targets)
+            per_cell = math.prod(numbers.shape[1:]) // math.prod(grid.shape)
             grid.target_names = numbered(target, per_cell)
             # A list of class labels per sample keeps its names in its innermost feature.
             kind = kinds[target]
@@ -115,8 +121,8 @@ class HubSource(GridSource):
             grid.classes = tuple(kind.names) if isinstance(kind, ClassLabel) else None
         return grid
 
-    def _grid_of(self, columns: list[_Column]) -> Grid:
-        pictured = any(isinstance(column, _Images) for column in columns)
+    def _grid_of(self, columns: list[Column]) -> Grid:
+        pictured = any(isinstance(column, Images) for column in columns)
         if not pictured and (self.image_size or self.image_mode):
             raise ValueError("image_size and image_mode need a column of images among the inputs.")
         axes = self.axes if self.axes is not None or not pictured else ["height", "width"]
@@ -130,9 +136,9 @@ class HubSource(GridSource):
                     "to use in inputs, and name the labels' column as target."
                 )
             shapes[column.name], count, note = split_features(column.shape[1:], axes)
-            named = _CHANNELS.get(column.mode) if isinstance(column, _Images) else None
+            named = CHANNELS.get(column.mode) if isinstance(column, Images) else None
             features += named if named and len(columns) == 1 else numbered(column.name, count)
-            notes += note
+            notes += (*note, *(column.notes if isinstance(column, Images) else ()))
         if len(set(shapes.values())) > 1:
             raise ValueError(
                 f"The inputs must share one shape, and have {shapes}. Choose among them."
@@ -146,14 +152,15 @@ class HubSource(GridSource):
             names=axes,
         )
 
-    def _load(self) -> Any:
+    def _load(self) -> tuple[Any, tuple[str, ...]]:
+        """The split as a ``datasets.Dataset``, and notes on how it was found."""
         import datasets
 
         if isinstance(self.path, datasets.Dataset):
-            return self.path
+            return self.path, ()
         if isinstance(self.path, datasets.DatasetDict):
             one_of("split", self.split, self.path)
-            return self.path[self.split]
+            return self.path[self.split], ()
         path, local, files = str(self.path), Path(self.path).expanduser(), None
         if local.is_file():
             path, files = str(local.absolute().parent), local.name
@@ -165,12 +172,15 @@ class HubSource(GridSource):
             # Otherwise it reports each load to its makers, even that of a local folder.
             datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
         try:
-            return datasets.load_dataset(
+            if local.is_dir() and not self.name and (folder := ImageFolder.at(Path(path))):
+                return folder.load(self.split)
+            data = datasets.load_dataset(
                 path, self.name, split=self.split, data_files=files, revision=self.revision
             )
+            return data, ()
         except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
             raise ValueError(
-                f"datasets could not open split {self.split!r} of {self.path}: "
+                f"Could not open split {self.split!r} of {self.path}: "
                 f"{error.__cause__ or error} Check path, split and name."
             ) from None
 
@@ -182,111 +192,10 @@ def _only(candidates: list[str], option: str) -> str | None:
 
 
 @dataclass
-class _Column:
-    """A column as a lazy array. It is read as Arrow, which is fast and keeps the types."""
-
-    rows: Any
-    name: str
-
-    @cached_property
-    def shape(self) -> tuple[int, ...]:
-        return (len(self), *self._read(slice(0, 1)).shape[1:])
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def __getitem__(self, rows: Rows) -> np.ndarray:
-        values = self._read(rows)
-        if values.shape[1:] != self.shape[1:]:
-            raise self._uneven()
-        return values
-
-    def _read(self, rows: Rows) -> np.ndarray:
-        import pyarrow as pa
-        import pyarrow.compute as pc
-
-        values = self.rows[rows].column(0).combine_chunks()
-        shape = [len(values)]
-        if isinstance(values, pa.ExtensionArray):
-            values = values.storage
-        while hasattr(values.type, "value_field"):
-            lengths = pc.list_value_length(values).unique().to_pylist()
-            if len(lengths) != 1 or lengths[0] is None:
-                raise self._uneven()
-            shape, values = [*shape, lengths[0]], values.flatten()
-        return values.to_numpy(zero_copy_only=False).reshape(shape)
-
-    def _uneven(self) -> ValueError:
-        return ValueError(
-            f"The lists in column {self.name!r} differ in length, and samples must share one "
-            "lattice. Pad them with NaN."
-        )
-
-
-@dataclass
-class _Images(_Column):
-    """A column of images, ``(n, height, width[, channels])``. A mask keeps its own numbers."""
-
-    size: Sequence[int] | None
-    wanted_mode: str | None
-    mask: bool
-
-    @cached_property
-    def first(self) -> Any:
-        return self._decode(slice(0, 1))[0][1]
-
-    @property
-    def mode(self) -> str:
-        if self.mask:
-            return self.first.mode
-        own = {"1": "L", "P": "RGB", "CMYK": "RGB", "LA": "RGBA"}.get(
-            self.first.mode, self.first.mode
-        )
-        return self.wanted_mode or own
-
-    def _decode(self, rows: Rows) -> list[tuple[int, Any]]:
-        numbers = range(len(self))[rows] if isinstance(rows, slice) else rows.tolist()
-        kind, images = self.rows.features[self.name], []
-        for row, stored in zip(numbers, self.rows[rows].column(0).to_pylist(), strict=True):
-            try:
-                images.append((row, kind.decode_example(stored)))
-            except (OSError, TypeError, ValueError) as error:
-                raise ValueError(
-                    f"Row {row} of column {self.name!r} is no image that can be read "
-                    f"({stored and stored['path']}: {error}). Remove or replace it."
-                ) from None
-        return images
-
-    def _read(self, rows: Rows) -> np.ndarray:
-        return np.stack([self._pixels(row, image) for row, image in self._decode(rows)])
-
-    def _pixels(self, row: int, image: Any) -> np.ndarray:
-        from PIL.Image import Resampling
-
-        where = f"Row {row} of column {self.name!r}"
-        if image.mode != self.mode and not self.mask:
-            if not self.wanted_mode and self.mode not in ("RGB", "RGBA") and image.mode != "1":
-                raise ValueError(
-                    f"{where} has mode {image.mode}, and the first image {self.mode}. Choose one "
-                    "for all with image_mode."
-                )
-            image = image.convert(self.mode)
-        if self.size:
-            method = Resampling.NEAREST if self.mask else Resampling.BILINEAR
-            image = image.resize((self.size[1], self.size[0]), method)
-        elif image.size != self.first.size:
-            raise ValueError(
-                f"{where} is {image.height} x {image.width}, and the first image "
-                f"{self.first.height} x {self.first.width}. Choose one size with image_size."
-            )
-        return np.asarray(image)
-
-
-@dataclass
 class _Stacked:
     """Several columns, side by side as features."""
 
-    columns: list[_Column]
+    columns: list[Column]
     shape: tuple[int, ...]
 
     def __call__(self, rows: Rows) -> np.ndarray:

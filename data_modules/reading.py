@@ -11,11 +11,12 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from data_modules.alignment import Alignment, signature_of
+from data_modules.alignment import Alignment, check_version, signature_of, some_cells
 from data_modules.info import SourceInfo
+from data_modules.precision import is_wider_than_float32, spoilt_by_float32
 from data_modules.scaling import Scaling, ScalingHook, fit_scaling
 from td_core.data import LatticeSource, TensorSource
-from td_core.data.source import packed, read, take
+from td_core.data.source import as_tensor, packed, read, take
 from td_core.lattice import Lattice
 
 # Data up to this many values (256 MiB) is held in memory, where a batch is one gather.
@@ -43,6 +44,8 @@ class Reader:
         self.source, self.lattice, self.info = source, lattice, info
         self.alignment = None
         own = signature_of(lattice, info) if signature else {}
+        if signature:
+            own["version"] = check_version(signature)
         if signature and any(signature.get(key) != value for key, value in own.items()):
             self.alignment = Alignment(lattice, info, signature, drop_new)
             self.lattice, self.info = self.alignment.lattice, self.alignment.info
@@ -50,6 +53,7 @@ class Reader:
                 rank_zero_warn(note)
         self.row_shape = (self.lattice.n_valid, len(info.features))
         self.row_values = max(lattice.n_valid, self.lattice.n_valid) * len(info.features)
+        self._check_precision(lattice, info)
 
     def __len__(self) -> int:
         return len(self.source)
@@ -61,6 +65,11 @@ class Reader:
     def note(self, *notes: str) -> None:
         """Add to what is shown before training."""
         self.info = replace(self.info, notes=(*self.info.notes, *notes))
+
+    def warn(self, note: str) -> None:
+        """Add a note that must also reach those who train from Python."""
+        self.note(note)
+        rank_zero_warn(note)
 
     def take(self, rows: Tensor) -> Tensor:
         """The given rows."""
@@ -97,6 +106,24 @@ class Reader:
     def scaling(self, hook: ScalingHook, rows: Tensor) -> Scaling:
         """What ``hook`` fits on the given rows."""
         return fit_scaling(hook, _Chunks(self, rows), self.row_shape)
+
+    def _check_precision(self, lattice: Lattice, info: SourceInfo) -> None:
+        """Name the series that float32 spoils, judged by the data's start, middle and end."""
+        stored = getattr(self.source, "rows_as_stored", self.source.__getitem__)
+        if not is_wider_than_float32(as_tensor(stored(slice(0, 1))).dtype):
+            return
+        size = min(max(4, chunk_rows(self.row_values)), len(self))
+        starts = {0, (len(self) - size) // 2, len(self) - size}
+        stretches = (as_tensor(stored(slice(at, at + size))).detach().cpu() for at in starts)
+        spoilt = spoilt_by_float32(packed(rows.double(), lattice) for rows in stretches)
+        for name, cells in zip(info.features, spoilt.T, strict=False):
+            if cells.any():
+                where = f" in {some_cells(lattice, cells)}" if lattice.rank else ""
+                self.warn(
+                    f"The changes of {name!r}{where} are too small for float32, which keeps 7 "
+                    "digits, so training and scores see them rounded. Subtract a constant from "
+                    "those values, or give their differences."
+                )
 
     def _served(self, values: Tensor, rows: Tensor) -> Tensor:
         values = values.detach().to("cpu", torch.float32)

@@ -11,18 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.alignment import listed, signature_of
+from data_modules.alignment import SAMPLES_VERSION, listed, signature_of
+from data_modules.bare_zarr import rows_of
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
-from data_modules.grids import NpyRows
 from data_modules.hub import HubSource
 from data_modules.info import Source, info_of
+from data_modules.masks import is_grey
 from data_modules.reading import Reader
 from data_modules.samplers import Batch
 from data_modules.scaling import Scaling
+from data_modules.shared_targets import SharedTargets, share
 from data_modules.splits import SPLITS, check_counts, check_shares, ends_of, unused
-from data_modules.targets import Targets
+from data_modules.stratify import stratified
+from data_modules.targets import Kind, Targets
+from td_core.checks import one_of
 from td_core.data.source import take
-from td_core.data.table import natural_key
 
 
 class SampleDataModule(LatticeDataModule):
@@ -37,15 +40,17 @@ class SampleDataModule(LatticeDataModule):
         source: A ``data_modules.HubSource`` or ``ArraySource``, or any object with ``lattice``,
             ``__len__`` and ``__getitem__(slice)``.
         targets: An array or a ``.npy`` path, ``(n,)``, ``(n, *shape)`` or ``(n, *shape, K)``.
-            Words and integers are classes. By default, the source's own ``targets``.
+            The task decides whether those per cell are classes. By default, the source's own
+            ``targets``.
         test_source: A separate test set, with its own ``targets``.
         test_split: Instead of ``test_source``, the split of a ``HubSource`` to test on.
         split: Fractions or counts for training, validation and test: by default 0.8, 0.1, 0.1.
             With a separate test set it has the first two, by default 0.9, 0.1.
-        shuffle: Draw the splits at random, alike in every run. If false they follow the rows.
+        shuffle: Draw the splits at random, alike in every run and with each class in the same
+            shares. If false they follow the rows.
         classes: Names for the targets 0, 1, 2, ... By default the source's own ``classes``, or
             else the distinct targets.
-        unlabelled: The target that means "no class".
+        unlabelled: The target that means "no class": a number, a word or a mask's colour.
         batch_size: Samples per batch on each device.
         scaling: ``feature``, ``cell``, ``none``, or a function from the training rows to a
             ``Scaling``.
@@ -62,7 +67,7 @@ class SampleDataModule(LatticeDataModule):
         split: Sequence[int | float] | None = None,
         shuffle: bool = True,
         classes: Sequence[str | int] | None = None,
-        unlabelled: int | None = -1,
+        unlabelled: int | str | None = -1,
         batch_size: int = 32,
         scaling: ScalingChoice = "feature",
         new_cells: NewCells = "error",
@@ -80,30 +85,60 @@ class SampleDataModule(LatticeDataModule):
             raise ValueError(f"classes must be a list of different names, not {classes!r}.")
         self.source, self.targets, self.test_source = source, targets, test_source
         self.shuffle, self.unlabelled = shuffle, unlabelled
+        self._kind: Kind | None = None
+
+    def read_targets_as(self, kind: Kind) -> None:
+        """Read targets per cell as ``classes`` or as ``numbers``, whatever type they are stored in.
+
+        A task calls this. Otherwise integers are classes, and floating-point values are numbers.
+        """
+        one_of("kind of targets", kind, ("classes", "numbers"))
+        if self._reading is not None and kind != self._samples.kind:
+            self._reading = None
+        self._kind = kind
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the data as the trainer's task needs it, and check it for ``stage``."""
+        # Lightning sets the data up before any hook of the task that runs on every rank.
+        task = self.trainer.lightning_module if self.trainer and stage else None
+        if kind := getattr(task, "targets_are", None):
+            self.read_targets_as(kind)
+        super().setup(stage)
 
     def _read(self, signature: Mapping[str, Any] | None) -> Served:
-        sets = [self._open(self.source, self.targets, signature)]
+        kind = self._kind
+        if signature and (signature["classes"] or signature.get("target_names")):
+            kind = "classes" if signature["classes"] else "numbers"
+        sets = [self._open(self.source, self.targets, signature, kind)]
         reader = sets[0].inputs
         if self.test_source is not None:
             try:
-                sets.append(
-                    self._open(self.test_source, None, signature_of(reader.lattice, reader.info))
-                )
+                cells = signature_of(reader.lattice, reader.info)
+                sets.append(self._open(self.test_source, None, cells, kind))
             except ValueError as error:
                 raise ValueError(f"In test_source: {error}") from None
         given = [each.targets for each in sets if each.targets]
-        if len({(each.cells is None, each.classes is None) for each in given}) > 1:
-            raise ValueError("source and test_source have different kinds of target; use one kind.")
-        classes, names = _agree(given, signature)
-        if any(each.has_unlabelled for each in given):
+        shared = share(given, signature, self._names)
+        if len(sets) > 1:
             reader.note(
-                f"The target {self.unlabelled} counts as no class. If it is one, set the data "
-                "module's unlabelled to null."
+                *(
+                    f"In the test set: {note}"
+                    for note in sets[1].inputs.info.notes
+                    if note not in reader.info.notes
+                )
             )
+        reader.note(*dict.fromkeys(note for each in given for note in each.notes))
         reader.note(*unused(self.split, len(reader), "samples"))
-        return _Samples(reader, sets[0], sets[-1], classes, names, self.split, self.shuffle)
+        # A model that was trained on an unstratified split must not be tested on its own samples.
+        by_class = signature.get("stratified", False) if signature else True
+        served = _Samples(reader, sets[0], sets[-1], shared, self.split, self.shuffle, by_class)
+        for warning in served.lacking_classes():
+            reader.warn(warning)
+        return served
 
-    def _open(self, source: Source, array: Any, signature: Mapping[str, Any] | None) -> _Set:
+    def _open(
+        self, source: Source, array: Any, signature: Mapping[str, Any] | None, kind: Kind | None
+    ) -> _Set:
         info = replace(info_of(source), timeline=None)
         lattice = source.lattice.with_time(False)
         inputs = Reader(source, lattice, info, signature, drop_new=self.new_cells == "drop")
@@ -115,7 +150,7 @@ class SampleDataModule(LatticeDataModule):
             )
         if array is None:
             return _Set(inputs, None)
-        return _Set(inputs, Targets(NpyRows.if_path(array), inputs, names, self.unlabelled))
+        return _Set(inputs, Targets(rows_of(array), inputs, names, self.unlabelled, kind))
 
     @property
     def _samples(self) -> _Samples:
@@ -124,12 +159,12 @@ class SampleDataModule(LatticeDataModule):
     @property
     def classes(self) -> tuple[str, ...] | None:
         """The name of each class number; None if the targets are numbers to regress."""
-        return self._samples.classes
+        return self._samples.shared.classes
 
     @property
     def target_names(self) -> tuple[str, ...] | None:
         """The names of the K numbers to regress per cell; None for classes."""
-        return self._samples.target_names
+        return self._samples.shared.value_names
 
     @property
     def target_scaling(self) -> Scaling:
@@ -137,10 +172,17 @@ class SampleDataModule(LatticeDataModule):
         return self._samples.target_scaling
 
     def signature(self) -> dict[str, Any]:
-        """The lattice, features, categories, and classes or targets' names, as plain values."""
-        return super().signature() | {
+        """The lattice, features, classes or targets' names, and kind of split, as plain values."""
+        plain = super().signature() | {
             "classes": list(self.classes) if self.classes else None,
             "target_names": list(self.target_names) if self.target_names else None,
+        }
+        if self._signature and self._signature["version"] < SAMPLES_VERSION:
+            return plain
+        return plain | {
+            "version": SAMPLES_VERSION,
+            "stratified": self._samples.by_class,
+            "colours": dict(self._samples.shared.colours),
         }
 
 
@@ -150,34 +192,6 @@ def _other_split(source: Source, split: str, test_source: Source | None) -> HubS
     if not isinstance(source, HubSource):
         raise ValueError("test_split needs a HubSource. Give any other test set as test_source.")
     return source.with_split(split)
-
-
-def _agree(
-    given: list[Targets], signature: Mapping[str, Any] | None
-) -> tuple[tuple[str, ...] | None, tuple[str, ...] | None]:
-    """The classes, or else the regressed targets' names, that all the sets will be served by."""
-    if signature:
-        classes, names = signature["classes"], signature["target_names"]
-    elif not given:
-        classes = names = None
-    elif given[0].classes is None:
-        classes, names = None, given[0].value_names
-    else:
-        classes, names = given[0].classes, None
-        if not set(given[-1].classes or ()) <= set(classes):
-            classes = sorted({*classes, *(given[-1].classes or ())}, key=natural_key)
-    for targets in given:
-        if (targets.classes is None) != (classes is None):
-            kinds = ("numbers to regress", "classes")[:: 1 if classes is None else -1]
-            raise ValueError(
-                f"The model was trained on {kinds[0]}, and the data's targets are {kinds[1]}. "
-                "Integers are classes, and floating-point numbers are regressed."
-            )
-        if classes is None:
-            targets.order_by(names)
-        else:
-            targets.number_by(classes)
-    return None if classes is None else tuple(classes), None if names is None else tuple(names)
 
 
 @dataclass
@@ -190,18 +204,27 @@ class _Set:
 class _Samples(Served):
     main: _Set
     test: _Set
-    classes: tuple[str, ...] | None
-    target_names: tuple[str, ...] | None
+    shared: SharedTargets
     split: Sequence[Any]
     shuffle: bool
+    by_class: bool
+
+    @property
+    def kind(self) -> Kind:
+        return "classes" if self.shared.value_names is None else "numbers"
 
     @cached_property
     def rows(self) -> dict[str, Tensor]:
         n = len(self.reader)
         # A row's key does not depend on n, so adding rows moves few old ones to another split.
         keys = np.random.default_rng(0).random(n) if self.shuffle else np.arange(n)
-        order = torch.from_numpy(keys.argsort())
-        parts = order.tensor_split(ends_of(self.split, n))
+        ends, targets = [min(end, n) for end in ends_of(self.split, n)], self.main.targets
+        if self.shuffle and self.by_class and targets and targets.cells is None:
+            sizes = np.diff([0, ends[0], ends[1], ends[-1], n]).tolist()
+            order = np.argsort(stratified(keys, targets.codes, sizes))
+        else:
+            order = keys.argsort()
+        parts = torch.from_numpy(order).tensor_split(ends)
         rows = {split: part.sort().values for split, part in zip(SPLITS, parts, strict=False)}
         whole = torch.arange(len(self.test.inputs))
         if self.test is not self.main:
@@ -211,16 +234,36 @@ class _Samples(Served):
 
     @cached_property
     def target_scaling(self) -> Scaling:
-        if self.target_names is None:
-            raise ValueError("Only floating-point targets per cell have a scale; these have none.")
+        if self.shared.value_names is None:
+            raise ValueError("Only numbers to regress have a scale, and these targets are none.")
         targets = self.main.targets
         if targets is None:
-            shape = (self.reader.lattice.n_valid, len(self.target_names))
+            shape = (self.reader.lattice.n_valid, len(self.shared.value_names))
             return Scaling(torch.zeros(shape), torch.ones(shape))
         return targets.scaling(self.training_rows())
 
     def _set(self, split: str) -> _Set:
         return self.main if split in ("train", "val") else self.test
+
+    def lacking_classes(self) -> list[str]:
+        """A warning for the classes that a split has no sample of."""
+        splits_of: dict[tuple[str, ...], list[str]] = {}
+        for split in SPLITS if self.shared.classes else ():
+            if (targets := self._set(split).targets) and self.size(split):
+                seen, classes = targets.classes_in(self.rows[split]), self.shared.classes or ()
+                lacking = tuple(name for i, name in enumerate(classes) if i not in seen)
+                splits_of.setdefault(lacking, []).append(split)
+        return [
+            f"No {' or '.join(splits)} sample has the class(es) {listed(lacking, 20)}, so "
+            + (
+                "training cannot learn them"
+                if "train" in splits
+                else "the scores do not show how well they are recognised"
+            )
+            + ". Add samples of them, or change split."
+            for lacking, splits in splits_of.items()
+            if lacking
+        ]
 
     def size(self, split: str) -> int:
         return len(self.rows[split])
@@ -245,9 +288,11 @@ class _Samples(Served):
             )
         if not targets.any_observed(self.rows[split]):
             raise ValueError(f"No {split} sample has a target. Change split, or check the data.")
-        if split == "train" and self.classes is not None and len(self.classes) < 2:
+        if split == "train" and self.shared.misnamed:
+            raise ValueError(self.shared.misnamed)
+        if split == "train" and (classes := self.shared.classes) and len(classes) < 2:
             raise ValueError(
-                f"The targets have one class, {self.classes[0]!r}, and training needs two. If the "
+                f"The targets have one class, {classes[0]!r}, and training needs two. If the "
                 "other is -1, set unlabelled to null."
             )
 
@@ -259,7 +304,10 @@ class _Samples(Served):
         return batch
 
     def describe(self) -> dict[str, str]:
-        rows = {"targets": ", ".join(self.target_names or ())}
-        if self.classes:
-            rows["classes"] = f"{len(self.classes):,}: {listed(self.classes, 20)}"
+        rows = {"targets": ", ".join(self.shared.value_names or ())}
+        if classes := self.shared.classes:
+            rows["classes"] = f"{len(classes):,}: {listed(classes, 20)}"
+        if any(not is_grey(c) and c != name for name, c in self.shared.colours.items()):
+            colours = [self.shared.colours.get(name, "none") for name in classes or ()]
+            rows["their colours"] = listed(colours, 20)
         return rows | {split: f"{self.size(split):,} samples" for split in SPLITS}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -13,12 +13,14 @@ from torch import Tensor
 
 from data_modules.alignment import check_same, listed, signature_of
 from data_modules.info import SourceInfo, numbered
+from data_modules.masks import Legend, Masks, grey, is_grey
 from data_modules.reading import Reader, chunk_rows
 from data_modules.scaling import Scaling, per_feature
 from td_core.data.source import as_tensor, take
 from td_core.data.table import natural_key
 from td_core.lattice import Lattice
 
+Kind = Literal["classes", "numbers"]
 # Class numbers pass through float32 on their way to a batch.
 _LARGEST_CLASS = 2**24
 
@@ -29,12 +31,15 @@ class _Cells:
 
     array: Any
     lattice: Lattice
+    unobserved: Any  # the number that stands for no value, if any
 
     def __len__(self) -> int:
         return len(self.array)
 
     def __getitem__(self, rows: Any) -> Tensor:
         values = as_tensor(self.array[rows])
+        if self.unobserved is not None:
+            values = values.double().masked_fill(values.double() == self.unobserved, torch.nan)
         bare = tuple(values.shape[1:]) in (self.lattice.shape, (self.lattice.n_valid,))
         return values[..., None] if bare else values
 
@@ -54,46 +59,136 @@ class Targets:
             ``(n, *shape)`` or ``(n, *shape, K)`` numbers, dense or packed.
         inputs: The samples that the targets belong to.
         names: If given, a whole number among the targets is an index into these classes.
-        unlabelled: The number that stands for "no class".
+        unlabelled: The number, word or colour that stands for "no class".
+        kind: What targets per cell are, unless ``names`` makes them classes. By default integers
+            are classes, and floating-point values are numbers to regress.
 
     Attributes:
         classes: The classes that these targets know, or None if they are numbers to regress.
+        colours: The colour of each class that masks show.
+        named_by_colour: Whether those colours are all that the masks say about their classes.
         value_names: The names of the numbers to regress.
-        has_unlabelled: Whether any target is ``unlabelled``.
+        notes: What was decided.
         cells: Reads the targets if they are per cell.
     """
 
     def __init__(
-        self, array: Any, inputs: Reader, names: Sequence[str] | None, unlabelled: int | None
+        self,
+        array: Any,
+        inputs: Reader,
+        names: Sequence[str] | None,
+        unlabelled: int | str | None,
+        kind: Kind | None = None,
     ) -> None:
         if len(array) != len(inputs):
             raise ValueError(
                 f"There are {len(array):,} targets for {len(inputs):,} samples; give one each. "
                 "To predict for samples that have none, set targets to null."
             )
-        first = np.asarray(array[0:1])
+        numbers = array.numbers if isinstance(array, Masks) else array
+        first = np.asarray(numbers[0:1])
+        own = getattr(inputs.source, "targets", None) is array
         self.cells: Reader | None = None
         self.classes: tuple[str, ...] | None = None
+        self.colours: dict[str, str] = {}
+        self.named_by_colour = False
         self.value_names: tuple[str, ...] = ()
-        self.has_unlabelled = False
+        self.notes: tuple[str, ...] = ()
         if first.ndim == 1:
             # NumPy would turn a NaN in a list of words into the word "nan".
-            labels = (
-                array if isinstance(array, list | tuple) else np.asanyarray(array[0 : len(array)])
-            )
+            listed_labels = isinstance(array, list | tuple)
+            labels = array if listed_labels else np.asanyarray(array[0 : len(array)])
             codes, distinct = pd.factorize(pd.Series(labels))
-            self._codes, values = torch.from_numpy(codes), distinct.tolist()
+            self._codes = torch.from_numpy(codes)
+            self._name_classes(distinct.tolist(), names, unlabelled, Legend({}))
+        elif names is None and (kind == "numbers" or (not kind and first.dtype.kind == "f")):
+            # The default of -1 is an ordinary number to regress.
+            marks = first.dtype.kind != "f" and isinstance(unlabelled, int) and unlabelled != -1
+            named = getattr(inputs.source, "target_names", None) if own else None
+            self.cells = _cell_reader(numbers, inputs, named, unlabelled if marks else None)
+            self.value_names = self.cells.info.targets
+            self.notes = self.cells.info.notes + getattr(numbers, "notes", ())
         else:
-            self.cells = _cell_reader(array, inputs, first.shape)
-            if first.dtype.kind == "f" and names is None:
-                self.value_names = self.cells.info.targets
-                return
+            self.cells = _cell_reader(array, inputs, None, None)
             self._values = _distinct(self.cells)
-            values = self._values.tolist()
-        self._names = [_class_of(value, names, unlabelled) for value in values]
+            legend = array.legend if isinstance(array, Masks) else Legend({})
+            self._name_classes(self._values.tolist(), names, unlabelled, legend)
+
+    def _name_classes(
+        self,
+        values: list[Any],
+        names: Sequence[str] | None,
+        unlabelled: int | str | None,
+        legend: Legend,
+    ) -> None:
+        colours = [legend.colours.get(value) for value in values]
+        if legend.colours and isinstance(unlabelled, str) and unlabelled.startswith("rgb"):
+            unlabelled = unlabelled.replace(" ", "")
+        if legend.named:
+            # Their numbers mean nothing, so `classes` names these by way of `match_colours`.
+            values, names = colours, None
+            unlabelled = grey(unlabelled) if isinstance(unlabelled, int) else unlabelled
+        blank = [
+            unlabelled is not None and unlabelled in both
+            for both in zip(values, colours, strict=True)
+        ]
+        self._names = [
+            None if none else _class_of(value, names)
+            for value, none in zip(values, blank, strict=True)
+        ]
+        if isinstance(unlabelled, str) and unlabelled in (*self._names, *(names or ())):
+            blank.append(unlabelled in self._names)
+            self._names = [None if name == unlabelled else name for name in self._names]
+        self._declared = tuple(name for name in names or () if name != unlabelled)
+        self.colours = {n: c for n, c in zip(self._names, colours, strict=True) if n and c}
+        self.named_by_colour, self.notes = legend.named, legend.notes
+        self._list_classes()
+        if any(blank):
+            self.notes += (
+                f"The target {unlabelled} counts as no class. If it is one, set the data "
+                "module's unlabelled to null.",
+            )
+
+    def _list_classes(self) -> None:
         self._found = {name for name in self._names if name is not None}
-        self.classes = tuple(names or sorted(self._found, key=natural_key))
-        self.has_unlabelled = unlabelled in values
+        others = sorted(self._found - set(self._declared), key=natural_key)
+        self.classes = (*self._declared, *others)
+
+    def match_colours(self, known: Mapping[str, str]) -> None:
+        """Give each class the name that its colour has among the ``known`` classes' colours."""
+        name_of, renamed = {colour: name for name, colour in known.items()}, {}
+        # Where either side is all grey, its levels may be just the classes' numbers.
+        coloured = not any(all(map(is_grey, side.values())) for side in (known, self.colours))
+        for name, colour in self.colours.items():
+            if known.get(name) == colour:
+                renamed[name] = name
+            elif colour in name_of:
+                renamed[name] = name_of[colour]
+            else:
+                renamed[name] = colour if name in known and coloured else name
+        if len(set(renamed.values())) < len(renamed):
+            raise ValueError(
+                f"The masks have the classes {self.colours}, which do not match the training "
+                f"masks' {dict(known)}. Save all the masks in one mode, with one palette."
+            )
+        if renamed:
+            self._names = [name and renamed.get(name, name) for name in self._names]
+            self.colours = {renamed[name]: colour for name, colour in self.colours.items()}
+            self._list_classes()
+
+    @property
+    def codes(self) -> np.ndarray:
+        """``(n,)``: for targets that are one label each, the class numbers, with -1 for none."""
+        return self._numbers[self._codes].numpy()
+
+    def classes_in(self, rows: Tensor) -> set[int]:
+        """The numbers of the classes that these samples have."""
+        seen: set[int] = set()
+        for part in self._parts(rows):
+            seen |= set((part[part >= 0]).bincount().nonzero()[:, 0].tolist())
+            if len(seen) == len(self._found):
+                break
+        return seen
 
     def number_by(self, classes: Sequence[str]) -> None:
         """Serve each class as its index in ``classes``."""
@@ -130,21 +225,24 @@ class Targets:
 
     def any_observed(self, rows: Tensor) -> bool:
         """Whether these samples have a target among them."""
-        size = chunk_rows(self.cells.row_values if self.cells else 1)
-        parts = (self.take(part) for part in rows.split(size))
+        parts = self._parts(rows)
         return any((~p.isnan() if self.classes is None else p >= 0).any() for p in parts)
 
+    def _parts(self, rows: Tensor) -> Iterator[Tensor]:
+        return map(self.take, rows.split(chunk_rows(self.cells.row_values if self.cells else 1)))
 
-def _cell_reader(array: Any, inputs: Reader, shape: tuple[int, ...]) -> Reader:
+
+def _cell_reader(
+    array: Any, inputs: Reader, names: Sequence[str] | None, unobserved: Any
+) -> Reader:
     lattice = inputs.source.lattice.with_time(False)
-    cells = (_ArrayCells if hasattr(array, "shape") else _Cells)(array, lattice)
+    cells = (_ArrayCells if hasattr(array, "shape") else _Cells)(array, lattice, unobserved)
     if tuple(cells[0:1].shape[1:-1]) not in (lattice.shape, (lattice.n_valid,)):
         raise ValueError(
-            f"Each sample's target has shape {shape[1:]}. It must be one label, or have the "
-            f"lattice's shape {lattice.shape}, with or without a last axis of values."
+            f"Each sample's target has shape {np.asarray(array[0:1]).shape[1:]}. It must be one "
+            f"label, or have the lattice's shape {lattice.shape}, with or without a last axis of "
+            "values."
         )
-    own = getattr(inputs.source, "targets", None) is array
-    names = getattr(inputs.source, "target_names", None) if own else None
     names = names or numbered("target", cells[0:1].shape[-1])
     info = SourceInfo(targets=tuple(names))
     return Reader(cells, lattice, info, signature_of(inputs.lattice, info), drop_new=True)
@@ -153,19 +251,27 @@ def _cell_reader(array: Any, inputs: Reader, shape: tuple[int, ...]) -> Reader:
 def _distinct(cells: Reader) -> Tensor:
     if cells.row_shape[1] != 1:
         raise ValueError(
-            f"The targets have {cells.row_shape[1]} whole numbers per cell. Give one class per "
-            "cell, or floating-point values to regress."
+            f"The targets have {cells.row_shape[1]} numbers per cell. Give one class per cell, "
+            "or use td_lightning.CellRegressor to regress them."
         )
-    chunks = cells.chunks(torch.arange(len(cells)))
-    values = torch.cat([chunk[~chunk.isnan()].unique() for chunk in chunks]).unique()
+    found = []
+    for chunk in cells.chunks(torch.arange(len(cells))):
+        found.append(chunk[~chunk.isnan()].unique())
+        if len(fractions := found[-1][found[-1] % 1 != 0]):
+            raise ValueError(
+                f"This model is trained on classes, and the targets hold {fractions[0]:g}, which "
+                "is no whole number. To regress them, use td_lightning.CellRegressor, and leave "
+                "classes out."
+            )
+    values = torch.cat(found).unique()
     if (values.abs() >= _LARGEST_CLASS).any():
         raise ValueError(f"Per-cell classes must be below {_LARGEST_CLASS:,}; number them from 0.")
     return values
 
 
-def _class_of(value: Any, names: Sequence[str] | None, unlabelled: int | None) -> str | None:
+def _class_of(value: Any, names: Sequence[str] | None) -> str | None:
     """The name of the class that a target stands for."""
-    if value == unlabelled or value == "":
+    if value == "":
         return None
     if not isinstance(value, int | float | str) or (isinstance(value, float) and value % 1):
         raise ValueError(

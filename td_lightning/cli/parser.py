@@ -2,6 +2,7 @@
 
 import json
 import os
+import pkgutil
 from argparse import ArgumentError
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from typing import Any
 from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.cli import LightningArgumentParser, LightningCLI, instantiate_class
 
-from data_modules import LatticeDataModule
+from data_modules import LatticeDataModule, SampleDataModule
 from td_lightning import internals
 from td_lightning.cli import options, portable
 from td_lightning.cli.messages import explain
@@ -123,6 +124,11 @@ class Parsed(LightningCLI):
             built.model.configure_optimizers = partial(_chosen_optimizer, built.model, *chosen)
         elif "model" in keys and built.get("lr_scheduler"):
             raise ValueError("--lr_scheduler needs --optimizer too; the task's own has a schedule.")
+        if isinstance(built.get("data"), SampleDataModule) and self.config.get("model"):
+            # `td inspect` and `td view` have no trainer to join the task to its data.
+            task = pkgutil.resolve_name(self.config.model.class_path)
+            if kind := getattr(task, "targets_are", None):
+                built.data.read_targets_as(kind)
         return built
 
 

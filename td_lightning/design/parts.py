@@ -114,8 +114,7 @@ def check_targets(data: SampleDataModule, ndim: int) -> None:
     if targets is not None and targets.ndim != ndim:
         (found, task), needed = _SAMPLE_TARGETS[targets.ndim], _SAMPLE_TARGETS[ndim][0]
         raise ValueError(
-            f"This task needs {needed}, and the data has {found}: use td_lightning.{task}. "
-            "Integers are classes, and floating-point numbers are regressed."
+            f"This task needs {needed}, and the data has {found}: use td_lightning.{task}."
         )
 
 

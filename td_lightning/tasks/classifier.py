@@ -1,6 +1,6 @@
 """A class per sample, or per cell."""
 
-from typing import TYPE_CHECKING, ClassVar, cast
+from typing import TYPE_CHECKING, ClassVar, Final, cast
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -40,6 +40,7 @@ class Classifier(Task[SampleDataModule]):
 
     kind = "classifier"
     data_class = SampleDataModule
+    targets_are: Final = "classes"
     _readout_kind: ClassVar[str] = "pool"
     _target_ndim: ClassVar[int] = 1
 
@@ -81,6 +82,7 @@ class Classifier(Task[SampleDataModule]):
 
     def check(self, data: SampleDataModule) -> None:
         """Refuse targets that are another task's."""
+        data.read_targets_as(self.targets_are)
         check_targets(data, self._target_ndim)
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:

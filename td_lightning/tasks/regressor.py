@@ -1,6 +1,6 @@
 """Numbers per cell."""
 
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Final, cast
 
 from torch import Tensor
 
@@ -36,6 +36,7 @@ class CellRegressor(Task[SampleDataModule]):
 
     kind = "cell regressor"
     data_class = SampleDataModule
+    targets_are: Final = "numbers"
 
     def __init__(
         self,
@@ -71,6 +72,7 @@ class CellRegressor(Task[SampleDataModule]):
 
     def check(self, data: SampleDataModule) -> None:
         """Refuse targets that are another task's."""
+        data.read_targets_as(self.targets_are)
         check_targets(data, 3)
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:

@@ -72,6 +72,12 @@ def test_shuffled_and_skipped_steps_land_at_their_own_time(sea):
     assert source.info.timeline.names == ("month",) and "2020-05-01" in source.info.notes[0]
 
 
+def test_the_corners_of_cells_are_not_taken_for_the_data(sea):
+    sea["corners"] = (("lat", "lon", "corner"), np.ones((2, 3, 20)))
+    sea.depth.attrs["bounds"] = "corners"
+    assert ArraySource(sea).info.targets == ("heat",)
+
+
 def test_a_model_calendar_is_read_by_its_dates(sea):
     source = ArraySource(sea.convert_calendar("noleap"))
     assert source.info.timeline == ArraySource(sea).info.timeline

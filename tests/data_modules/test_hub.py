@@ -1,6 +1,5 @@
 import pickle
 
-import datasets
 import numpy as np
 import pytest
 import torch
@@ -11,12 +10,7 @@ from data_modules import HubSource, SampleDataModule
 from tests.data_modules.sources import assert_same, joined
 
 PIXELS = np.random.default_rng(0).integers(256, size=(6, 4, 5, 3), dtype=np.uint8)
-
-
-@pytest.fixture(autouse=True)
-def own_cache_and_no_network(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+pytestmark = pytest.mark.usefixtures("offline_datasets")
 
 
 def pictures(**columns):
