@@ -12,6 +12,7 @@ from torch import Tensor
 
 from data_modules.calendars import CalendarTimeline
 from data_modules.info import SourceInfo
+from data_modules.table.part import as_whole
 from td_core.lattice import Label, Lattice
 
 SIGNATURE_VERSION = 1
@@ -143,7 +144,7 @@ class Alignment:
 
     def _match_words(self, name: str, given: Sequence[str], stored: Sequence[str]) -> Tensor:
         """Each given word's stored index or NaN, and a last NaN for "no word"."""
-        codes = {word: float(i) for i, word in enumerate(stored)}
+        codes = {word: float(i) for word, i in _by_spelling(stored, given).items()}
         if unknown := [word for word in given if word not in codes]:
             self.notes.append(
                 f"Covariate {name!r} has words that the model never saw ({listed(unknown)}). "
@@ -175,12 +176,18 @@ def _check_step(given: str | None, stored: str | None) -> None:
         )
 
 
+def _by_spelling(stored: Sequence[Label], given: Sequence[Label]) -> dict[str, int]:
+    """The stored labels' positions by text. A stored 2e+10 or 7.0 also answers to its digits."""
+    index, texts = {str(label): i for i, label in enumerate(stored)}, set(map(str, given))
+    return {as_whole(text): i for text, i in index.items() if text not in texts} | index
+
+
 def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, list[Label]]:
     """Each given position's stored position or -1, and the labels that have none."""
     labels, known = given.labels.get(name), stored.labels.get(name)
     if labels is not None and known is not None:
         # As text, since one file format gives the label 7 as a number and another does not.
-        index = {str(label): i for i, label in enumerate(known)}
+        index = _by_spelling(known, labels)
         exact = {label: i for i, label in enumerate(known)}
         positions = [exact.get(label, index.get(str(label), -1)) for label in labels]
         if -1 in positions:

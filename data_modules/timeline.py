@@ -12,28 +12,30 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-# Stamps are held as microseconds since 1970.
-SECOND = 1_000_000
-HOUR = 3600 * SECOND
-DAY = 24 * HOUR
-_MONDAY = 4 * DAY
-_EPOCH = np.datetime64("1970-01-01")
+from data_modules.time_units import (
+    DAY,
+    EPOCH,
+    SECOND,
+    WEEK,
+    a_week_start,
+    in_month,
+    iso_text,
+    parse_step,
+    step_name,
+    ticks_of,
+    units_of,
+    week_numbers,
+)
 
-# Each step's name, its unit and length (longest first), and its short spellings, after pandas.
-_STEPS = {
-    "year": ("month", 12, "y a ys ye"),
-    "quarter": ("month", 3, "q qs qe"),
-    "month": ("month", 1, "mo ms me"),
-    "business day": ("business day", 1, "b"),
-    "week": ("microsecond", 7 * DAY, "w"),
-    "day": ("microsecond", DAY, "d"),
-    "hour": ("microsecond", HOUR, "h"),
-    "minute": ("microsecond", 60 * SECOND, "min"),
-    "second": ("microsecond", SECOND, "s sec"),
-    "millisecond": ("microsecond", 1000, ""),
-    "microsecond": ("microsecond", 1, "us"),
+_SEASONS = {
+    "hour": 24,
+    "day": 7,
+    "business day": 5,
+    "week": 52,
+    "half month": 24,
+    "month": 12,
+    "quarter": 4,
 }
-_SEASONS = {"hour": 24, "day": 7, "business day": 5, "week": 52, "month": 12, "quarter": 4}
 _SET_STEP = "set `step`, such as `step: day`, to put each stamp in the step that holds it"
 
 
@@ -52,14 +54,18 @@ class Timeline:
     Step ``i`` is unit number ``origin + i * every``, counted from 1970 when dated.
     """
 
-    unit: str = "count"  # or microsecond, business day, month
+    unit: str = "count"  # or microsecond, business day, half month, month
     origin: int = 0
     every: int = 1
     day: int | str = 1  # of the month: 1 to 31 (the end), middle, first weekday or last weekday
-    clock: int = 0  # microseconds past midnight, for business days and months
+    clock: int = 0  # microseconds past midnight, for business days, months and their halves
     utc: bool = False  # the stamps had time zones
     names: tuple[str, ...] = ("time",)  # the user's time columns
     parts: tuple[str, ...] = ()  # with several columns, what each holds: year, month, ...
+    second_day: int = 16  # for half months, whose first is on `day`
+    weeks: str = "iso"  # how the part `week` is numbered
+    prefix: str = ""  # before the number of a step with no date, as in d_12
+    digits: int = 0  # to which that number is padded with zeros
 
     @classmethod
     def steps(cls) -> Timeline:
@@ -67,19 +73,23 @@ class Timeline:
         return cls()
 
     @classmethod
-    def infer(cls, stamps: Any, step: str | int | None = None) -> Timeline:
+    def infer(cls, stamps: Any, step: str | int | None = None, weeks: str = "iso") -> Timeline:
         """The timeline that starts at the first of ``stamps``, datetime64 or integers in any order.
 
         Stamps may repeat and leave gaps. ``step`` overrides the inferred step, and then need not
-        divide them: each belongs to the step that holds it.
+        divide them: each belongs to the step that holds it. ``weeks`` then says on which day a
+        week starts.
         """
         stamps = np.asarray(stamps).ravel()
         if not len(stamps) or stamps.dtype.kind not in "Miu" or pd.isna(stamps).any():
             raise ValueError("Time stamps must be dates or whole numbers, with none missing.")
-        dated, given = stamps.dtype.kind == "M", _ticks(stamps)
+        dated, given = stamps.dtype.kind == "M", ticks_of(stamps)
         ticks = np.sort(given)
         ticks = ticks[np.r_[True, ticks[1:] != ticks[:-1]]]
-        timeline, misfit = (_imposed(ticks, dated, step), None) if step else _fitted(ticks, dated)
+        if step:
+            timeline, misfit = _imposed(ticks, dated, step, weeks), None
+        else:
+            timeline, misfit = _fitted(ticks, dated)
         steps = timeline._locate(ticks)
         size = f"{steps[-1] + 1:,} steps ({timeline.step}), of which {len(ticks):,} have data"
         if (culprit := _stray(steps)) is not None:
@@ -92,7 +102,7 @@ class Timeline:
         else:
             return timeline
         raise StampError(
-            f"The time {_iso(ticks[culprit], dated)} {problem}.",
+            f"The time {iso_text(ticks[culprit], dated)} {problem}.",
             int(np.argmax(given == ticks[culprit])),
         )
 
@@ -104,10 +114,7 @@ class Timeline:
     @property
     def step(self) -> str:
         """The step in words, such as ``day`` or ``15 minutes``; a number when not dated."""
-        for name, (unit, length, _) in _STEPS.items():
-            if unit == self.unit and self.every % length == 0:
-                return name if self.every == length else f"{self.every // length} {name}s"
-        return str(self.every)
+        return step_name(self.unit, self.every)
 
     @property
     def season(self) -> int:
@@ -126,20 +133,22 @@ class Timeline:
 
     def label(self, step: int) -> str:
         """One step's stamp as text, in ISO form."""
-        return _iso(self._at(np.array([step]))[0], self.dated) + " UTC" * self.utc
+        text = iso_text(self._at(np.array([step]))[0], self.dated)
+        return self.prefix + text.zfill(self.digits) + " UTC" * self.utc
 
     def locate(self, stamps: Any) -> np.ndarray:
         """The step that holds each of ``stamps``."""
-        return self._locate(_ticks(np.asarray(stamps)))
+        return self._locate(ticks_of(np.asarray(stamps)))
 
     def index(self, when: Any) -> int:
         """The first step at or after ``when``: an ISO date, or a number when not dated."""
         try:
             if self.dated and not (isinstance(when, str) and re.match(r"(?!\d{4})", when)):
                 stamp = pd.Timestamp(str(when))
-                tick = _ticks(np.array([stamp.to_datetime64()]))
+                tick = ticks_of(np.array([stamp.to_datetime64()]))
             else:
-                tick = np.array([int(when)])
+                number = when.removeprefix(self.prefix) if isinstance(when, str) else when
+                tick = np.array([int(number)])
         except (TypeError, ValueError):
             wanted = "a date such as 2024-01-31" if self.dated else "a number: it has no dates"
             raise ValueError(f"{when!r} is no point on the time axis. Give {wanted}.") from None
@@ -149,6 +158,9 @@ class Timeline:
     def columns(self, steps: Any) -> dict[str, Any]:
         """The stamps of ``steps`` under the user's time column, or split over their several."""
         stamps = self.stamps(steps)
+        if self.prefix:
+            numbers = pd.Series(stamps).astype(str).str.zfill(self.digits)
+            return {self.names[0]: (self.prefix + numbers).array}
         if not self.dated:
             return {self.names[0]: stamps}
         index = pd.DatetimeIndex(stamps, tz="UTC" if self.utc else None)
@@ -161,7 +173,7 @@ class Timeline:
             elif part == "time":
                 columns[name] = np.asarray(index.strftime("%H:%M:%S" + "Z" * self.utc))
             elif part in ("year", "week") and "week" in self.parts:
-                columns[name] = index.isocalendar()[part].to_numpy(np.int64)
+                columns[name] = week_numbers(stamps, self.weeks)[part == "week"]
             else:
                 columns[name] = getattr(index, part).to_numpy(np.int64)
         return columns
@@ -182,45 +194,16 @@ class Timeline:
     def _at(self, steps: np.ndarray) -> np.ndarray:
         units = self.origin + steps * self.every
         if self.unit == "month":
-            return _in_month(units, self.day) + self.clock
+            return in_month(units, self.day) + self.clock
+        if self.unit == "half month":
+            first, second = (in_month(units // 2, day) for day in (self.day, self.second_day))
+            return np.where(units % 2, second, first) + self.clock
         if self.unit == "business day":
-            return _ticks(np.busday_offset(_EPOCH, units)) + self.clock
+            return ticks_of(np.busday_offset(EPOCH, units)) + self.clock
         return units
 
     def _locate(self, ticks: np.ndarray) -> np.ndarray:
-        return (_units(ticks, self.unit) - self.origin) // self.every
-
-
-def _ticks(stamps: np.ndarray) -> np.ndarray:
-    return (stamps.astype("datetime64[us]") if stamps.dtype.kind == "M" else stamps).astype("int64")
-
-
-def _iso(tick: int, dated: bool) -> str:
-    if not dated:
-        return str(tick)
-    text = str(np.datetime64(int(tick), "us")).replace("T", " ")
-    return text.removesuffix(".000000").removesuffix(" 00:00:00")
-
-
-def _units(ticks: np.ndarray, unit: str) -> np.ndarray:
-    """The number of the unit that holds each tick. A weekend belongs to its Friday."""
-    if unit == "month":
-        return ticks.astype("datetime64[us]").astype("datetime64[M]").astype(np.int64)
-    if unit == "business day":
-        weeks, weekday = np.divmod(ticks // DAY + 3, 7)  # 1970 began on a Thursday
-        return 5 * weeks + np.minimum(weekday, 4) - 3
-    return ticks
-
-
-def _in_month(months: np.ndarray, day: int | str) -> np.ndarray:
-    first, after = ((months + i).astype("datetime64[M]").astype("datetime64[D]") for i in (0, 1))
-    if day == "middle":
-        return (_ticks(first) + _ticks(after)) // 2
-    if day == "first weekday":
-        return _ticks(np.busday_offset(first, 0, roll="forward"))
-    if day == "last weekday":
-        return _ticks(np.busday_offset(after - 1, 0, roll="backward"))
-    return _ticks(np.minimum(first + (int(day) - 1), after - 1))
+        return (units_of(ticks, self.unit, self.second_day) - self.origin) // self.every
 
 
 def _mode(values: np.ndarray) -> int:
@@ -231,14 +214,30 @@ def _mode(values: np.ndarray) -> int:
 
 def _monthly(ticks: np.ndarray) -> tuple[Timeline, np.ndarray]:
     """Months on the day that suits most ticks, and each tick's distance from that day."""
-    months = _units(ticks, "month")
-    usual = _mode((ticks - _in_month(months, 1)) // DAY) + 1
+    months = units_of(ticks, "month")
+    usual = _mode((ticks - in_month(months, 1)) // DAY) + 1
     fits = []
     for day in (31, usual, "middle", "first weekday", "last weekday"):
         clock = 0 if day == "middle" else _mode(ticks % DAY)
         timeline = Timeline(unit="month", origin=int(months[0]), day=day, clock=clock)
-        fits.append((timeline, np.abs(ticks - _in_month(months, day) - clock)))
+        fits.append((timeline, np.abs(ticks - in_month(months, day) - clock)))
     return min(fits, key=lambda fit: np.count_nonzero(fit[1]))
+
+
+def _half_monthly(ticks: np.ndarray) -> tuple[Timeline, np.ndarray]:
+    """Half months on the two days that suit most ticks, and which ticks are on neither."""
+    months, clock = units_of(ticks, "month"), _mode(ticks % DAY)
+    days = np.where(ticks >= in_month(months, 31), 31, (ticks - in_month(months, 1)) // DAY + 1)
+    counts = np.bincount(days, minlength=32)
+    pairs = [(a, b) for a in range(1, 16) for b in range(max(15, a + 14), a + 17)]
+    fits = []
+    for day, second in sorted(pairs, key=lambda pair: -counts[list(pair)].sum())[:3]:
+        origin = int(units_of(ticks[:1], "half month", second)[0])
+        timeline = Timeline(
+            unit="half month", origin=origin, day=day, second_day=second, clock=clock
+        )
+        fits.append((timeline, timeline._at(timeline._locate(ticks)) != ticks))
+    return min(fits, key=lambda fit: fit[1].sum())
 
 
 def _fitted(ticks: np.ndarray, dated: bool) -> tuple[Timeline, int | None]:
@@ -252,17 +251,22 @@ def _fitted(ticks: np.ndarray, dated: bool) -> tuple[Timeline, int | None]:
         # Stamps every four weeks, or every 30 days, drift through the months and are not monthly.
         if not distance.any() or (gaps % gaps.min()).any():
             # Holidays and rounding move a monthly stamp by a few days.
-            off = (distance > 4 * DAY) | np.r_[False, np.diff(_units(ticks, "month")) == 0]
+            off = (distance > 4 * DAY) | np.r_[False, np.diff(units_of(ticks, "month")) == 0]
             if off.sum() <= max(1, len(ticks) // 10):
                 timeline = monthly
                 if off.any():
                     near = np.flatnonzero(off | np.r_[off[1:], False])
                     return timeline, int(near[distance[near].argmax()])
-    every, misfit = _stride(_units(ticks, timeline.unit))
+    if timeline.unit == "microsecond" and np.median(gaps) >= 13 * DAY and (gaps % gaps.min()).any():
+        halves, off = _half_monthly(ticks)
+        on_both_days = 0.2 < (halves._locate(ticks) % 2).mean() < 0.8
+        if on_both_days and off.sum() <= len(ticks) // 10:
+            return halves, int(off.argmax()) if off.any() else None
+    every, misfit = _stride(units_of(ticks, timeline.unit))
     if timeline.unit == "microsecond" and every == DAY and misfit is None:
         weeks, weekday = np.divmod(ticks // DAY + 3, 7)
         if weekday.max() < 5 and weeks[-1] > weeks[0]:
-            origin = int(_units(ticks[0], "business day"))
+            origin = int(units_of(ticks[0], "business day"))
             return Timeline(unit="business day", origin=origin, clock=int(ticks[0] % DAY)), None
     return replace(timeline, every=every), misfit
 
@@ -289,32 +293,20 @@ def _stray(steps: np.ndarray) -> int | None:
     return 0 if far[:outer].any() else len(steps) - 1 if far[-outer:].any() else None
 
 
-def parse_step(step: str | int) -> tuple[str, int]:
-    """The unit and length of a step as a user gives it: ``day``, ``15 minutes``, ``2h``, 5."""
-    found = re.fullmatch(r"([1-9]\d{0,11})?\s*([a-z _]*)", str(step).strip().lower())
-    if found and found[1] and not found[2]:
-        return "count", int(found[1])
-    # In pandas, MS is a month's start and ms a millisecond.
-    word = "millisecond" if str(step).endswith("ms") else found and found[2].replace("_", " ")
-    for name, (unit, length, short) in _STEPS.items():
-        if found and word in (name, name + "s", *short.split()):
-            return unit, int(found[1] or 1) * length
-    raise ValueError(
-        f"Unknown step {step!r}. Give a number for a time column of whole numbers, or else one of "
-        f"{', '.join(_STEPS)}, with a count if need be, as in `15 minutes`."
-    )
-
-
-def _imposed(ticks: np.ndarray, dated: bool, step: str | int) -> Timeline:
+def _imposed(ticks: np.ndarray, dated: bool, step: str | int, weeks: str) -> Timeline:
     """Steps of the given length. They keep the stamps' own phase where all share one."""
     unit, every = parse_step(step)
     if dated == (unit == "count"):
         held, wanted = ("dates", "`day` or `6 hours`") if dated else ("numbers", "a number")
         raise ValueError(f"step is {step!r}, but the times are {held}. Give {wanted} as the step.")
-    units = _units(ticks, unit)
+    if unit == "half month" and every == 1:
+        halves, off = _half_monthly(ticks)
+        if not off.any():
+            return halves
+    units = units_of(ticks, unit)
     timeline = Timeline(unit=unit, origin=int(units[0]), every=every)
     if ((units - units[0]) % every).any():
-        boundary = _MONDAY if unit == "microsecond" and every % (7 * DAY) == 0 else 0
+        boundary = a_week_start(weeks) if unit == "microsecond" and every % WEEK == 0 else 0
         origin = units[0] - (units[0] - boundary) % every if dated else units[0]
         return replace(timeline, origin=int(origin))
     if unit == "month" and np.diff(units).all():

@@ -1,7 +1,8 @@
 """Tables to lattices.
 
-``files`` yields each file's columns as a ``Part``. ``labels``, ``numbers`` and ``stamps`` give the
-columns their meaning, ``assemble`` places the rows on a lattice, and ``cache`` keeps the result.
+``files`` and ``frames`` yield each table's columns as a ``Part``. ``labels``, ``numbers`` and
+``stamps`` give the columns their meaning, and ``assemble`` places the rows on a lattice.
+``partial``, ``rounding`` and ``totals`` check the result, and ``cache`` keeps it.
 """
 
 from data_modules.table.source import TableSource

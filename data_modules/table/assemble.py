@@ -12,12 +12,16 @@ import pandas as pd
 
 from data_modules.info import SourceInfo
 from data_modules.table.files import with_targets
-from data_modules.table.labels import read_axis, read_categories
+from data_modules.table.labels import read_axis, read_categories, series_name, unmatched_exclusions
+from data_modules.table.marks import sentinel_notes, unmarked
 from data_modules.table.numbers import is_text, read_numbers
 from data_modules.table.options import MAX_VALUES, Options
 from data_modules.table.part import Part, brief, fold, refuse
-from data_modules.table.stamps import read_time
+from data_modules.table.partial import without_partial_steps
+from data_modules.table.rounding import rounding_notes
+from data_modules.table.stamps import Times, read_time
 from data_modules.table.table import Table
+from data_modules.table.totals import total_notes
 from data_modules.timeline import Timeline
 from td_core.lattice import Lattice
 
@@ -29,31 +33,36 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     named, options = options.targets, with_targets(options, parts[0])
     name = parts[0].name + f" (and {len(parts) - 1} more)" * (len(parts) > 1)
     facts = _facts(parts, options)
+    label_notes = unmatched_exclusions(parts, options)
+    excluded = " that `exclude` keeps" * any(part.excluded for part in parts)
     if not (parts := [part for part in parts if len(part)]):
-        raise ValueError(f"{name} has no rows below its header.")
-    lattice, cells = _place(parts, options)
-    timeline, steps, time_notes = read_time(parts, options)
-    _check_size(name, int(steps.max()) + 1, lattice, timeline, options)
+        raise ValueError(f"{name} has no rows below its header{excluded}.")
+    lattice, cells, as_met, blank_notes = _place(parts, options)
+    times = read_time(parts, options)
+    timeline = times.timeline
+    _check_size(name, int(times.steps.max()) + 1, lattice, timeline, options)
     features, categories, notes = _features(parts, options)
-    notes = [*[note for part in parts for note in part.notes][:3], *time_notes, *notes]
-    notes += _lookalikes(lattice)
+    notes = [*[note for part in parts for note in part.notes][:3], *times.notes, *notes]
+    notes += [*label_notes, *blank_notes, *_lookalikes(lattice)]
     if not named and len(options.targets) > 1:
         listed = brief(", ".join(options.targets), 200)
         notes.append(f"With no `targets` given, every other column is one: {listed}.")
+    span = _summed_stamps(times, features, options)
 
-    keys = steps * lattice.n_valid + cells
-    del steps, cells
+    keys = times.steps * lattice.n_valid + cells
+    del times, cells
     order = _order(keys)
     ordered = keys[order]
     if n_repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
         if options.duplicates == "error":
             raise _duplicate_error(parts, keys, lattice, timeline)
-        ordered, values = _merged(keys, features, categories, options)
+        ordered, features = _merged(keys, features, categories, options)
+        order = np.arange(len(ordered))
         notes.append(f"{n_repeats:,} duplicate rows were merged ({options.duplicates}).")
-    else:
-        values = np.empty((len(keys), len(features)), np.float32)
-        for i, column in enumerate(features.values()):
-            values[:, i] = column[order]
+    values: np.ndarray = np.empty((len(ordered), len(features)), np.float32)
+    for i, column in enumerate(features.values()):
+        values[:, i] = column[order]
+    notes += rounding_notes(lattice, ordered, order, features)
 
     unobserved = np.isnan(values[:, : len(options.targets)])
     empty = [t for t, none in zip(options.targets, unobserved.all(0), strict=True) if none]
@@ -79,7 +88,24 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     )
     if options.targets_axis:
         table = _widened(table, options.targets_axis)
-    return replace(table, info=replace(table.info, notes=(*notes, *_gaps(table, timeline))))
+    gap_notes = _gaps(table, timeline)
+    if span is not None:
+        table, partial_notes = without_partial_steps(table, timeline, span)
+        notes += partial_notes
+    notes += [*gap_notes, *total_notes(table, as_met, options)]
+    return replace(table, info=replace(table.info, notes=tuple(notes)))
+
+
+def _summed_stamps(
+    times: Times, features: dict[str, np.ndarray], options: Options
+) -> np.ndarray | None:
+    """The stamps that have an observed target, if ``step`` may sum only a part of a step's."""
+    if not options.step or options.duplicates != "sum" or options.partial_steps == "keep":
+        return None
+    observed = np.zeros(len(times.stamps), bool)
+    for target in options.targets:
+        observed[times.codes[~np.isnan(features[target])]] = True
+    return times.stamps[observed]
 
 
 def _order(keys: np.ndarray) -> np.ndarray:
@@ -92,17 +118,21 @@ def _order(keys: np.ndarray) -> np.ndarray:
     return np.argsort(keys)
 
 
-def _place(parts: Sequence[Part], options: Options) -> tuple[Lattice, np.ndarray]:
-    """The lattice of the label combinations that occur, and each row's packed cell."""
+def _place(
+    parts: Sequence[Part], options: Options
+) -> tuple[Lattice, np.ndarray, dict[str, np.ndarray], list[str]]:
+    """The lattice of the cells that occur, each row's packed cell, each ``as_met``, and notes."""
     axes = {axis: read_axis(parts, axis, options) for axis in options.axes}
-    labels = {axis: words for axis, (words, _) in axes.items()}
+    labels = {name: axis.labels for name, axis in axes.items()}
     grid = Lattice([len(words) for words in labels.values()], options.axes, None, True, labels)
     flat = np.zeros(sum(map(len, parts)), np.int64)
-    for words, positions in axes.values():
-        flat *= len(words)
-        flat += positions
+    for axis in axes.values():
+        flat *= len(axis.labels)
+        flat += axis.positions
     cells, valid = pd.factorize(flat, sort=True)
-    return Lattice.from_dict(grid.to_dict() | {"cells": valid}), cells
+    lattice = Lattice.from_dict(grid.to_dict() | {"cells": valid})
+    notes = [note for axis in axes.values() for note in axis.notes]
+    return lattice, cells, {name: axis.as_met for name, axis in axes.items()}, notes
 
 
 def _check_size(
@@ -125,6 +155,7 @@ def _features(
 ) -> tuple[dict[str, np.ndarray], dict[str, tuple[str, ...]], list[str]]:
     """Targets and covariates as numbers, the words of the text covariates, and notes."""
     names = options.targets + options.all_covariates
+    parts = [unmarked(part, names, options) for part in parts]
     text = [c for c in options.all_covariates if c in options.order or is_text(parts, c)]
     read = [read_numbers(part, [c for c in names if c not in text], options) for part in parts]
     features, categories = {}, {}
@@ -133,7 +164,8 @@ def _features(
             categories[column], features[column] = read_categories(parts, column, options)
         else:
             features[column] = np.concatenate([numbers.pop(column) for numbers, _ in read])
-    return features, categories, list(dict.fromkeys(note for _, notes in read for note in notes))
+    notes = list(dict.fromkeys(note for _, notes in read for note in notes))
+    return features, categories, notes + sentinel_notes(features, options)
 
 
 def _duplicate_error(
@@ -144,9 +176,7 @@ def _duplicate_error(
     shown = []
     for key in repeated[:3]:
         step, cell = divmod(int(key), lattice.n_valid)
-        coords = zip(lattice.labels.items(), lattice.coords[cell].tolist(), strict=True)
-        words = [f"{axis}={brief(str(labels[i]))}" for (axis, labels), i in coords]
-        shown.append(f"({', '.join([*words, timeline.label(step)])})")
+        shown.append(series_name(lattice, cell, timeline.label(step)))
     problem = (
         f"{len(repeats):,} duplicate row{'s' * (len(repeats) > 1)}, with the labels and time of "
         f"an earlier one: {', '.join(shown)}{' and more' * (len(repeated) > 3)}. Add the column "
@@ -162,7 +192,7 @@ def _merged(
     features: dict[str, np.ndarray],
     categories: dict[str, tuple[str, ...]],
     options: Options,
-) -> tuple[np.ndarray, np.ndarray]:
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """One row per key. Only targets are summed: the price of two sales is not twice as high."""
     groups = pd.DataFrame(features).groupby(keys)
     if options.duplicates == "last":
@@ -171,7 +201,7 @@ def _merged(
         merged = groups.agg({c: "last" if c in categories else "mean" for c in features})
         if options.duplicates == "sum":
             merged[list(options.targets)] = groups[list(options.targets)].sum(min_count=1)
-    return merged.index.to_numpy(), np.ascontiguousarray(merged.to_numpy(np.float32))
+    return merged.index.to_numpy(), {column: merged[column].to_numpy() for column in features}
 
 
 def _widened(table: Table, axis: str) -> Table:
@@ -211,7 +241,7 @@ def _gaps(table: Table, timeline: Timeline) -> list[str]:
     if n_empty := table.length - len(seen):
         # The first three gaps lie among this many steps, however long the axis is.
         first = np.setdiff1d(np.arange(min(table.length, len(seen) + 3)), seen)[:3]
-        fate = "with no rows, filled with zeros" if zero_fill else "unobserved in every cell"
+        fate = "without rows, and filled with zeros" if zero_fill else "unobserved in every cell"
         notes.append(
             f"{n_empty:,} of {table.length:,} steps {'is' if n_empty == 1 else 'are'} {fate}: "
             f"{', '.join(map(timeline.label, first))}{' and more' * (n_empty > 3)}."

@@ -18,7 +18,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from data_modules import timeline
+from data_modules import time_units, timeline
 from data_modules.info import SourceInfo
 from data_modules.table.options import Options
 from data_modules.table.table import Table
@@ -26,14 +26,20 @@ from td_core.lattice import Lattice
 
 VERSION = 1
 _KEPT_SECONDS = 30 * 24 * 3600  # since an entry's last use
-_READER = (*sorted(Path(__file__).parent.glob("*.py")), Path(timeline.__file__))
+_READER = (
+    *sorted(Path(__file__).parent.glob("*.py")),
+    Path(timeline.__file__),
+    Path(time_units.__file__),
+)
 
 
 def entry_for(files: Sequence[Path], options: Options) -> Path:
     """Where these files, as they are now, are cached or will be."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "td-lightning"
     root = Path(os.environ.get("TD_CACHE") or home).absolute() / f"tables-v{VERSION}"
-    slot = hashlib.sha256(ascii(([str(file.resolve()) for file in files], options)).encode())
+    # The folders above a link may name its partition.
+    places = [(os.path.abspath(file), str(file.resolve())) for file in files]
+    slot = hashlib.sha256(ascii((places, options)).encode())
     # Sizes and times miss a quick edit, or a copy that keeps its time; the bytes cannot.
     content = hashlib.sha256()
     for file in (*files, *_READER):
@@ -83,6 +89,7 @@ def _store(table: Table, entry: Path) -> None:
         "lattice": table.lattice.to_dict(),
         "info": info | {"timeline": info["timeline"].to_dict()},
         "length": table.length,
+        "first": table.first,
         "facts": table.facts,
     }
     (draft / "table.json").write_text(json.dumps(plain))

@@ -10,8 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_modules.table.part import brief
-from data_modules.timeline import DAY, HOUR, SECOND, StampError
+from data_modules.table.part import NUMBERED, brief
+from data_modules.time_units import DAY, HOUR, SECOND, WEEKS, week_starts
+from data_modules.timeline import StampError
 
 _TIME_OF_DAY = (
     r"(?i)^(?P<date>.*?)(?:(?:t|[\s,]+(?:at )?)"
@@ -30,14 +31,24 @@ _NAMES = "january|february|march|april|june|july|august|september|sept|october|n
 
 @dataclass
 class Parsed:
-    """One stamp per text, datetime64 or integer, with what was decided about them."""
+    """One stamp per text, datetime64 or integer, with what was decided about them.
+
+    Attributes:
+        stamps: As the texts give them, so in local time.
+        zoned: Whether they have time zones.
+        offsets: Each stamp's microseconds ahead of UTC.
+        prefix: As ``Timeline`` has it, and so has ``digits``.
+    """
 
     stamps: np.ndarray
-    utc: bool = False
+    zoned: bool = False
     notes: tuple[str, ...] = ()
+    offsets: np.ndarray | None = None
+    prefix: str = ""
+    digits: int = 0
 
 
-def parse_times(texts: pa.Array, date_format: str | None) -> Parsed:
+def parse_times(texts: pa.Array, date_format: str | None, weeks: str | None) -> Parsed:
     """Read time stamps, or raise a ``StampError`` with the position of one that cannot be read."""
     if date_format in _EPOCHS:
         return _counted(texts, date_format)
@@ -45,21 +56,21 @@ def parse_times(texts: pa.Array, date_format: str | None) -> Parsed:
         whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
         if whole.mean() >= 0.5:
             _require(texts, whole, "is not a whole number, as the other times are. Correct it")
-            return _numbered(pc.replace_substring_regex(texts, r"^\+|\.0*$", ""))
+            return _numbered(pc.replace_substring_regex(texts, r"^\+|\.0*$", ""), weeks)
+        if (prefixed := _prefixed(texts, weeks)) is not None:
+            return prefixed
         try:
             return Parsed(texts.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False))
         except pa.ArrowInvalid:
             pass  # not all are plain ISO, which is only the quickest case of what follows
     elif re.search("%[HI]", date_format):
-        whole_stamps = _strptime(texts.to_pandas(), date_format)
-        _require(texts, ~np.isnat(whole_stamps), _unfit(date_format))
-        return Parsed(whole_stamps, utc="%z" in date_format.lower())
+        return _clocked(texts.to_pandas(), date_format)
 
     pieces = pc.extract_regex(pc.replace_substring(texts, "\n", " "), _TIME_OF_DAY)
     date, clock, zone = (pieces.field(i).dictionary_encode() for i in range(3))
     spelt, on_date = date.dictionary.to_pandas(), date.indices.to_numpy()
     try:
-        days, notes = (_strptime(spelt, date_format), ()) if date_format else _days(spelt)
+        days, notes = (_strptime(spelt, date_format), ()) if date_format else _days(spelt, weeks)
     except StampError as error:
         raise StampError(str(error), int(np.argmax(on_date == error.position))) from None
     clocks = np.array([_clock(text) for text in clock.dictionary.to_pylist()])[clock.indices]
@@ -74,13 +85,23 @@ def parse_times(texts: pa.Array, date_format: str | None) -> Parsed:
         "differs from the other times in having a time zone or none. Give a zone to all or none",
     )
     offsets = np.array([_offset(text) for text in zone.dictionary.to_pylist()])[zone.indices]
-    # Daily data is stamped by the local calendar: in UTC it would change its date or its step.
-    daily = not np.ptp(clocks) and (not clocks[0] or np.ptp(offsets) > 0)
-    if daily and offsets.any():
-        note = "All stamps have one local time of day, so they keep their local dates."
-        return Parsed(local, notes=(*notes, note))
-    notes += ("Stamps with a time zone were converted to UTC.",) * bool(offsets.any())
-    return Parsed(local - offsets.astype("timedelta64[us]"), True, notes)
+    return Parsed(local, True, notes, offsets)
+
+
+def _clocked(texts: pd.Series, form: str) -> Parsed:
+    """Stamps under a ``date_format`` that has their time of day."""
+    stamps = _strptime(texts, form)
+    _require(pa.array(texts), ~np.isnat(stamps), _unfit(form))
+    if "%z" not in form.lower():
+        return Parsed(stamps)
+    # pandas keeps the local times of one zone only, so it is given the zones one by one.
+    zones = texts.str.findall(r"[+-]\d\d:?\d\d|[A-Za-z/_]+").str.join("")
+    offsets = np.zeros(len(texts), np.int64)
+    for _, group in texts.groupby(zones):
+        zoned = pd.to_datetime(group, format=form).dt
+        ahead = zoned.tz_localize(None) - zoned.tz_convert(None)
+        offsets[group.index] = ahead.to_numpy("timedelta64[us]").astype(np.int64)
+    return Parsed(stamps + offsets.astype("timedelta64[us]"), True, (), offsets)
 
 
 def _require(texts: pa.Array, good: np.ndarray, problem: str) -> None:
@@ -99,8 +120,9 @@ def _unfit(date_format: str | None) -> str:
 
 
 def _strptime(texts: pd.Series, form: str) -> np.ndarray:
-    if "%V" in form and "%u" not in form:  # a week stands for its Monday
-        texts, form = texts + " 1", form + " %u"
+    if re.search("%[VWU]", form) and not re.search("%[uwaA]", form):
+        # A week stands for its first day.
+        texts, form = texts + (" 0" if "%U" in form else " 1"), form + " %w"
     try:
         stamps = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
     except (ValueError, re.error) as error:
@@ -121,10 +143,11 @@ def _in_one_run(stamps: pd.Series) -> pd.Series:
     return stamps.mask(stamps.dt.year > years[gaps.argmax()], stamps - pd.DateOffset(years=100))
 
 
-def _numbered(texts: pa.Array) -> Parsed:
+def _numbered(texts: pa.Array, weeks: str | None) -> Parsed:
     """Whole numbers are steps, unless nearly all spell dates, as 20240131 and 202401 do."""
     numbers = texts.cast(pa.int64()).to_numpy()
-    for n_fields in range(2, 7):
+    # Once `weeks` is set, 202401 is a week and not a month.
+    for n_fields in range(3 if weeks else 2, 7):
         form, size = "%Y%m%d%H%M%S"[: 2 * n_fields], 100 ** (n_fields - 1)
         name = "YYYYMMDDhhmmss"[: 2 + 2 * n_fields]
         if 1800 <= np.median(numbers) // size < 2200:
@@ -133,7 +156,7 @@ def _numbered(texts: pa.Array) -> Parsed:
             if dated.mean() >= 0.9:
                 _require(texts, dated, f"is not a date, as the others are ({name}). Correct it")
                 return Parsed(days, notes=(f"The time's numbers were read as dates, {name}.",))
-    if (periods := _periods(texts, numbers)) is not None:
+    if (periods := _periods(texts, numbers, weeks)) is not None:
         return periods
     for name, (start, unit) in _EPOCHS.items():
         year = int(start[:4]) + np.median(numbers) * unit / (365.25 * 86_400_000)
@@ -143,17 +166,56 @@ def _numbered(texts: pa.Array) -> Parsed:
     return Parsed(numbers)
 
 
-def _periods(texts: pa.Array, numbers: np.ndarray) -> Parsed | None:
+def _periods(texts: pa.Array, numbers: np.ndarray, weeks: str | None) -> Parsed | None:
     """Weeks such as 202352, or quarters such as 20234: as steps, each year would end in a gap."""
-    for size, last, name, letter in ((100, 53, "ISO weeks", "w"), (10, 4, "quarters", "q")):
+    for size, last, name, letter in ((100, 53, "weeks", "w"), (10, 4, "quarters", "q")):
         years, parts = np.divmod(numbers, size)
         dated = years.min() >= 1800 and years.max() < 2200 and parts.max() <= last
-        if dated and len(np.unique(parts)) >= 4:
-            days, _ = _days(pd.Series(years).astype(str) + letter + pd.Series(parts).astype(str))
+        if dated and (len(np.unique(parts)) >= 4 or (weeks and name == "weeks")):
+            spelt = pd.Series(years).astype(str) + letter + pd.Series(parts).astype(str)
+            days, _ = _days(spelt, weeks)
             problem = f"is no date, and the others are {name}. Correct it, or give the dates"
-            _require(texts, ~np.isnat(days) & (parts > 0), problem)
+            _require(texts, ~np.isnat(days), problem)
             return Parsed(days, notes=(f"The time's numbers were read as years and {name}.",))
     return None
+
+
+def _prefixed(texts: pa.Array, weeks: str | None) -> Parsed | None:
+    """Numbered steps such as d_12, if most texts have the same word before a number."""
+    if not NUMBERED.match(texts[0].as_py()) and not NUMBERED.match(texts[-1].as_py()):
+        return None
+    found = texts.to_pandas().astype(object).str.extract(NUMBERED)
+    prefix = found[0].mode()[0]
+    alike = (found[0] == prefix).to_numpy()
+    if alike.mean() < 0.5:
+        return None
+    _require(texts, alike, f"is not {prefix!r} and a number, as the other times are. Correct it")
+    parsed = _numbered(pa.array(found[1], pa.large_string()), weeks)
+    if parsed.stamps.dtype.kind == "M":
+        return parsed
+    digits = int(found[1].str.len().min()) if found[1].str.match("0.").any() else 0
+    note = f"Times such as {texts[0].as_py()} were read as numbered steps, with no dates."
+    return Parsed(parsed.stamps, notes=(note,), prefix=prefix, digits=digits)
+
+
+def _weeks(words: pd.Series, weeks: str | None) -> np.ndarray:
+    """The first day of each week that is spelt as 2024 w 5, and NaT for other texts."""
+    days = np.full(len(words), "NaT", "datetime64[us]")
+    if weeks:  # then 2024-05 is no month
+        words = words.str.replace(r"^(\d{4}) (\d\d?)$", r"\1 w \2", regex=True)
+    spelt = np.flatnonzero(words.str.fullmatch(r"\d{4} w \d\d?").to_numpy(bool))
+    years, numbers = (words.iloc[spelt].str[part].to_numpy(np.int64) for part in np.s_[:4, 7:])
+    days[spelt] = week_starts(years, numbers, weeks or "iso")
+    if (absent := np.isnat(days[spelt])).any():
+        i = int(absent.argmax())
+        fit = [way for way in WEEKS if not np.isnat(week_starts(years, numbers, way)).any()]
+        problem = f"{years[i]} has no week {numbers[i]} in {(weeks or 'iso').upper()} weeks. "
+        if fit:
+            problem += f"Set `weeks: {fit[0]}`, or whichever of {', '.join(fit)} the data follows."
+        else:
+            problem += "Correct it, or give the weeks' dates."
+        raise StampError(problem, int(spelt[i]))
+    return days
 
 
 def _counted(texts: pa.Array, epoch: str) -> Parsed:
@@ -162,7 +224,7 @@ def _counted(texts: pa.Array, epoch: str) -> Parsed:
     _require(texts, np.abs(milliseconds) < 1e15, _unfit(epoch))
     # A fraction of a day has too few digits for anything finer than a second.
     milliseconds = milliseconds.round(-3 if epoch == "excel" else 0).astype(np.int64)
-    return Parsed(np.datetime64(start, "ms") + milliseconds, utc=epoch != "excel")
+    return Parsed(np.datetime64(start, "ms") + milliseconds, zoned=epoch != "excel")
 
 
 def _words(dates: pd.Series) -> pd.Series:
@@ -181,14 +243,14 @@ def _words(dates: pd.Series) -> pd.Series:
     return words.str.strip()
 
 
-def _days(dates: pd.Series) -> tuple[np.ndarray, tuple[str, ...]]:
+def _days(dates: pd.Series, weeks: str | None) -> tuple[np.ndarray, tuple[str, ...]]:
     """Each date's midnight, NaT where it is no date, and what was decided."""
     words = _words(dates)
     words = words.str.replace(r"^q ([1-4]) (\d{4})$", r"\2 q \1", regex=True)
     words = words.str.replace(r" q ([1-4])$", lambda q: f" {3 * int(q[1]) - 2}", regex=True)
     # Jan-01, Jan-02 are more likely days without a year than the months of 2001 and 2002.
     yearless = words.str.fullmatch(r"[a-z]{3} 0?1").any()
-    days = _strptime(words, "%G w %V")
+    days = _weeks(words, weeks)
     for form in _PLAIN + _MONTHS[: -1 if yearless else None]:
         if (open_ := np.isnat(days)).any():
             days[open_] = _strptime(words[open_], form)

@@ -11,21 +11,21 @@ import zipfile
 import zlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from urllib.parse import unquote
 
 import duckdb
-import numpy as np
-import pandas as pd
 import pyarrow as pa
+import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
 from data_modules.table.delimited import blocks, open_text, plain_copy, query, read_delimited
+from data_modules.table.frames import of_arrow
+from data_modules.table.labels import without_excluded
 from data_modules.table.options import Options, check_fields
-from data_modules.table.part import HEADER_ROWS, Part, find_columns, fold, header_score
+from data_modules.table.part import Part, find_columns, fold
 from data_modules.table.pivoted import unpivoted
+from data_modules.table.workbook import read_workbook
 from td_core.checks import one_of
 
 _EXAMPLES = Path(__file__).parent / "examples"
@@ -50,11 +50,11 @@ def find_files(paths: Sequence[str]) -> list[Path]:
             one_of("example table", name := given.removeprefix("example://"), examples)
             found = [examples[name]]
         elif path.is_dir():
-            found = [f for f in sorted(path.iterdir()) if _format(f) in _READERS and _visible(f)]
+            found = _in_folder(path)
         elif path.exists():
             found = [path]
         else:
-            found = list(filter(_visible, map(Path, sorted(glob.glob(str(path), recursive=True)))))
+            found = _matching(path)
         if not found:
             raise FileNotFoundError(
                 f"There is no table at {given}. Set `path` to a local file, folder or glob; a "
@@ -76,7 +76,7 @@ def read_files(files: Sequence[Path], options: Options) -> list[Part]:
                 f"{file} is damaged, or is not in the format that its name says "
                 f"({cause}). Save it again, or correct its suffix."
             ) from None
-        parts.append(unpivoted(part, options))
+        parts.append(as_rows(part, options))
         options = with_targets(options, parts[0])
         check_fields(str(file), sum(map(len, parts)) * len(options.columns))
     return parts
@@ -85,36 +85,39 @@ def read_files(files: Sequence[Path], options: Options) -> list[Part]:
 def with_targets(options: Options, part: Part) -> Options:
     """``options`` with its targets spelt out."""
     others = tuple(name for name in part.columns if name not in options.columns)
-    return replace(options, targets=options.targets or others)
+    excluded = options.exclude.get(options.targets_axis or "", ())
+    if not (targets := tuple(name for name in options.targets or others if name not in excluded)):
+        raise ValueError(f"`exclude` lists every label of {options.targets_axis!r}. Keep one.")
+    return replace(options, targets=targets)
 
 
-def read_frame(frame: Any, options: Options) -> Part:
-    """Read a DataFrame or a ``datasets.Dataset``."""
-    read = _read_pandas if isinstance(frame, pd.DataFrame) else _read_dataset
-    return unpivoted(read(frame, options), options)
+def as_rows(part: Part, options: Options) -> Part:
+    """The part without its excluded labels, and with a row for each label and time."""
+    return unpivoted(without_excluded(part, options), options)
 
 
-def _read_pandas(frame: pd.DataFrame, options: Options) -> Part:
-    if isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex) and frame.index.name is None:
-        frame = frame.rename_axis(options.time[0])
-    named = [name for name in frame.index.names if name is not None and name not in frame]
-    frame = frame.reset_index(named) if named else frame
-    name, header = "The DataFrame", [str(column) for column in frame.columns]
-    positions = find_columns(name, header, options)
-    check_fields(name, len(frame) * len(positions))
-    return _of_cells(name, header, {c: frame.iloc[:, i] for c, i in positions.items()}, 0)
+def _in_folder(folder: Path) -> list[Path]:
+    """A folder's own tables, and the Parquet files of its partitions."""
+    entries = sorted(folder.iterdir())
+    own = [file for file in entries if _format(file) in _READERS and _visible(file)]
+    return own + [
+        file
+        for entry in entries
+        if entry.is_dir() and ("=" in entry.name or not own)
+        for file in sorted(entry.rglob("*"))
+        if _READERS.get(_format(file)) is _read_parquet
+        and file.is_file()
+        # Writers keep their logs and unfinished files under such names.
+        and not any(name.startswith((".", "_")) for name in file.relative_to(folder).parts)
+    ]
 
 
-def _read_dataset(frame: Any, options: Options) -> Part:
-    name, header = "The Dataset", frame.column_names
-    positions = find_columns(name, header, options)
-    check_fields(name, len(frame) * len(positions))
-    table = frame.with_format("arrow", columns=[header[i] for i in positions.values()])[:]
-    columns = {}
-    for column, i in positions.items():
-        words = getattr(frame.features[header[i]], "names", None)  # a ClassLabel's
-        columns[column] = pa.array(words).take(table[header[i]]) if words else table[header[i]]
-    return _of_arrow(name, header, columns, 0)
+def _matching(pattern: Path) -> list[Path]:
+    """The files that a glob matches, and those in the partitions that it matches."""
+    found = []
+    for path in map(Path, sorted(glob.glob(str(pattern), recursive=True))):
+        found += _in_folder(path) if path.is_dir() and "=" in path.name else [path]
+    return list(filter(_visible, found))
 
 
 def _format(file: Path) -> str:
@@ -126,51 +129,28 @@ def _visible(file: Path) -> bool:
     return file.is_file() and not file.name.startswith((".", "~$"))
 
 
-def _of_arrow(
-    name: str,
-    header: Sequence[str],
-    columns: dict[str, Any],
-    first: int,
-    typed: dict[str, np.ndarray] | None = None,
-) -> Part:
-    """A part whose rows are numbered from ``first``."""
-
-    def locate(row: int) -> tuple[int, str]:
-        cells = (column[row] for column in columns.values())
-        return first + row, ",".join(str(cell) if cell.is_valid else "" for cell in cells)
-
-    return Part(name=name, header=header, columns=columns, locate=locate, typed=typed or {})
-
-
-def _of_cells(name: str, header: Sequence[str], cells: dict[str, pd.Series], first: int) -> Part:
-    """A part from pandas columns, where one of Python objects may mix numbers, dates and text."""
-    columns, numbers = {}, {}
-    for column, series in cells.items():
-        if isinstance(series.dtype, pd.PeriodDtype):
-            series = series.dt.to_timestamp()
-        held = getattr(series.dtype, "categories", series).dtype
-        if held.kind in "Oc" and not isinstance(held, pd.StringDtype | pd.ArrowDtype):
-            values = series.astype(object).where(series.notna(), None).tolist()
-            numbers[column] = np.array([v if isinstance(v, float) else np.nan for v in values])
-            series = [
-                None if v is None else str(v).removesuffix(".0" * isinstance(v, float))
-                for v in values
-            ]
-        columns[column] = pa.array(series, from_pandas=True)
-    return _of_arrow(name, header, columns, first, numbers)
-
-
 def _read_parquet(path: Path, options: Options) -> Part:
     with pq.ParquetFile(path) as file:
-        header = file.schema_arrow.names
+        stored, n_rows = file.schema_arrow.names, file.metadata.num_rows
+        keys = _partition_keys(path, stored, options)
+        # pandas stores an unnamed index under such a name, and it is no column of the user's.
+        index = {c for c in stored if re.fullmatch(r"__index_level_\d+__", c)} - {*options.columns}
+        header = ["" if name in index else name for name in stored] + list(keys)
         positions = find_columns(str(path), header, options)
-        check_fields(str(path), file.metadata.num_rows * len(positions))
-        table = file.read([header[i] for i in positions.values()])
-    columns = {column: table[header[i]] for column, i in positions.items()}
-    for column, array in columns.items():
-        if isinstance(array.type, pa.BaseExtensionType) and "period" in array.type.extension_name:
-            columns[column] = pa.array(array.to_pandas().dt.to_timestamp())
-    return _of_arrow(str(path), header, columns, 1)
+        check_fields(str(path), n_rows * len(positions))
+        table = file.read([stored[i] for i in positions.values() if i < len(stored)])
+    for key, value in keys.items():
+        table = table.append_column(key, pa.repeat(pa.scalar(value, pa.string()), n_rows))
+    return of_arrow(str(path), header, {c: table[header[i]] for c, i in positions.items()}, 1)
+
+
+def _partition_keys(path: Path, stored: Sequence[str], options: Options) -> dict[str, str | None]:
+    """The configured columns that the file lacks, and that its ``key=value`` folders give."""
+    path = Path(os.path.abspath(path))
+    wanted = set(map(fold, options.columns)) - set(map(fold, stored))
+    names = [unquote(folder.partition("=")[0]) for folder in path.parent.parts if "=" in folder]
+    schema = pa.schema({name: pa.string() for name in names if fold(name) in wanted})
+    return ds.get_partition_keys(ds.HivePartitioning(schema).parse(path.as_posix()))
 
 
 def _read_json(path: Path, options: Options) -> Part:
@@ -195,49 +175,7 @@ def _read_json(path: Path, options: Options) -> Part:
         )
     columns = dict(zip(positions, table.columns[::2], strict=True))
     typed = {c: n.to_numpy() for c, n in zip(positions, table.columns[1::2], strict=True)}
-    return _of_arrow(str(path), header, columns, 1, typed)
-
-
-def _read_workbook(path: Path, options: Options) -> Part:
-    import openpyxl
-
-    with path.open("rb") as file:
-        try:
-            book = openpyxl.load_workbook(file, read_only=True, data_only=True)
-        except KeyError:
-            raise zipfile.BadZipFile("the archive holds no workbook") from None
-        sheets = {sheet.title: sheet for sheet in book.worksheets}
-        if options.sheet is not None:
-            one_of(f"sheet of {path}:", options.sheet, sheets)
-            sheets = {options.sheet: sheets[options.sheet]}
-        headers = {}
-        for title, sheet in sheets.items():
-            sheet.reset_dimensions()  # some writers record a wrong size, which would cut rows off
-            top = islice(sheet.iter_rows(values_only=True), HEADER_ROWS)
-            rows = [["" if cell is None else str(cell) for cell in row] for row in top] or [[]]
-            n_above, header = max(enumerate(rows, 1), key=lambda r: header_score(r[1], options))
-            headers[title] = (header_score(header, options), n_above, header)
-        title = max(headers, key=lambda title: headers[title][0])
-        score, n_above, header = headers[title]
-        name = f"{path}, sheet {title!r}"
-        positions = find_columns(name, header, options)
-        if len(rivals := [title for title in headers if headers[title][0] == score]) > 1:
-            raise ValueError(
-                f"{path} has these columns on the sheets {rivals}. Set `sheet` to one."
-            )
-        body = sheets[title].iter_rows(min_row=n_above + 1, max_col=len(header), values_only=True)
-        cells = [list(map(_undrifted, row)) for row in body]
-    frame = pd.DataFrame(cells, columns=range(len(header)), dtype=object)
-    part = _of_cells(name, header, {c: frame[i] for c, i in positions.items()}, n_above + 1)
-    part.layout = f"sheet {title!r}, header in row {n_above}"
-    return part
-
-
-def _undrifted(cell: object) -> object:
-    """A workbook's times are fractions of a day, so a column filled down drifts to 00:59:59.998."""
-    if isinstance(cell, datetime) and not 10_000 < cell.microsecond < 990_000:
-        return (cell + timedelta(milliseconds=10)).replace(microsecond=0)
-    return cell
+    return of_arrow(str(path), header, columns, 1, typed)
 
 
 _READERS: dict[str, Callable[[Path, Options], Part]] = {
@@ -248,6 +186,6 @@ _READERS: dict[str, Callable[[Path, Options], Part]] = {
     ".jsonl": _read_json,
     ".ndjson": _read_json,
     ".json": _read_json,
-    ".xlsx": _read_workbook,
-    ".xlsm": _read_workbook,
+    ".xlsx": read_workbook,
+    ".xlsm": read_workbook,
 }

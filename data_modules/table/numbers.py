@@ -9,6 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_modules.table.marks import is_marked, remedy
 from data_modules.table.options import Options
 from data_modules.table.part import Part, brief, floats
 
@@ -77,6 +78,8 @@ def read_numbers(
             numbers[column] = part.numbers(column)
         elif (typed := part.typed.get(column)) is not None:
             numbers[column] = np.where(np.isnan(typed), numbers[column], typed)
+        if options.missing_marks:  # a mark in another spelling, such as -999,00
+            numbers[column] = np.where(is_marked(numbers[column], options), np.nan, numbers[column])
         if (huge := np.abs(numbers[column]) > np.finfo(np.float32).max).any():
             problem = "the value is infinite, or too large for float32. Correct it, or empty it."
             raise part.refuse(int(huge.argmax()), column, problem)
@@ -148,11 +151,13 @@ def _unopposed(part: Part, column: str, spelt: _Spelt) -> str:
 def _parsed(part: Part, column: str, spelt: _Spelt, mark: str, options: Options) -> np.ndarray:
     if not spelt.fits[mark].all():
         row = spelt.first_row(~spelt.fits[mark])
-        problem = f"{brief(part.text(column)[row].as_py())} is not a number"
+        cells = part.text(column)
+        problem = f"{brief(cells[row].as_py())} is not a number"
         if spelt.fits["." if mark == "," else ","][spelt.codes[row]]:
             problem += f' with the decimal mark "{mark}". Use one mark, and name it in `decimal`.'
         else:
-            problem += ". Correct it, or leave it empty or NA if it is unknown."
+            unread = cells.filter(~spelt.fits[mark][spelt.codes]).unique()[:10_000].to_pylist()
+            problem += f". Correct it. {remedy(unread, options)}"
             if column in options.all_covariates:
                 problem += " If this covariate holds categories, list them in `order`."
         raise part.refuse(row, column, problem)

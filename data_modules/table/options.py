@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import codecs
+import json
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from data_modules.timeline import parse_step
+from data_modules.time_units import WEEKS, parse_step
 from td_core.checks import one_of
 from td_core.lattice import TIME
 
@@ -36,10 +37,18 @@ class Options:
     decimal: str | None
     encoding: str
     sheet: str | None
+    exclude: Mapping[str, tuple[str, ...]]
+    blank_label: str | None
+    missing_marks: tuple[str, ...]
+    number_flags: tuple[str, ...]
+    weeks: str | None
+    partial_steps: str
 
     def __post_init__(self) -> None:
         one_of("missing_rows", self.missing_rows, ("unobserved", "zero"))
         one_of("duplicates", self.duplicates, ("error", "sum", "mean", "last"))
+        one_of("partial_steps", self.partial_steps, ("unobserved", "keep"))
+        one_of("weeks", self.weeks or "iso", WEEKS)
         if not self.time:
             raise ValueError("A table needs `time`: the column, or columns, of its time stamps.")
         if self.decimal not in (None, ".", ","):
@@ -70,6 +79,15 @@ class Options:
             raise ValueError(
                 "No axis can be called 'time'. Give that column as `time`, or rename it."
             )
+        for name in self.exclude:
+            one_of("axis in `exclude`", name, self.axes + new_axis)
+        if self.blank_label == "":
+            raise ValueError("blank_label must be some text, as in `blank_label: none`.")
+        if any(not flag or flag[0].isdigit() for flag in self.number_flags):
+            raise ValueError(
+                "number_flags must be texts that start with no digit, as in `[p, e]`, not "
+                f"{list(self.number_flags)}."
+            )
         for name, labels in self.order.items():
             one_of("axis or covariate in `order`", name, self.axes + self.all_covariates)
             if len(set(labels)) < len(labels):
@@ -87,6 +105,11 @@ class Options:
     def columns(self) -> tuple[str, ...]:
         """Every column that was named."""
         return self.axes + self.time + self.targets + self.all_covariates
+
+
+def flow_list(texts: Iterable[str]) -> str:
+    """Texts as a list that the user can paste into YAML."""
+    return json.dumps(list(texts), ensure_ascii=False)
 
 
 def check_fields(name: str, n_fields: int) -> None:

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -18,6 +20,14 @@ HEADER_ROWS = 100  # how far down a header is looked for
 # A CSV file that we wrote guards a text such as =1+1 with an apostrophe.
 GUARD = re.compile(r"^'(?=[=+\-@].)")
 _STAMP_LIKE = re.compile(r"^\d+$|\d{4}|\d[-/.]\d|^[A-Za-z]{3}[- ]\d\d$")
+# A numbered step, such as d_12 or V3, but not Jan 24 or Q1 2024.
+NUMBERED = re.compile(
+    r"^(?!(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)"
+    r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?[\W\d_])([^\W\d_]\D*)(\d{1,18})$",
+    re.IGNORECASE,
+)
+# How programs print a float that is a whole number: 7.0, 2e+10, 2.0000000001e+10.
+_WHOLE_FLOAT = r"^-?\d+(\.0+|(\.\d+)?e\+?\d\d?)$"
 
 
 @dataclass(kw_only=True)
@@ -28,6 +38,7 @@ class Part:
         locate: From a row's position as read to its number as the user sees it, and its content.
         typed: For a text column, the cells that the file stores as numbers, else NaN. They are
             beyond any doubt about decimal commas.
+        excluded: The axes and labels of the rows that ``exclude`` dropped.
     """
 
     name: str
@@ -38,6 +49,7 @@ class Part:
     separator: str | None = None
     layout: str = ""
     notes: tuple[str, ...] = ()
+    excluded: frozenset[tuple[str, str]] = frozenset()
     _kept: np.ndarray | None = None
 
     def __post_init__(self) -> None:
@@ -47,12 +59,21 @@ class Part:
             filled = np.zeros(len(self), bool)
             for column in self.columns.values():
                 filled |= np.asarray(column.is_valid())
-            self._kept = kept = np.flatnonzero(filled)
-            self.columns = {name: column.take(kept) for name, column in self.columns.items()}
-            self.typed = {name: numbers[kept] for name, numbers in self.typed.items()}
+            self.keep(np.flatnonzero(filled))
 
     def __len__(self) -> int:
         return len(next(iter(self.columns.values())))
+
+    @property
+    def positions(self) -> np.ndarray:
+        """Each row's position as read."""
+        return np.arange(len(self)) if self._kept is None else self._kept
+
+    def keep(self, rows: np.ndarray) -> None:
+        """Drop all other rows."""
+        self._kept = self.positions[rows]
+        self.columns = {name: column.take(rows) for name, column in self.columns.items()}
+        self.typed = {name: numbers[rows] for name, numbers in self.typed.items()}
 
     def text(self, column: str) -> pa.Array:
         """A column as text, null where empty."""
@@ -63,6 +84,15 @@ class Part:
                 f"{self.name}, column {column!r}: it holds {self.columns[column].type}. "
                 "Store one label, time or number in each row."
             ) from None
+
+    def words(self, column: str) -> pa.Array:
+        """``text``, with a whole number that the file stores as a float spelt as an integer."""
+        text = self.text(column)
+        if not pa.types.is_floating(self.columns[column].type) and column not in self.typed:
+            return text
+        encoded = text.dictionary_encode()
+        spelt = pa.array(map(as_whole, encoded.dictionary.to_pylist()), text.type)
+        return pc.if_else(np.isnan(self.numbers(column)), text, spelt.take(encoded.indices))
 
     def is_numeric(self, column: str) -> bool:
         """Whether the file's format makes the whole column numbers."""
@@ -100,6 +130,13 @@ def brief(text: str, limit: int = 60) -> str:
     return repr(text[:limit]) + "..." * (len(text) > limit)
 
 
+def as_whole(text: str) -> str:
+    """A float's text as an integer's, if it is a whole number. Any other text stays as it is."""
+    if re.match(_WHOLE_FLOAT, text) and (number := Decimal(text)) == int(number):
+        return str(int(number))
+    return text
+
+
 def floats(array: pa.Array) -> np.ndarray:
     """Numbers, or their plain spellings, as float64 with NaN for null."""
     return array.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
@@ -108,7 +145,10 @@ def floats(array: pa.Array) -> np.ndarray:
 def _tidy(column: pa.Array | pa.ChunkedArray) -> pa.Array:
     """One plain array, with its text trimmed and null for whatever is empty."""
     if pa.types.is_dictionary(column.type):
-        column = column.cast(column.type.value_type)
+        held = column.type.value_type
+        if held == pa.string_view():  # polars' categories, which Arrow cannot take from
+            held = pa.large_string()
+        column = column.cast(pa.dictionary(column.type.index_type, held)).cast(held)
     if column.type in (pa.string(), pa.large_string(), pa.string_view(), pa.null()):
         column = pc.utf8_trim_whitespace(column.cast(pa.large_string()))
         if pc.any(empty := pc.equal(column, "")).as_py():
@@ -132,16 +172,16 @@ def header_score(cells: Iterable[str], options: Options) -> tuple[int, bool]:
 def find_columns(name: str, header: Sequence[str], options: Options) -> dict[str, int]:
     """The position in ``header`` of each column to read.
 
-    Where the time and the one target are no columns but the header has dates, those are read.
+    Where the time and the one target are no columns but the header has times, those are read.
     """
     header = [GUARD.sub("", cell.strip()) for cell in header]
     folded = [fold(cell) for cell in header]
     named, others = options.columns, [] if options.targets else [c for c in header if c]
     melted = options.time + options.targets
     if len(options.time) == len(options.targets) == 1 and not set(map(fold, melted)) & set(folded):
-        dates = list(filter(_STAMP_LIKE.search, header))
-        if len(dates) > 1:
-            named, others = options.axes + options.all_covariates, dates
+        times = _time_headers(name, header, options)
+        if len(times) > 1:
+            named, others = options.axes + options.all_covariates, times
     found: dict[str, int] = {}
     for column in named:
         exact = [i for i, cell in enumerate(header) if cell == column]
@@ -162,3 +202,25 @@ def find_columns(name: str, header: Sequence[str], options: Options) -> dict[str
     if not options.targets and len(found) == len(named):
         raise ValueError(f"{name} has no column left to be a target. Name one in `targets`.")
     return found
+
+
+def _time_headers(name: str, header: Sequence[str], options: Options) -> list[str]:
+    """The headers that are dates, or else the one long run of numbered ones."""
+    named = set(map(fold, options.columns))
+    free = [cell for cell in header if fold(cell) not in named]
+    runs: dict[str, list[str]] = defaultdict(list)
+    for cell in free:
+        if found := NUMBERED.match(cell):
+            runs[found[1]].append(cell)
+    own = [run for stem, run in runs.items() if fold(stem).strip(" _-.") in named]
+    by_length: list[list[str]] = [[], [], *sorted(own or runs.values(), key=len)]
+    rival, run = by_length[-2:]
+    dates = list(filter(_STAMP_LIKE.search, free))
+    if len(run) < 3 or len(set(dates) - set(run)) >= len(run):
+        return dates
+    if len(rival) > 2 and 2 * len(rival) > len(run):
+        raise ValueError(
+            f"{name} has two runs of numbered columns, from {run[0]!r} and from {rival[0]!r}. Set "
+            f"the stem of one as the target: `targets: [{run[0].rstrip('0123456789 _-.')}]`."
+        )
+    return run

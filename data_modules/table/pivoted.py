@@ -1,4 +1,4 @@
-"""Tables with a column per date, as a spreadsheet's pivot table has."""
+"""Tables with a column per date or numbered step, as a spreadsheet's pivot table has."""
 
 from __future__ import annotations
 
@@ -30,5 +30,6 @@ def unpivoted(part: Part, options: Options) -> Part:
         typed=typed,
         separator=part.separator,
         notes=part.notes,
+        excluded=part.excluded,
         layout=", ".join(filter(None, [part.layout, f"a column for each of {len(dates):,} times"])),
     )

@@ -7,14 +7,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import pandas as pd
 import torch
 from torch import Tensor
 
 from data_modules.info import SourceInfo
 from data_modules.table import cache
 from data_modules.table.assemble import assemble
-from data_modules.table.files import find_files, read_files, read_frame
+from data_modules.table.files import as_rows, find_files, read_files
+from data_modules.table.frames import is_frame, read_frame
 from data_modules.table.options import Options
 from data_modules.table.table import Table
 from td_core.lattice import Lattice
@@ -31,7 +31,8 @@ class TableSource:
 
     Args:
         path: A CSV, TSV, gzip, Parquet, JSON Lines or xlsx file; a folder, a glob or a list of
-            them; ``example://flights``; or, from Python, a DataFrame or a ``datasets.Dataset``.
+            them; ``example://flights``; or, from Python, a pandas or polars DataFrame, an Arrow
+            table or a ``datasets.Dataset``.
         axes: The columns whose labels name a series, one lattice axis each.
         time: The column of time stamps, or several, such as ``[year, month, day, hour]``.
         targets: The columns to predict. By default, every column that has no other role.
@@ -46,6 +47,14 @@ class TableSource:
         decimal: The decimal mark, a point or a comma, where the numbers are ambiguous.
         encoding: The encoding of text files.
         sheet: The sheet of a workbook, where several have the columns.
+        exclude: For an axis, the labels whose rows are dropped before anything is checked.
+        blank_label: The name to give an empty label, which is otherwise refused.
+        missing_marks: Texts or numbers that stand for a missing value, such as ``..`` or -999.
+        number_flags: Flags to ignore after a number, such as the ``p`` of ``61 p``.
+        weeks: How weeks are numbered and when they start: ``iso`` (the default), ``cdc``,
+            ``retail``, ``excel``, ``sunday`` or ``monday``.
+        partial_steps: For a first or last step that sums only a part of its usual rows:
+            ``unobserved`` or ``keep``.
     """
 
     def __init__(
@@ -66,6 +75,12 @@ class TableSource:
         decimal: str | None = None,
         encoding: str = "utf-8",
         sheet: str | None = None,
+        exclude: Mapping[str, Names] | None = None,
+        blank_label: str | None = None,
+        missing_marks: str | list[str | int | float] | tuple[str, ...] = (),
+        number_flags: Names = (),
+        weeks: str | None = None,
+        partial_steps: str = "unobserved",
     ) -> None:
         self._options = Options(
             axes=_names(axes),
@@ -82,12 +97,16 @@ class TableSource:
             decimal=decimal,
             encoding=encoding,
             sheet=sheet,
+            exclude={name: _names(labels) for name, labels in (exclude or {}).items()},
+            blank_label=None if blank_label is None else str(blank_label).strip(),
+            missing_marks=tuple(mark.strip() for mark in _names(missing_marks)),
+            number_flags=tuple(flag.strip() for flag in _names(number_flags)),
+            weeks=weeks,
+            partial_steps=partial_steps,
         )
         self._frame = None
         self._paths = list(path) if isinstance(path, list | tuple) else [path]
-        if isinstance(path, pd.DataFrame) or (
-            hasattr(path, "features") and hasattr(path, "num_rows")
-        ):
+        if is_frame(path):
             self._frame, self._paths = path, []
         elif not self._paths or not all(isinstance(p, str | os.PathLike) for p in self._paths):
             raise ValueError(
@@ -137,7 +156,8 @@ class TableSource:
 
     def _read(self) -> Table:
         if self._table is None and self._frame is not None:
-            self._table = assemble([read_frame(self._frame, self._options)], self._options)
+            part = as_rows(read_frame(self._frame, self._options), self._options)
+            self._table = assemble([part], self._options)
             self._frame = None
         if self._table is None:
             if self._entry is None:
@@ -158,5 +178,5 @@ class TableSource:
         return table
 
 
-def _names(given: Sequence[str | int] | str | None) -> tuple[str, ...]:
+def _names(given: Sequence[str | float] | str | None) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(map(str, () if given is None else given))

@@ -6,6 +6,7 @@ import calendar
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,6 +17,7 @@ from data_modules.table.dates import parse_times
 from data_modules.table.labels import distinct
 from data_modules.table.options import Options
 from data_modules.table.part import Part, fold, refuse
+from data_modules.table.zones import on_timeline
 from data_modules.timeline import StampError, Timeline
 
 _CLOCK = ("hour", "minute", "second")
@@ -29,10 +31,24 @@ _MONTH_NUMBERS = {
 }
 
 
-def read_time(
-    parts: Sequence[Part], options: Options
-) -> tuple[Timeline, np.ndarray, tuple[str, ...]]:
-    """The timeline, each row's step, and what was decided."""
+class Times(NamedTuple):
+    """The time of a table's rows.
+
+    Attributes:
+        steps: Each row's step.
+        stamps: The stamps that occur, as the timeline counts them.
+        codes: Each row's position among those.
+    """
+
+    timeline: Timeline
+    steps: np.ndarray
+    stamps: np.ndarray
+    codes: np.ndarray
+    notes: tuple[str, ...]
+
+
+def read_time(parts: Sequence[Part], options: Options) -> Times:
+    """Read the time column, or columns."""
     columns = [distinct(parts, column) for column in options.time]
     for column, (texts, codes) in zip(options.time, columns, strict=True):
         if (empty := pc.index(texts, "").as_py()) >= 0:
@@ -41,24 +57,32 @@ def read_time(
     roles = _roles(options.time, [texts for texts, _ in columns]) if len(columns) > 1 else ()
     texts, codes = _joined(roles, columns) if roles else columns[0]
     try:
-        parsed = parse_times(texts, options.date_format if "year" not in roles else None)
-        timeline = Timeline.infer(parsed.stamps, options.step)
+        date_format = options.date_format if "year" not in roles else None
+        parsed = parse_times(texts, date_format, options.weeks)
+        timeline, stamps, notes = on_timeline(parsed, options)
     except StampError as error:
         row = int(np.argmax(codes == error.position))
         raise refuse(parts, row, ", ".join(options.time), str(error)) from None
-    notes = parsed.notes
+    notes = parsed.notes + notes
     if roles and roles != tuple(map(fold, options.time)):
         notes += (f"The time columns were read as {', '.join(roles)}.",)
-    timeline = replace(timeline, utc=parsed.utc, names=options.time, parts=roles)
-    steps = timeline.locate(parsed.stamps)
+    timeline = replace(
+        timeline,
+        names=options.time,
+        parts=roles,
+        weeks=options.weeks or "iso",
+        prefix=parsed.prefix,
+        digits=parsed.digits,
+    )
+    steps = timeline.locate(stamps)
     if timeline.unit == "business day":
-        weekend = ~np.is_busday(parsed.stamps.astype("datetime64[D]"))[codes]
+        weekend = ~np.is_busday(stamps.astype("datetime64[D]"))[codes]
         if weekend.any():
             problem = "it falls on a weekend. Remove the row, or set `step: day`."
             raise refuse(parts, int(weekend.argmax()), ", ".join(options.time), problem)
-    if moved := np.count_nonzero(timeline.stamps(steps) != parsed.stamps):
+    if moved := np.count_nonzero(timeline.stamps(steps) != stamps):
         notes += (f"{moved:,} stamps lie inside a step ({timeline.step}), and were moved onto it.",)
-    return timeline, steps[codes], notes
+    return Times(timeline, steps[codes], stamps, codes, notes)
 
 
 def _roles(names: Sequence[str], texts: Sequence[pa.Array]) -> tuple[str, ...]:

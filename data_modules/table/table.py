@@ -17,7 +17,9 @@ class Table:
     Attributes:
         keys: ``(rows,)`` int64, increasing: each row's ``step * n_valid + cell``.
         values: ``(rows, F)`` float32.
-        length: The steps up to the last observed target. Rows may go on past it.
+        length: The steps up to the last observed target, or up to an incomplete last step.
+            Rows may go on past it.
+        first: The first step in which a missing row may count as zero.
         facts: What was read and how, in words.
     """
 
@@ -26,6 +28,7 @@ class Table:
     keys: np.ndarray
     values: np.ndarray
     length: int
+    first: int = 0
     facts: dict[str, str]
 
     @property
@@ -42,7 +45,8 @@ class Table:
             return np.array(self.values[first:last]).reshape(shape)
         block = np.full(shape, np.nan, np.float32)
         if self.info.missing_is_zero:
-            block[: max(0, self.length - start), :, : len(self.info.targets)] = 0
+            zeros = slice(max(0, self.first - start), max(0, self.length - start))
+            block[zeros, :, : len(self.info.targets)] = 0
         rows = self.keys[first:last] - start * n_valid
         block.reshape(-1, n_features)[rows] = self.values[first:last]
         return block

@@ -1,8 +1,11 @@
 """A small sales table, and helpers to write and compare tables."""
 
+import re
+
 import pandas as pd
 import pytest
 import torch
+import yaml
 
 from data_modules import TableSource
 
@@ -51,3 +54,8 @@ def assert_refused(source, *phrases):
     with pytest.raises(ValueError) as caught:
         len(source)
     assert [phrase for phrase in phrases if phrase not in str(caught.value)] == [], caught.value
+
+
+def advised(message, option):
+    """The setting of ``option`` that a message gives, as if pasted into a config."""
+    return yaml.safe_load(re.search(f"`({option}: .*?)`", str(message))[1])

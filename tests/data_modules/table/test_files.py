@@ -118,6 +118,24 @@ def test_globs_folders_and_lists(tmp_path):
     assert_refused(TableSource(tmp_path, **SALES), "2.csv, row 3, column 'units'", "'many'")
 
 
+@pytest.mark.parametrize("keys", [["store"], ["product", "store"], ["date"]], ids=str)
+def test_partitioned_parquet(tmp_path, keys):
+    folder = tmp_path / "run=3" / "sales.parquet"
+    sales().sample(frac=1, random_state=0).to_parquet(folder, partition_cols=keys)
+    (folder / "_temporary").mkdir()
+    sales().to_parquet(folder / "_temporary" / "unfinished.parquet")
+    for path in (folder, folder / "*", folder / "*=*" / "**" / "*.parquet"):
+        assert_is_sales(TableSource(path, SALES["axes"], "date"))
+
+
+def test_partitions_keep_their_text_and_a_null_one_is_a_blank_label(tmp_path):
+    frame = pd.DataFrame({"s": ["a/b=c", None], "year": 2024, "month": 3, "y": [1, 2]})
+    frame.to_parquet(tmp_path / "a", partition_cols=["s", "year", "month"])
+    source = TableSource(tmp_path / "a", "s", ["year", "month"], blank_label="none")
+    assert (source.lattice.labels, listed(source[:])) == ({"s": ("a/b=c", "none")}, [1, 2])
+    assert source.info.timeline.label(0) == "2024-03-01"
+
+
 def test_a_wide_table_equals_the_long_one(tmp_path):
     wide = sales().pivot(index=["store", "date"], columns="product", values="units")
     wide.to_csv(tmp_path / "wide.csv")
@@ -221,6 +239,11 @@ def test_nothing_is_read_until_needed(tmp_path):
         ({"targets_axis": "time"}, "No axis can be called"),
         ({"order": {"stor": ["a"]}}, "Did you mean 'store'"),
         ({"order": {"store": [7, 7]}}, "twice"),
+        ({"exclude": {"stor": ["a"]}}, "Did you mean 'store'"),
+        ({"weeks": "cdcs"}, "Did you mean 'cdc'"),
+        ({"partial_steps": "kept"}, "Did you mean 'keep'"),
+        ({"blank_label": " "}, "must be some text"),
+        ({"number_flags": ["p", 1]}, "no digit"),
         ({"step": "fortnight"}, "Unknown step"),
         ({"decimal": "comma"}, "decimal must be"),
         ({"encoding": "ansi-ish"}, "Unknown encoding"),
@@ -243,7 +266,7 @@ def test_names_are_never_sql(tmp_path):
 
 
 def test_from_yaml(tmp_path):
-    (tmp_path / "a.csv").write_text("s;t;2024;p\n007;01/02/2024;1,234;x\n7;01/02/2024;2;y\n")
+    (tmp_path / "a.csv").write_text("s;t;2024;p\n007;01/02/2024;1,234*;x\n7;01/02/2024;2;y\n8;;;\n")
     config = f"""
     path: [{tmp_path / "a.csv"}]
     axes: [s]
@@ -254,6 +277,10 @@ def test_from_yaml(tmp_path):
     step: 2 days
     date_format: "%d/%m/%Y"
     decimal: ","
+    exclude: {{s: [8, "008"]}}
+    blank_label: none
+    missing_marks: [":", "-", ., -999, -99.9]
+    number_flags: [p, "*"]
     """
     parser = ArgumentParser(exit_on_error=False)
     parser.add_class_arguments(TableSource, "source")

@@ -4,7 +4,7 @@ import pandas as pd
 import pytest
 
 from data_modules import TableSource
-from tests.data_modules.table.samples import assert_refused, csv_source, listed, series
+from tests.data_modules.table.samples import advised, assert_refused, csv_source, listed, series
 
 DAYS = pd.date_range("2024-01-05", periods=40)
 HOURS = pd.date_range("2024-01-13", periods=30, freq="h")
@@ -175,3 +175,79 @@ def test_one_stray_stamp_is_refused_and_quoted(tmp_path, stray):
     times = list(DAYS.strftime("%Y-%m-%d"))
     times.insert(7, stray)
     assert_refused(series(tmp_path, times), "row 9, column 't'", f"The time {stray} ")
+
+
+@pytest.mark.parametrize(
+    "weeks, first, numbers, following",
+    [
+        ("cdc", "2025-12-14", [(2025, 51), (2025, 52), (2025, 53)], [2026, 1]),
+        ("cdc", "2024-12-15", [(2024, 51), (2024, 52), (2025, 1)], [2025, 2]),
+        ("retail", "2024-01-14", [(2023, 51), (2023, 52), (2023, 53)], [2024, 1]),
+        ("excel", "2024-12-15", [(2024, 51), (2024, 52), (2025, 1)], [2025, 2]),
+        ("sunday", "2024-12-15", [(2024, 50), (2024, 51), (2025, 0)], [2025, 1]),
+        ("monday", "2024-12-16", [(2024, 51), (2024, 52), (2024, 53)], [2025, 1]),
+    ],
+)
+def test_weeks_that_are_not_iso_weeks(tmp_path, weeks, first, numbers, following):
+    text = "s,year,week,y\n" + "".join(f"a,{year},{week},1\n" for year, week in numbers)
+    source = csv_source(tmp_path, text, time=["year", "week"], weeks=weeks)
+    future = pd.DataFrame(source.info.timeline.columns([len(source)]))
+    assert (source.info.timeline.label(0), list(future.iloc[0])) == (first, following)
+    for form in ("{}-W{:02}", "{}{:02}", "{}/{}"):
+        source = series(tmp_path, [form.format(*week) for week in numbers], weeks=weeks)
+        assert_stamps(source, pd.date_range(first, periods=3, freq="7D"))
+
+
+@pytest.mark.parametrize(
+    "weeks, form", [("iso", "%G %V"), ("sunday", "%Y %U"), ("monday", "%Y %W")]
+)
+def test_week_numbers_are_those_of_strftime(tmp_path, weeks, form):
+    starts = pd.date_range("1960", "2040", freq="W-SUN" if weeks == "sunday" else "W-MON")
+    text = "s,year,week,y\n" + "".join(starts.strftime(f"a,{form.replace(' ', ',')},1\n"))
+    timeline = csv_source(tmp_path, text, time=["year", "week"], weeks=weeks).info.timeline
+    written = pd.DataFrame(timeline.columns(range(len(starts))))
+    assert [f"{y} {w:02}" for y, w in written.to_numpy()] == list(starts.strftime(form))
+    assert_stamps(series(tmp_path, starts[:60].strftime(form), date_format=form), starts[:60])
+
+
+def test_a_week_that_its_year_lacks_names_the_calendars_that_have_it(tmp_path):
+    times = ["2025-W52", "2025-W53", "2026-W01"]
+    with pytest.raises(ValueError, match=r"row 3.*2025 has no week 53 in ISO weeks") as caught:
+        len(series(tmp_path, times))
+    assert len(series(tmp_path, times, **advised(caught.value, "weeks"))) == 3
+    assert_refused(series(tmp_path, ["2025-W52", "2025-W60"]), "row 3", "Correct it")
+
+
+def test_weeks_sets_the_day_on_which_summed_weeks_start(tmp_path):
+    days = pd.date_range("2024-01-07", periods=14)
+    source = series(tmp_path, days, step="week", duplicates="sum", weeks="cdc")
+    assert (source.info.timeline.label(0), listed(source[:])) == ("2024-01-07", [21, 70])
+
+
+@pytest.mark.parametrize("form", ["d_{}", "V{}", "Week {}", "t{:04}", "März{}"])
+@pytest.mark.parametrize("last", [11, 1001])
+def test_numbered_headers_are_steps_in_numeric_order(tmp_path, form, last):
+    steps = sorted(range(1, last + 1), key=str)
+    header, row = ",".join(map(form.format, steps)), ",".join(map(str, steps))
+    source = csv_source(tmp_path, f"s,note1,note2,note3,{header}\na,x,x,x,{row}\n")
+    timeline = source.info.timeline
+    assert listed(source[:]) == list(range(1, last + 1)) and not timeline.dated
+    assert list(timeline.columns([0, last])["t"]) == [form.format(1), form.format(last + 1)]
+    assert timeline.index(form.format(5)) == timeline.index(5) == 4
+
+
+def test_the_axis_may_be_the_first_numbered_column(tmp_path):
+    source = csv_source(tmp_path, "V1,V2,V3,V4\nD1,1,2,3\nD2,4,5,\n", axes="V1")
+    assert (listed(source[:]), source.info.timeline.label(0)) == ([1, 4, 2, 5, 3, None], "V2")
+
+
+def test_the_target_s_name_chooses_between_two_runs_of_numbered_headers(tmp_path):
+    text = "s,units_1,units_2,units_3,price_1,price_2,price_3\na,1,2,3,7,8,9\n"
+    assert_refused(csv_source(tmp_path, text), "two runs", "`targets: [")
+    assert listed(csv_source(tmp_path, text, targets="units")[:]) == [1, 2, 3]
+
+
+def test_a_month_and_its_year_are_no_numbered_step(tmp_path):
+    source = csv_source(tmp_path, "s,May 2021,May 2022,May 2023\na,1,2,3\n")
+    assert source.info.timeline.label(3) == "2024-05-01"
+    assert_refused(series(tmp_path, ["d_1", "d_2", "e_3"]), "row 4", "'e_3' is not 'd_'")

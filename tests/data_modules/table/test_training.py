@@ -46,12 +46,14 @@ def test_labels_come_back_as_typed_beside_their_own_series(tmp_path):
     "times",
     [
         *(pd.date_range("2023-01-06", periods=42, freq=f) for f in ("B", "W", "MS", "ME", "QE")),
+        pd.date_range("2023", periods=42, freq="SME"),
+        pd.Index([f"d_{i}" for i in range(1, 43)]),
         pd.date_range("1980", periods=42, freq="YS"),
         pd.date_range("2020", periods=42, freq="MS") + pd.Timedelta(days=14),
         pd.date_range("2024-03-30", periods=42, freq="h", tz="Europe/Berlin"),
         pd.Index(range(100, 520, 10)),
     ],
-    ids=["business days", "weeks", "starts", "ends", "quarters", "years", "mid", "zone", "ints"],
+    ids=lambda times: f"{times[0]} to {times[1]}",
 )
 def test_forecasts_carry_the_future_stamps(tmp_path, times):
     shops(["a"], times[:40].delete(2)).to_csv(tmp_path / "a.csv", index=False)

@@ -232,3 +232,18 @@ def test_a_file_past_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypa
     frame = pd.DataFrame({"t": range(11), "y": "not a number"})
     getattr(frame, f"to_{suffix}")(tmp_path / f"a.{suffix}", index=False)
     assert_refused(TableSource(tmp_path / f"a.{suffix}", time="t"), "limit of 20 fields")
+
+
+@pytest.mark.parametrize("n_steps", [30, 110_000], ids=["whole", "sampled"])
+def test_changes_too_small_for_float32_are_reported_by_series(n_steps):
+    rises = np.random.default_rng(0).integers(5, 15, n_steps).cumsum()
+    meters = {"big": 3_000_000_000 + rises, "small": rises + 0.1}
+    frame = pd.DataFrame(meters).reset_index(names="t").melt("t", var_name="s", value_name="y")
+    note = TableSource(frame, "s", "t").info.notes[-1]
+    assert "1 series" in note and "'y' of (s='big')" in note and "steps of 256" in note
+
+
+def test_changes_that_float32_holds_are_not_reported():
+    columns = {"exact": 2**24 - np.arange(20), "large": 1e12 * np.exp(np.arange(20) / 99)}
+    frame = pd.DataFrame(columns | {"still": [0.3, 0.1 + 0.2] * 10, "t": range(20)})
+    assert TableSource(frame, time="t", targets=[*columns, "still"]).info.notes == ()
