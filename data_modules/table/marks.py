@@ -51,15 +51,17 @@ def is_marked(numbers: np.ndarray, options: Options, narrow: bool = False) -> np
 
 
 def remedy(unread: Sequence[str], options: Options) -> str:
-    """The option that would read the first of a column's ``unread`` texts, and those like it."""
+    """What to do about the first of a column's ``unread`` texts, and those like it."""
     stems = "|".join([r"[-+−]?[\d.,\s]*\d", *map(re.escape, options.missing_marks)])
     flagged = re.compile(rf"(?:{stems})\s*([^\d\s.,]\D{{0,4}})")
     if found := flagged.fullmatch(unread[0]):
         flags = [flag[1] for text in unread if (flag := flagged.fullmatch(text))]
         listed = flow_list(list(dict.fromkeys([*options.number_flags, *flags]))[:20])
-        return f"If {found[1]!r} is a flag that can be ignored, set `number_flags: {listed}`."
+        return f"Correct it or, if {found[1]!r} is only a flag, set `number_flags: {listed}`."
+    if re.search(r"\d", unread[0]) and not unread[0].startswith("#"):  # as #DIV/0! does
+        return "Write the number alone."
     listed = flow_list([*options.missing_marks, unread[0][:60]])
-    return f"If it stands for a missing value, set `missing_marks: {listed}`."
+    return f"Correct it or, if it marks a missing value, set `missing_marks: {listed}`."
 
 
 def sentinel_notes(features: dict[str, np.ndarray], options: Options) -> list[str]:

@@ -157,7 +157,7 @@ def _parsed(part: Part, column: str, spelt: _Spelt, mark: str, options: Options)
             problem += f' with the decimal mark "{mark}". Use one mark, and name it in `decimal`.'
         else:
             unread = cells.filter(~spelt.fits[mark][spelt.codes]).unique()[:10_000].to_pylist()
-            problem += f". Correct it. {remedy(unread, options)}"
+            problem += f". {remedy(unread, options)}"
             if column in options.all_covariates:
                 problem += " If this covariate holds categories, list them in `order`."
         raise part.refuse(row, column, problem)

@@ -20,6 +20,7 @@ from data_modules.timeline import Timeline
 _NORMALLY = 0.9  # a position that is filled this often is missed even when it is the only one
 _CHANCE = 0.005  # rarer positions are missed when all of them are empty by chance this seldom
 _NEGLIGIBLE = 0.02  # the share of a step that may be missing from a table with gaps of its own
+_NOTABLE = 0.05  # the same, where only rarer positions are missing
 _MONTH = 32 * DAY  # on a scale where all months have one length
 
 
@@ -130,13 +131,13 @@ class _Cycle:
         omitted = _passes(self.positions, self.period, start, stop)
         rates, regularity = self.filled / self.passed, self.regularity
         share = omitted @ rates / (_passes(self.positions, self.period, *step) @ rates)
-        if share < min(_NEGLIGIBLE, 1 - regularity):
-            return False
+        # The more gaps a table has, the more passes it takes to show that a position has none.
+        sure = (self.filled + regularity) / (self.passed + 1 + 10 * (1 - regularity))
+        if (sure[omitted > 0] >= _NORMALLY).any():
+            return bool(share >= min(_NEGLIGIBLE, 1 - regularity))
         # A position that was passed only a few times is taken to be much like the others.
         likely = (self.filled + 2 * regularity) / (self.passed + 2)
-        if (likely[omitted > 0] >= _NORMALLY).any():
-            return True
-        return bool(np.prod((1 - likely) ** omitted) < _CHANCE)
+        return bool(share >= _NOTABLE and np.prod((1 - likely) ** omitted) < _CHANCE)
 
 
 def _passes(positions: np.ndarray, period: int, start: int, stop: int) -> np.ndarray:

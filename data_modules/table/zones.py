@@ -21,6 +21,11 @@ def on_timeline(parsed: Parsed, options: Options) -> tuple[Timeline, np.ndarray,
     unit, every = parse_step(options.step) if options.step else ("", 0)
     whole_days = bool(unit) and (unit != "microsecond" or every % DAY == 0)
     local, offsets = parsed.stamps, parsed.offsets
+    if local.dtype.kind != "M" and unit not in ("", "count"):
+        raise StampError(
+            f"step is {options.step!r}, but the times are numbers. Give a number as the step or, "
+            "if they are dates, set `date_format` to excel, unix or unix_ms."
+        )
     if offsets is None or not offsets.any():
         timeline = replace(infer(local), utc=parsed.zoned)
         cut = parsed.zoned and whole_days and _moves(timeline, local)

@@ -69,6 +69,15 @@ def test_a_shop_s_day_is_complete_at_closing_time(seed, resolution):
         assert incomplete(summed(sales[sales < "2024-02-24 14:00"], step)) == ["last"]
 
 
+def test_a_quiet_shop_s_last_hours_are_seldom_taken_for_missing():
+    alarms = 0
+    for seed in range(20):
+        hours = 8 + 12 * np.random.default_rng(seed).beta(2, 2, 80)
+        days = np.repeat(pd.date_range("2024-01-01", periods=4), 20)
+        alarms += len(incomplete(summed((days + pd.to_timedelta(hours, "h")).floor("h"), "day")))
+    assert alarms <= 1
+
+
 TWO = pd.concat(
     [
         pd.DataFrame({"s": "a", "t": pd.date_range("2024-01-20", "2024-04-03"), "y": 1}),

@@ -76,6 +76,7 @@ def test_date_format(tmp_path, form, times):
 def test_numbers_that_may_be_dates_are_steps_with_a_hint(tmp_path):
     source = series(tmp_path, [45304, 45305])
     assert not source.info.timeline.dated and "`date_format: excel`" in source.info.notes[0]
+    assert_refused(series(tmp_path, [45304, 45305], step="week"), "`date_format` to excel")
 
 
 @pytest.mark.parametrize(

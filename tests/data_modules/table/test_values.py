@@ -69,6 +69,7 @@ def test_labels_that_look_alike_are_kept_and_reported(tmp_path):
         ("a,Total,5", ["column 't'", "not a date"]),
         ("a,2024-01-03,5 kg", ["column 'y'", "not a number"]),
         ("a,2024-01-03,-", ["column 'y'", "not a number"]),
+        ("a,2024-01-03,$5", ["column 'y'", "the number alone"]),
         ("a,2024-01-03,inf", ["column 'y'", "infinite"]),
         ("a,2024-01-03,1e39", ["column 'y'", "too large"]),
     ],
