@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from td_core.config import build, to_config
 
-VERSION = 1
+VERSION = 2  # The layout of version 1, with a config of version 2.
 _HEADER = "td_core"
 _CELLS = "@cells"  # not a name that a state_dict can hold by accident
 _SUFFIXES = (".safetensors", ".pt", ".pth")
@@ -62,7 +62,7 @@ def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> An
     """The model that ``save`` wrote, in its saved dtype and in evaluation mode."""
     path = _checked_path(path)
     header, tensors = _read(path)
-    if header["version"] != VERSION:
+    if header["version"] not in range(1, VERSION + 1):
         raise ValueError(
             f"{path} has format version {header['version']}, and this td-lightning reads version "
             f"{VERSION}. Upgrade td-lightning."

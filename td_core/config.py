@@ -1,6 +1,5 @@
 """Models from plain configs, and back."""
 
-import inspect
 import os
 import re
 from collections.abc import Mapping
@@ -10,16 +9,13 @@ from typing import Any
 from torch import nn
 
 from td_core import schema
-from td_core.checks import nearest, positive
-from td_core.heads import encoders  # noqa: F401  (registers its kinds)
-from td_core.heads.channels import Channels
+from td_core.checks import nearest
+from td_core.heads.assembly import build_parts, specs_of
 from td_core.heads.features import Features
 from td_core.heads.model import Model
-from td_core.heads.patches import Patches
-from td_core.heads.readouts import Readout
 from td_core.lattice import Lattice
 
-VERSION = 1
+VERSION = 2  # Version 1 lacks some keys, whose defaults give what it meant.
 _AROUND = ("encoder", "readout", "features")
 _KEYS = ("version", "model", *_AROUND)
 
@@ -32,7 +28,7 @@ def build(config: Mapping[str, Any]) -> Any:
     """
     if not isinstance(config, Mapping):
         raise ValueError(f"A config is a mapping with the key 'model', not {config!r}.")
-    if config.get("version", VERSION) != VERSION:
+    if config.get("version", VERSION) not in range(1, VERSION + 1):
         raise ValueError(
             f"This config has version {config['version']!r}, and this td-lightning reads version "
             f"{VERSION}. Upgrade td-lightning."
@@ -57,43 +53,21 @@ def assemble(
     backbone: object, encoder: object, readout: object, features: Features, path: str = "model"
 ) -> Model:
     """A whole model from its three specs. Messages call the backbone's spec ``path``."""
-    part, options = schema.split("model", backbone, path)
+    _, options = schema.split("model", backbone, path)
     lattice = _pop_lattice(options, path)
-    default = inspect.signature(part).parameters.get("d_model")
-    d_model = options.get("d_model", default and default.default)
-    positive(**{f"{path}.d_model": d_model})
-    _check_time_is_there(features, lattice)
-
-    inputs = Channels(features, lattice.n_valid)
-    first = schema.create(
-        "encoder",
-        encoder,
-        "encoder",
-        in_features=inputs.n_channels,
-        d_model=d_model,
-        lattice=lattice,
-    )
-    patches = getattr(first, "patches", None) or Patches(lattice, {})
     kind = backbone["kind"] if isinstance(backbone, Mapping) else backbone
-    middle = schema.create("model", {"kind": kind, **options}, path, lattice=patches.tokens)
-    last = schema.create(
-        "readout", readout, "readout", d_model=d_model, patches=patches, features=features
-    )
-    if not isinstance(last, Readout):
-        raise ValueError(f"{type(last).__name__} must subclass td_core.heads.readouts.Readout.")
-    return Model(inputs, first, middle, last)
+    return Model(*build_parts({"kind": kind, **options}, encoder, readout, features, lattice, path))
 
 
 def to_config(model: nn.Module) -> dict[str, Any]:
     """The plain config from which ``build`` makes a model like this one, less its weights."""
     if not isinstance(model, Model):
         return {"version": VERSION, "model": schema.describe("model", model)}
-    backbone = schema.describe("model", model.backbone, omit=["lattice"])
+    specs = specs_of(model.parts)
     return {
         "version": VERSION,
-        "model": {**backbone, "lattice": model.lattice.to_dict()},
-        "encoder": schema.describe("encoder", model.encoder, ["in_features", "d_model", "lattice"]),
-        "readout": schema.describe("readout", model.readout, ["d_model", "patches", "features"]),
+        "model": {**specs.pop("backbone"), "lattice": model.lattice.to_dict()},
+        **specs,
         "features": schema.dump(model.features),
     }
 
@@ -137,9 +111,3 @@ def _pop_lattice(options: dict[str, Any], path: str) -> Lattice:
             f"enough: give {path}.lattice."
         )
     return Lattice((), time=True)
-
-
-def _check_time_is_there(features: Features, lattice: Lattice) -> None:
-    for name in ("calendar", "fill", "centre"):
-        if not lattice.time and getattr(features, name) != getattr(Features, name):
-            raise ValueError(f"features.{name} works along time, and the lattice has no time axis.")

@@ -1,55 +1,21 @@
 """From data in its own units, with gaps, to the channels that an encoder reads."""
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from td_core.heads.features import CYCLES, Features
 from td_core.heads.gaps import last_observed, neighbours
+from td_core.heads.history import History, nonzero
+from td_core.heads.scale import CellValues, Scale
 
-# In standard deviations of the training data. Without it a flat window would divide by zero.
+# In the series' long-run standard deviations. Without it a flat window would divide by zero.
 _LEAST_SPREAD = 0.1
 # Channels are linear to about this many standard deviations, and logarithmic beyond.
 _LINEAR_RANGE = 8.0
-
-
-class Scale(nn.Module):
-    """A mean and a standard deviation per row and feature; the identity until it is ``set``."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, rows: int, features: int) -> None:
-        super().__init__()
-        self.register_buffer("mean", torch.zeros(rows, features))
-        self.register_buffer("std", torch.ones(rows, features))
-
-    def set(self, mean: Tensor | float, std: Tensor | float) -> None:
-        """Take ``mean`` and ``std``, which broadcast to ``(rows, features)``."""
-        mean, std = (torch.as_tensor(part, dtype=self.mean.dtype) for part in (mean, std))
-        if not (mean.isfinite().all() and std.isfinite().all() and (std > 0).all()):
-            raise ValueError("Scaling needs a finite mean and a finite, positive std.")
-        try:
-            mean, std = mean.expand_as(self.mean), std.expand_as(self.std)
-        except RuntimeError:
-            raise ValueError(
-                f"Scaling of shapes {tuple(mean.shape)} and {tuple(std.shape)} does not broadcast "
-                f"to (cells, features) = {tuple(self.mean.shape)}."
-            ) from None
-        self.mean.copy_(mean)
-        self.std.copy_(std)
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Follow ``.to``, but not below float32: in bfloat16 a mean of 1,001 is 1,000."""
-
-        def keep_precision(tensor: Tensor) -> Tensor:
-            moved = fn(tensor)
-            return moved if moved.dtype.itemsize >= 4 else tensor.to(moved.device, torch.float32)
-
-        return super()._apply(keep_precision, recurse)
 
 
 class Window(NamedTuple):
@@ -71,61 +37,94 @@ class Window(NamedTuple):
 
 
 class Channels(nn.Module):
-    """Scales values and covariates, fills and flags their gaps, and adds the calendar."""
+    """Scales values and covariates, fills and flags their gaps, and adds the calendar.
+
+    Attributes:
+        names: What each channel holds, by which weights are matched to another model's.
+    """
 
     def __init__(self, features: Features, n_cells: int) -> None:
         super().__init__()
         self.features = features
-        self.scale = Scale(n_cells, features.n_values + len(features.covariates))
+        self.by_history = features.scale == "history"
+        n_columns = features.n_values + len(features.covariates)
+        self.scale = Scale(1 if self.by_history else n_cells, n_columns, unused=self.by_history)
+        self.columns = (*features.covariates, *features.static)
         # Keyed by column number: a user's column name need not be a valid module name.
         self.words = nn.ModuleDict(
             {
                 str(column): nn.Embedding(len(words) + 1, features.width(name), padding_idx=0)
-                for column, name in enumerate(features.covariates)
+                for column, name in enumerate(self.columns)
                 if (words := features.categories.get(name)) is not None
             }
         )
+        if features.static:
+            self.static = CellValues(n_cells, len(features.static))
+            self.static_scale = Scale(1, len(features.static))
         self.harmonics = [
             (period, k)
             for period, count in map(CYCLES.__getitem__, features.calendar)
             for k in range(1, count + 1)
         ]
-        self.n_channels = (
-            features.n_values * (4 if features.centre else 2)
-            + sum(map(features.width, features.covariates))
-            + 2 * len(self.harmonics)
-        )
+        parts = ["observed", *["history"] * self.by_history, *["level", "spread"] * features.centre]
+        self.names = [(part, name) for part in (*parts, "value") for name in features.value_names]
+        self.names += features.channels_of(self.columns)
+        self.names += [(wave, f"{p}/{k}") for wave in ("sin", "cos") for p, k in self.harmonics]
+        self.n_channels = len(self.names)
 
     def forward(
-        self, values: Tensor, times: Tensor | None, covariates: Tensor | None
+        self,
+        values: Tensor,
+        times: Tensor | None,
+        covariates: Tensor | None,
+        history: History | None = None,
     ) -> tuple[Tensor, Window]:
         """The ``(B, [T], N, n_channels)`` channels of packed inputs, and their ``Window``."""
         features = self.features
-        offset, factor = (s[:, : features.n_values] for s in (self.scale.mean, self.scale.std))
-        z, observed = _standardised(values, offset, factor)
-        channels = [observed.to(z.dtype)]
-        if features.centre:
-            level, spread = _window_statistics(z, observed)
-            z = torch.where(observed, (z - level) / spread, 0)
-            offset, factor = offset + factor * level, factor * spread
-            channels += [level.asinh(), spread.log()]
-        z = self._filled(z, observed)
-        channels.append(_squashed(z))
-
+        channels, window = self._values(values, history)
         known = []
         if covariates is not None:
             steps = values.shape[1]
             for column, name in enumerate(features.covariates):
                 if name in features.known:
-                    known.append(self._covariate(covariates, column))
+                    known.append(self._covariate(covariates[..., column], column, history))
                     channels.append(known[-1][:, :steps])
                 else:
-                    channels.append(self._covariate(covariates[:, :steps], column))
+                    channels.append(
+                        self._covariate(covariates[:, :steps, :, column], column, history)
+                    )
+        channels += self._static()
+        z = window.values
         if self.harmonics:
             channels.append(self._calendar(times, z))
-
         joined = torch.cat([c.to(z.dtype).expand(*z.shape[:-1], -1) for c in channels], -1)
-        return joined, Window(z, observed, torch.cat(known, -1) if known else None, offset, factor)
+        return joined, window._replace(known=torch.cat(known, -1) if known else None)
+
+    def _values(self, values: Tensor, history: History | None) -> tuple[list[Tensor], Window]:
+        own = slice(0, self.features.n_values)
+        if self.by_history:
+            whole = whole_history(values, history)
+            offset, factor = whole.mean[:, None], whole.std[:, None]
+        else:
+            offset, factor = self.scale.mean[:, own], self.scale.std[:, own]
+        z, observed = _standardised(values, offset, factor)
+        channels = [observed.to(z.dtype)]
+        level = spread = None
+        if self.features.centre:
+            level, spread = _window_statistics(z, observed)
+        if self.by_history:
+            # How much of what is known lies before the window, and so how far to trust the mean.
+            older = (whole.count - observed.sum(1))[:, None]
+            channels.append(older / (older + values.shape[1]))
+        if level is not None and spread is not None:
+            z = torch.where(observed, (z - level) / spread, 0)
+            offset, factor = offset + factor * level, factor * spread
+            channels += [level.asinh(), spread.log()]
+        if self.by_history:
+            # A series that has stopped is taken up where it was last seen.
+            offset = torch.where(observed.any(1, keepdim=True), offset, whole.last[:, None])
+        z = self._filled(z, observed)
+        return [*channels, _squashed(z)], Window(z, observed, None, offset, factor)
 
     def _filled(self, z: Tensor, observed: Tensor) -> Tensor:
         if self.features.fill == "forward":
@@ -134,18 +133,40 @@ class Channels(nn.Module):
             return neighbours(z, observed).line()
         return z
 
-    def _covariate(self, covariates: Tensor, column: int) -> Tensor:
-        x = covariates[..., column]
-        if str(column) not in self.words:
-            at = self.features.n_values + column
-            z, observed = _standardised(x, self.scale.mean[:, at], self.scale.std[:, at])
-            if self.features.fill == "forward":
-                z = last_observed(z, observed)[0]
-            return torch.stack([_squashed(z), observed.to(z.dtype)], -1)
-        name = self.features.covariates[column]
+    def _covariate(self, x: Tensor, column: int, history: History | None) -> Tensor:
+        if str(column) in self.words:
+            return self._embedded(x, column)
+        at = self.features.n_values + column
+        if self.by_history:
+            older = history and history.features(slice(at, at + 1))
+            _, mean, std, _ = (part[:, None, :, 0] for part in whole_history(x[..., None], older))
+        else:
+            mean, std = self.scale.mean[:, at], self.scale.std[:, at]
+        z, observed = _standardised(x, mean, std)
+        if self.features.fill == "forward":
+            z = last_observed(z, observed)[0]
+        return torch.stack([_squashed(z), observed.to(z.dtype)], -1)
+
+    def _static(self) -> Sequence[Tensor]:
+        channels = []
+        for i in range(len(self.features.static)):
+            x, column = self.static.values[:, i], len(self.features.covariates) + i
+            if str(column) in self.words:
+                channels.append(self._embedded(x, column))
+            else:
+                z, seen = _standardised(
+                    x, self.static_scale.mean[:, i], self.static_scale.std[:, i]
+                )
+                channels.append(torch.stack([_squashed(z), seen.to(z.dtype)], -1))
+        return channels
+
+    def _embedded(self, x: Tensor, column: int) -> Tensor:
+        name = self.columns[column]
         count = len(self.features.categories[name])
-        has_values = not (x.is_meta or torch.compiler.is_compiling())
-        if has_values and ((x < 0) | (x >= count) | (x % 1 > 0)).any():
+        # Training on a GPU goes without this check, which would wait for the device at every step.
+        readable = x.is_cpu or not (self.training or x.is_meta)
+        checks = readable and not torch.compiler.is_compiling()
+        if checks and ((x < 0) | (x >= count) | (x % 1 > 0)).any():
             raise ValueError(
                 f"The text covariate {name!r} must hold the index of one of its {count} words "
                 "(see model.features.categories), or NaN."
@@ -162,13 +183,19 @@ class Channels(nn.Module):
         return torch.cat([angles.sin(), angles.cos()], -1)
 
 
+def whole_history(window: Tensor, older: History | None) -> History:
+    """The summary of a window and all before it. ``older`` may have more features than it."""
+    recent = History.of(window)
+    return recent if older is None else older.features(slice(0, window.shape[-1])).then(recent)
+
+
 def _standardised(x: Tensor, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:
     observed = ~x.isnan()
-    return (torch.where(observed, x, mean) - mean) / std, observed
+    return (torch.where(observed, x, mean) - mean) / nonzero(std), observed
 
 
 def _window_statistics(z: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
-    """Each series' mean and spread over time. One with no observation keeps the training scale."""
+    """Each series' mean and spread over time. One with no observation keeps its long-run scale."""
     count = observed.sum(1, keepdim=True)
     level = z.sum(1, keepdim=True) / count.clamp(1)
     squares = torch.where(observed, z - level, 0).square().sum(1, keepdim=True)

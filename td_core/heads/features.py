@@ -26,6 +26,10 @@ class Features:
         centre: Standardise each series by its own window. Every step then depends on the whole
             window, so the model is no longer causal within it.
         minimum: In evaluation mode, answers below this are raised to it.
+        scale: Where each series' mean and spread come from: the model's ``stored`` ones, or the
+            series' own ``history``, which is the window and whatever is given from before it.
+        static: The covariates that never change within a series. The model holds their values.
+        block_cells: A lattice with more cells than this is run in blocks of at most as many.
     """
 
     values: int | tuple[str, ...] = 1
@@ -37,18 +41,34 @@ class Features:
     fill: Literal["mean", "forward", "interpolate"] = "mean"
     centre: bool = False
     minimum: float | None = None
+    scale: Literal["stored", "history"] = "stored"
+    static: tuple[str, ...] = ()
+    block_cells: int | None = None
 
     def __post_init__(self) -> None:
         positive(**{"features.values": self.n_values, "features.outputs": self.n_outputs})
-        if len(set(self.covariates)) < len(self.covariates):
-            raise ValueError(f"Name each covariate once; features has {list(self.covariates)}.")
+        if self.block_cells is not None:
+            positive(**{"features.block_cells": self.block_cells})
+        names = [*self.covariates, *self.static]
+        if len(set(names)) < len(names):
+            raise ValueError(f"Name each covariate once; features has {names}.")
         for name in self.categories:
-            one_of("covariate in features.categories", name, self.covariates)
+            one_of("covariate in features.categories", name, names)
 
     @property
     def n_values(self) -> int:
         """The size of the last axis of ``values``."""
         return _count(self.values)
+
+    @property
+    def value_names(self) -> tuple[str, ...]:
+        """The names of the features in ``values``, or their numbers as text."""
+        return _names(self.values)
+
+    @property
+    def output_names(self) -> tuple[str, ...]:
+        """The names of the classes or output features, or their numbers as text."""
+        return _names(self.values if self.outputs is None else self.outputs)
 
     @property
     def n_outputs(self) -> int:
@@ -64,6 +84,14 @@ class Features:
         """How many channels stand for a covariate: a word's embedding, or a number and its flag."""
         words = self.categories.get(covariate)
         return 2 if words is None else min(len(words) + 1, 8)
+
+    def channels_of(self, covariates: tuple[str, ...]) -> list[tuple[str, str]]:
+        """A name for each channel of the given covariates."""
+        return [(f"covariate {i}", name) for name in covariates for i in range(self.width(name))]
+
+
+def _names(names: int | tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(map(str, range(names))) if isinstance(names, int) else names
 
 
 def _count(names: int | tuple[str, ...]) -> int:

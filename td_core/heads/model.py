@@ -1,18 +1,30 @@
 """A whole model: scaling, an encoder, a backbone and a readout."""
 
-import warnings
+import copy
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from td_core.blocks import box_of, cut_into_blocks
 from td_core.checks import positive
-from td_core.heads.channels import Channels, Scale
+from td_core.heads import moving
+from td_core.heads.assembly import Parts
+from td_core.heads.channels import Channels, whole_history
+from td_core.heads.checking import Checker, Inputs
+from td_core.heads.encoders import LinearEncoder
 from td_core.heads.features import Features
+from td_core.heads.history import History
+from td_core.heads.matching import find_cells
+from td_core.heads.neighbours import from_neighbours, lines_of
 from td_core.heads.readouts import Readout
+from td_core.heads.scale import Scale
 from td_core.heads.series_readouts import Forecasting, ImputeReadout
+from td_core.lattice import Lattice
 
-_LATEST_SECOND = 10**11  # any date since 1973 exceeds this in a finer unit
+_BLOCKS_KEPT = 256  # Past this many, a block's model is built anew at each use.
 
 
 class Model(nn.Module):
@@ -23,7 +35,10 @@ class Model(nn.Module):
         features: The names of the columns that go in and come out.
         scale: ``scale.set(mean, std)`` gives the statistics of the values, then the covariates.
         output_scale: The same for the outputs, unless the readout answers in the values.
+        blocks: The packed cells of each block. Each block is run by itself.
     """
+
+    lines: Tensor
 
     def __init__(
         self, inputs: Channels, encoder: nn.Module, backbone: nn.Module, readout: Readout
@@ -35,14 +50,27 @@ class Model(nn.Module):
         if readout.answers != "values":
             rows = self.lattice.n_valid if readout.answers == "cells" else 1
             self.output_scale = Scale(rows, self.features.n_outputs)
+        if self._scales_by_history:
+            self.register_buffer("lines", lines_of(self.lattice), persistent=False)
+        self.blocks = cut_into_blocks(self.lattice, self.features.block_cells)
+        self._block_models: dict[int, Model] = {}
 
     @property
     def scale(self) -> Scale:
         """The statistics by which the values and covariates are standardised."""
         return self.inputs.scale
 
+    @property
+    def parts(self) -> Parts:
+        """The four modules."""
+        return Parts(self.inputs, self.encoder, self.backbone, self.readout)
+
     def forward(
-        self, values: Tensor, times: Tensor | None = None, covariates: Tensor | None = None
+        self,
+        values: Tensor,
+        times: Tensor | None = None,
+        covariates: Tensor | None = None,
+        history: Tensor | History | None = None,
     ) -> Tensor:
         """The readout's answer, dense or packed as ``values`` is, and zero at absent cells.
 
@@ -51,10 +79,12 @@ class Model(nn.Module):
             times: ``(B, T)`` or ``(T,)`` int64 seconds since 1970. A forecast's steps may follow.
             covariates: Laid out as ``values``. A forecast needs ``T + horizon`` steps of those
                 known ahead, and reads only ``T`` steps of the others.
+            history: Any number of the steps before ``values``, laid out alike, for a model that
+                scales each series by its history. The covariates may follow on the last axis.
         """
         horizon = self.readout.horizon if isinstance(self.readout, Forecasting) else 0
-        checked = self._checked(values, times, covariates, horizon)
-        return self._in_form_of(values, self._answer(*checked))
+        checked = self._checked(values, times, covariates, history, horizon)
+        return self._in_form_of(values, self._answer(checked))
 
     def rollout(
         self,
@@ -62,6 +92,7 @@ class Model(nn.Module):
         steps: int,
         times: Tensor | None = None,
         covariates: Tensor | None = None,
+        history: Tensor | History | None = None,
     ) -> Tensor:
         """A forecast of any number of ``steps``, made by feeding forecasts back as observations.
 
@@ -72,7 +103,7 @@ class Model(nn.Module):
         if not isinstance(readout, Forecasting):
             raise ValueError("Only a model with the forecast readout can be rolled out.")
         positive(steps=steps)
-        window, times, covariates = self._checked(values, times, covariates, steps)
+        window, times, covariates, older = self._checked(values, times, covariates, history, steps)
         length, horizon = readout.input_len, readout.horizon
         if times is not None and times.shape[1] == length and steps > horizon:
             raise ValueError(f"times must cover the window and all {steps} steps after it.")
@@ -80,36 +111,151 @@ class Model(nn.Module):
             missing = length + steps + horizon - covariates.shape[1]
             covariates = F.pad(covariates, (0, 0, 0, 0, 0, missing), value=torch.nan)
             covariates[:, length:, :, : len(self.features.past)] = torch.nan
-
         parts = []
         for start in range(0, steps, horizon):
             span = slice(start, start + length + horizon)
-            context = (None if x is None else x[:, span] for x in (times, covariates))
-            parts.append(self._answer(window, *context))
-            window = torch.cat([window, readout.point(parts[-1])], 1)[:, -length:]
+            when, others = (None if x is None else x[:, span] for x in (times, covariates))
+            parts.append(self._answer(Inputs(window, when, others, older)))
+            left, window = torch.cat([window, readout.point(parts[-1])], 1).split(
+                [horizon, length], 1
+            )
+            if self._scales_by_history:
+                left = left if others is None else torch.cat([left, others[:, :horizon]], -1)
+                older = whole_history(left, older)
         return self._in_form_of(values, torch.cat(parts, 1)[:, :steps])
 
-    def _answer(self, values: Tensor, times: Tensor | None, covariates: Tensor | None) -> Tensor:
-        channels, window = self.inputs(values, times, covariates)
-        hidden = self.backbone(self.encoder(channels.to(self.readout.norm.weight.dtype)))
-        y = self.readout(hidden, window)
-        if self.readout.answers != "values":
-            y = self.output_scale.mean + self.output_scale.std * y
-        elif y.ndim > values.ndim:
-            y = window.offset[..., None] + window.factor[..., None] * y
+    def on(self, lattice: Lattice, static: Tensor | None = None) -> "Model":
+        """A copy of this model, with the same weights, for other labels and sizes of its axes.
+
+        A known label keeps its vector, and a new one gets the default.
+
+        Args:
+            lattice: The new cells.
+            static: Their static covariates, ``(n_valid, S)``. Where this is NaN or not given, a
+                known cell keeps its own.
+        """
+        return copy.deepcopy(self.sharing_weights_on(lattice, static))
+
+    def sharing_weights_on(self, lattice: Lattice, static: Tensor | None = None) -> "Model":
+        """``on``, but with this model's own parameters, so that training it trains this one."""
+        lattice = lattice.with_time(self.lattice.time)
+        cells = find_cells(self.lattice, lattice)
+        scales = (self.scale, getattr(self, "output_scale", self.scale))
+        if (cells < 0).any() and not all(scale.is_shared for scale in scales):
+            raise ValueError(
+                "This model stores a scale for each cell, and has none for the lattice's "
+                f"{int((cells < 0).sum()):,} new one(s). Train a model that scales each series by "
+                "its own history, by leaving data.scaling unset."
+            )
+        twin = self._twin(lattice)
+        with torch.inference_mode(False):
+            moving.follow(self, twin, cells)
+            if static is not None:
+                twin.set_static(static)
+        return twin
+
+    def set_static(self, static: Tensor) -> None:
+        """Take the cells' ``(n_valid, S)`` static covariates. NaN leaves a value as it is."""
+        shape = (self.lattice.n_valid, len(self.features.static))
+        if not self.features.static or tuple(static.shape) != shape:
+            raise ValueError(
+                f"This model has the static covariates {list(self.features.static)}, so static "
+                f"must have the shape {shape}, not {tuple(static.shape)}."
+            )
+        held = self.inputs.static.values
+        self.inputs.static.values = torch.where(
+            static.isnan().to(held.device), held, static.to(held)
+        )
+
+    def block(self, number: int) -> "Model":
+        """The model of one of ``blocks``, with this model's own parameters."""
+        cells, twin = self.blocks[number], self._block_models.get(number)
+        if twin is None:
+            twin = self._twin(box_of(self.lattice.coords[cells], self.lattice))
+            if isinstance(self.encoder, LinearEncoder) and self.encoder.positions is not None:
+                with torch.inference_mode(False):
+                    twin.encoder.rows = self.encoder.rows[cells]
+            if len(self._block_models) < _BLOCKS_KEPT:
+                self._block_models[number] = twin
+        moving.follow(self, twin, cells)
+        return twin
+
+    def _twin(self, lattice: Lattice) -> "Model":
+        parts = moving.parts_on(self.parts, lattice)
+        with torch.inference_mode(False):
+            twin = Model(*parts).to(self.scale.mean.device)
+        moving.share_weights(self, twin)
+        return twin
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        self._block_models.clear()  # Their indices would stay on the old device.
+        return super()._apply(fn, recurse)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_block_models": {}}
+
+    @property
+    def _scales_by_history(self) -> bool:
+        return self.features.scale == "history"
+
+    def _answer(self, inputs: Inputs) -> Tensor:
+        if len(self.blocks) == 1:
+            y = self._answer_at_once(inputs)
         else:
-            y = window.offset + window.factor * y
+            answers = [
+                self.block(i)._answer_at_once(inputs.cells(cells))
+                for i, cells in enumerate(self.blocks)
+            ]
+            axis = 1 + self.lattice.time
+            order = torch.cat(self.blocks).argsort().to(inputs.values.device)
+            y = torch.cat(answers, axis).index_select(axis, order)
+        if self._scales_by_history and self.readout.answers == "values" and not self.training:
+            known = whole_history(inputs.values, inputs.history).count > 0
+            if not self._reads_values or not known.all():
+                y = from_neighbours(y, known, self.lines)
+        return y
+
+    def _answer_at_once(self, inputs: Inputs) -> Tensor:
+        values, readout = inputs.values, self.readout
+        channels, window = self.inputs(*inputs)
+        hidden = self.backbone(self.encoder(channels.to(readout.norm.weight.dtype)))
+        y = readout(hidden, window)
+        if readout.answers != "values":
+            y = self.output_scale.mean + self.output_scale.std * y
+        else:
+            spread = (...,) if y.ndim == values.ndim else (..., None)  # over the quantiles
+            if self._scales_by_history and isinstance(readout, Forecasting):
+                # Nothing in an empty window says where a series is going, so it stays where it is.
+                y = (
+                    y
+                    - torch.where(window.observed.any(1, keepdim=True), 0, readout.point(y))[spread]
+                )
+            y = window.offset[spread] + window.factor[spread] * y
         if self.features.minimum is not None and not self.training:
             y = y.clamp(self.features.minimum)
-        if isinstance(self.readout, ImputeReadout):
+        if isinstance(readout, ImputeReadout):
             y = torch.where(window.observed, values, y)
         return y
 
+    @property
+    def _reads_values(self) -> bool:
+        """Whether to look at values on the host. Training would wait for a GPU at every step."""
+        return not (self.training or torch.compiler.is_compiling() or self.scale.mean.is_meta)
+
+    @property
+    def _checker(self) -> Checker:
+        return Checker(self.lattice, self.features, self.scale.mean.dtype, self._reads_values)
+
     def _checked(
-        self, values: Tensor, times: Tensor | None, covariates: Tensor | None, ahead: int
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        features = self.features
-        values = self._packed("values", values, features.n_values)
+        self,
+        values: Tensor,
+        times: Tensor | None,
+        covariates: Tensor | None,
+        history: Tensor | History | None,
+        ahead: int,
+    ) -> Inputs:
+        check = self._checker
+        values = check.packed("values", values, self.features.n_values)
         batch, length = values.shape[:2]
         if isinstance(self.readout, Forecasting) and length != self.readout.input_len:
             raise ValueError(
@@ -117,76 +263,12 @@ class Model(nn.Module):
                 f"{self.readout.input_len}. Pass the latest ones, padded in front with NaN."
             )
         lengths = (length + ahead, length) if ahead else (length,)
-
-        if times is not None:
-            if not self.lattice.time:
-                raise ValueError("This model's lattice has no time axis, so it takes no times.")
-            _check_tensor("times", times)
-            if times.dtype != torch.int64:
-                raise ValueError(f"times must be int64 seconds since 1970, not {times.dtype}.")
-            # Training goes without this check, which would wait for the device at every step.
-            checks = features.calendar and not (self.training or torch.compiler.is_compiling())
-            if checks and (times.abs() > _LATEST_SECOND).any():
-                raise ValueError(
-                    f"times must be seconds since 1970, and {int(times.abs().max())} is past the "
-                    "year 5000. Convert milliseconds, microseconds or nanoseconds to seconds."
-                )
-            times = times.expand(batch, -1) if times.ndim == 1 else times
-            if times.shape not in [(batch, n) for n in lengths]:
-                raise ValueError(_wrong_steps("times", times.shape, batch, lengths))
-        elif features.calendar:
-            warnings.warn(
-                "This model reads the calendar, and is less accurate without times.", stacklevel=2
-            )
-
-        if covariates is None:
-            if features.covariates:
-                raise ValueError(
-                    f"This model needs the covariates {', '.join(features.covariates)}. Pass them "
-                    "in that order, with NaN for what is not known."
-                )
-            return values, times, None
-        if not features.covariates:
-            raise ValueError("This model has no covariates, and some were passed.")
-        covariates = self._packed("covariates", covariates, len(features.covariates))
-        lengths = lengths[:1] if features.known else lengths
-        if covariates.shape[:2] not in [(batch, n) for n in lengths]:
-            raise ValueError(_wrong_steps("covariates", covariates.shape, batch, lengths))
-        return values, times, covariates
-
-    def _is_packed(self, x: Tensor) -> bool:
-        return x.ndim == 3 + self.lattice.time and x.shape[-2] == self.lattice.n_valid
-
-    def _packed(self, name: str, x: Tensor, width: int) -> Tensor:
-        _check_tensor(name, x)
-        lattice = self.lattice
-        if not self._is_packed(x):
-            if x.ndim != 2 + len(lattice.axes):
-                lead = "batch, time, " if lattice.time else "batch, "
-                axes = "".join(
-                    f"{a}={n}, " for a, n in zip(lattice.names, lattice.shape, strict=True)
-                )
-                raise ValueError(
-                    f"{name} must be ({lead}{axes}features={width}) or, packed, ({lead}"
-                    f"cells={lattice.n_valid}, features={width}); got {tuple(x.shape)}."
-                )
-            x = lattice.gather(x)
-        if x.shape[-1] != width:
-            raise ValueError(f"The last axis of {name} needs {width} features, not {x.shape[-1]}.")
-        return x.to(torch.promote_types(x.dtype, self.scale.mean.dtype))
+        times = check.times(times, batch, lengths)
+        covariates = check.covariates(covariates, batch, lengths)
+        return Inputs(values, times, covariates, check.history(history, batch))
 
     def _in_form_of(self, values: Tensor, y: Tensor) -> Tensor:
-        if self._is_packed(values) or self.readout.answers == "sample":
+        if self._checker.is_packed(values) or self.readout.answers == "sample":
             return y
         after_cells = 2 + self.lattice.time
         return self.lattice.scatter(y.flatten(after_cells)).unflatten(-1, y.shape[after_cells:])
-
-
-def _check_tensor(name: str, x: object) -> None:
-    if not isinstance(x, Tensor):
-        raise ValueError(f"{name} must be a tensor, not {type(x).__name__}. Use torch.as_tensor.")
-
-
-def _wrong_steps(name: str, shape: torch.Size, batch: int, lengths: tuple[int, ...]) -> str:
-    steps = " or ".join(map(str, lengths))
-    return f"{name} must have {batch} samples of {steps} steps each; its shape is {tuple(shape)}."

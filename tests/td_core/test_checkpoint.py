@@ -110,7 +110,7 @@ def test_save_refuses_what_could_not_be_loaded(path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2.*Upgrade"),
+        ({"version": 99}, "version 99.*Upgrade"),
         ({"config": {"model": {"kind": "collections.OrderedDict"}}}, "must be registered first"),
         ({}, "do not fit the model it describes"),
     ],

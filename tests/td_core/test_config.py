@@ -48,7 +48,7 @@ def test_a_config_round_trips_through_text_with_the_data_lattice(tmp_path):
         ({"model": {"kind": "gru", "d_modle": 8}}, "model.d_modle.*Did you mean 'd_model'"),
         ({"model": {"kind": "gru", "dim": 2}}, "give model.lattice"),
         ({"model": {"kind": "gru", "lattice": {"shape": [2]}}, "readout": FORECAST}, "time axis"),
-        ({"version": 2}, "Upgrade"),
+        ({"version": 99}, "Upgrade"),
     ],
 )
 def test_mistakes_are_named(change, message):
