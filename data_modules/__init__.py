@@ -1,14 +1,15 @@
 """Lightning data modules for data on a lattice, and the sources that read users' files."""
 
-from data_modules.arrays import ArraySource
 from data_modules.base import LatticeDataModule
-from data_modules.hub import HubSource
-from data_modules.info import SourceInfo
+from data_modules.reading.scaling import Scaling
 from data_modules.samples import SampleDataModule
-from data_modules.scaling import Scaling
 from data_modules.series import SeriesDataModule
-from data_modules.table import TableSource
-from data_modules.timeline import Timeline
+from data_modules.sources.arrays.source import ArraySource
+from data_modules.sources.hub.source import HubSource
+from data_modules.sources.info import SourceInfo
+from data_modules.sources.table import TableSource
+from data_modules.timelines.timeline import Timeline
+from td_core.moved import redirect
 
 __all__ = [
     "ArraySource",
@@ -21,3 +22,15 @@ __all__ = [
     "TableSource",
     "Timeline",
 ]
+
+# A config may name a class or a scaling function by the module that it was in.
+_MOVED = {
+    "arrays": "sources.arrays.source",
+    "hub": "sources.hub.source",
+    "info": "sources.info",
+    "scaling": "reading.scaling",
+    "table": "sources.table",
+    "table.source": "sources.table.source",
+    "timeline": "timelines.timeline",
+}
+redirect(__name__, _MOVED)

@@ -14,12 +14,12 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from data_modules.alignment import signature_of
-from data_modules.info import SourceInfo
-from data_modules.reading import Reader
-from data_modules.samplers import Batch, Loader, Shards, TrainingLoader
-from data_modules.scaling import SCALINGS, Scaling, ScalingHook, per_cell
-from data_modules.splits import SPLITS
+from data_modules.batching.samplers import Batch, Loader, Shards, TrainingLoader
+from data_modules.batching.splits import SPLITS
+from data_modules.reading.alignment import signature_of
+from data_modules.reading.reader import Reader
+from data_modules.reading.scaling import SCALINGS, Scaling, ScalingHook, per_cell
+from data_modules.sources.info import SourceInfo
 from td_core.checks import one_of, positive
 from td_core.data import LatticeSource
 from td_core.lattice import Lattice
@@ -35,7 +35,7 @@ _STAGES = {
 
 
 @dataclass
-class Served(ABC):
+class Splits(ABC):
     """One reading of the data, split up. It holds no trainer, so workers can be sent it."""
 
     reader: Reader
@@ -113,16 +113,16 @@ class LatticeDataModule(LightningDataModule, ABC):
         self.batch_size, self.new_cells, self.num_workers = batch_size, new_cells, num_workers
         self._scaling_hook = scaling if callable(scaling) else SCALINGS[scaling]
         self._signature: Mapping[str, Any] | None = None
-        self._reading: Served | None = None
+        self._reading: Splits | None = None
         self._training: TrainingLoader | None = None
         self._restored: dict[str, Any] = {}
 
     @abstractmethod
-    def _read(self, signature: Mapping[str, Any] | None) -> Served:
+    def _read(self, signature: Mapping[str, Any] | None) -> Splits:
         """Open the data, on the signature's lattice if there is one."""
 
     @property
-    def _served(self) -> Served:
+    def _served(self) -> Splits:
         if self._reading is None:
             self._reading = self._read(self._signature)
         return self._reading

@@ -11,19 +11,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.alignment import SAMPLES_VERSION, listed, signature_of
-from data_modules.bare_zarr import rows_of
-from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
-from data_modules.hub import HubSource
-from data_modules.info import Source, info_of
-from data_modules.masks import is_grey
-from data_modules.reading import Reader
-from data_modules.samplers import Batch
-from data_modules.scaling import Scaling
-from data_modules.shared_targets import SharedTargets, share
-from data_modules.splits import SPLITS, check_counts, check_shares, ends_of, unused
-from data_modules.stratify import stratified
-from data_modules.targets import Kind, Targets
+from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Splits
+from data_modules.batching.samplers import Batch
+from data_modules.batching.shared_targets import SharedTargets, share
+from data_modules.batching.splits import SPLITS, check_counts, check_shares, ends_of, unused
+from data_modules.batching.stratify import stratified
+from data_modules.batching.targets import Kind, Targets
+from data_modules.reading.alignment import SAMPLES_VERSION, signature_of
+from data_modules.reading.reader import Reader
+from data_modules.reading.scaling import Scaling
+from data_modules.sources.arrays.bare_zarr import rows_of
+from data_modules.sources.hub.masks import is_grey
+from data_modules.sources.hub.source import HubSource
+from data_modules.sources.info import Source, info_of
+from data_modules.wording import listed
 from td_core.checks import one_of
 from td_core.data.source import take
 
@@ -105,7 +106,7 @@ class SampleDataModule(LatticeDataModule):
             self.read_targets_as(kind)
         super().setup(stage)
 
-    def _read(self, signature: Mapping[str, Any] | None) -> Served:
+    def _read(self, signature: Mapping[str, Any] | None) -> Splits:
         kind = self._kind
         if signature and (signature["classes"] or signature.get("target_names")):
             kind = "classes" if signature["classes"] else "numbers"
@@ -201,7 +202,7 @@ class _Set:
 
 
 @dataclass
-class _Samples(Served):
+class _Samples(Splits):
     main: _Set
     test: _Set
     shared: SharedTargets

@@ -11,16 +11,16 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from data_modules.alignment import some_cells
-from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Served
-from data_modules.baselines import Baselines
-from data_modules.bridges import window_ends
-from data_modules.info import Source, info_of
-from data_modules.reading import Reader
-from data_modules.samplers import Batch
-from data_modules.scaling import per_cell
-from data_modules.splits import SPLITS, check_counts, check_shares, ends_of, unused
-from data_modules.timeline import Timeline
+from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Splits
+from data_modules.batching.baselines import Baselines
+from data_modules.batching.bridges import window_ends
+from data_modules.batching.samplers import Batch
+from data_modules.batching.splits import SPLITS, check_counts, check_shares, ends_of, unused
+from data_modules.reading.reader import Reader
+from data_modules.reading.scaling import per_cell
+from data_modules.sources.info import Source, info_of
+from data_modules.timelines.timeline import Timeline
+from data_modules.wording import some_cells
 from td_core.checks import positive
 from td_core.data import LatticeWindow
 from td_core.data.window import check_window
@@ -74,7 +74,7 @@ class SeriesDataModule(LatticeDataModule):
         self.source, self.input_len, self.horizon = source, input_len, horizon
         self.split, self.stride, self._season = split, stride, season
 
-    def _read(self, signature: Mapping[str, Any] | None) -> Served:
+    def _read(self, signature: Mapping[str, Any] | None) -> Splits:
         info = info_of(self.source)
         timeline = info.timeline or Timeline.steps()
         reader = Reader(
@@ -120,7 +120,7 @@ class SeriesDataModule(LatticeDataModule):
 
 
 @dataclass
-class _Series(Served):
+class _Series(Splits):
     timeline: Timeline
     input_len: int
     horizon: int

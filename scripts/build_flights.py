@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pandas as pd
 
-SHIPPED = Path(__file__).parents[1] / "data_modules/table/examples/flights.csv.gz"
+SHIPPED = Path(__file__).parents[1] / "data_modules/sources/table/examples/flights.csv.gz"
 
 
 def count_flights() -> pd.DataFrame:

@@ -17,6 +17,8 @@ import td_core
         ("td_lightning.tasks.design:Design", "td_lightning.design.parts:Design"),
         ("td_lightning.callbacks.progress:EpochLines", "td_lightning.training.progress:EpochLines"),
         ("td_lightning.__main__:main", "td_lightning.cli.main:main"),
+        ("data_modules.table.source:TableSource", "data_modules:TableSource"),
+        ("data_modules.scaling:per_cell", "data_modules.reading.scaling:per_cell"),
     ],
 )
 def test_an_old_path_gives_the_same_object(old, new):

@@ -15,8 +15,8 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from data_modules.calendars import CalendarTimeline
-from data_modules.timeline import Timeline
+from data_modules.timelines.calendars import CalendarTimeline
+from data_modules.timelines.timeline import Timeline
 from td_core.heads.model import Model
 from td_core.lattice import Lattice
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from data_modules.timeline import Timeline
+from data_modules.timelines.timeline import Timeline
 from td_core.lattice import Lattice
 
 Column = tuple[str, Any]

@@ -6,7 +6,8 @@ import pytest
 import torch
 import xarray as xr
 
-from data_modules import ArraySource, SampleDataModule, SeriesDataModule, reading
+from data_modules import ArraySource, SampleDataModule, SeriesDataModule
+from data_modules.reading import reader as reading
 from tests.data_modules.sources import assert_same, joined
 
 MONTHS = pd.date_range("2020-01-01", periods=12, freq="MS")
@@ -35,7 +36,7 @@ def at_sea(array):
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize("name", ["sea.nc", "sea.zarr"])
 def test_a_file_gives_labels_dates_and_absent_cells(tmp_path, monkeypatch, sea, name):
-    monkeypatch.setattr(reading, "CHUNK_VALUES", 30)
+    monkeypatch.setattr("data_modules.chunks.CHUNK_VALUES", 30)
     stored = sea.transpose("lat", "time", "lon")
     (stored.to_netcdf if name.endswith("nc") else stored.to_zarr)(tmp_path / name)
     source = ArraySource(str(tmp_path / name))

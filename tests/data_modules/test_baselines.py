@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from data_modules import SeriesDataModule, TableSource, reading
-from data_modules.baselines import Baselines
+from data_modules import SeriesDataModule, TableSource
+from data_modules.batching.baselines import Baselines
 from tests.data_modules.sources import assert_same, joined, source_of
 
 
@@ -16,7 +16,7 @@ def latest(values, step, fallback):
 
 @pytest.mark.parametrize("season", [1, 3, 20])
 def test_baselines_equal_a_plain_walk_for_origins_in_any_order(monkeypatch, season):
-    monkeypatch.setattr(reading, "CHUNK_VALUES", 24)
+    monkeypatch.setattr("data_modules.chunks.CHUNK_VALUES", 24)
     values = torch.randn(50, 4, 3).masked_fill(torch.rand(50, 4, 3) < 0.6, torch.nan)
     values[5:, 0], values[:30, 1], values[:, 2] = torch.nan, torch.nan, torch.nan
     fallback = torch.randn(4, 2)

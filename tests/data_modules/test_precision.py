@@ -7,7 +7,7 @@ import pytest
 import torch
 import xarray as xr
 
-from data_modules import ArraySource, SampleDataModule, SeriesDataModule, reading
+from data_modules import ArraySource, SampleDataModule, SeriesDataModule
 from tests.data_modules.sources import Waves, source_of
 
 RISES = np.random.default_rng(0).integers(5, 15, (100, 2)).cumsum(0)
@@ -25,7 +25,7 @@ def with_gaps_and_a_reset():
     return values
 
 
-@pytest.mark.parametrize("chunk", [8, reading.CHUNK_VALUES])
+@pytest.mark.parametrize("chunk", [8, 2**21])
 @pytest.mark.parametrize(
     "source",
     [
@@ -36,7 +36,7 @@ def with_gaps_and_a_reset():
     ],
 )
 def test_the_series_is_named(monkeypatch, source, chunk):
-    monkeypatch.setattr(reading, "CHUNK_VALUES", chunk)
+    monkeypatch.setattr("data_modules.chunks.CHUNK_VALUES", chunk)
     with pytest.warns(UserWarning, match=r"'kwh' in 1 cell.*'large'.*too small for float32"):
         assert len(SeriesDataModule(source(), 3, 1).info.notes) == 1
 

@@ -13,7 +13,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from data_modules import SampleDataModule, SeriesDataModule
-from data_modules.samplers import Shards
+from data_modules.batching.samplers import Shards
 from tests.data_modules.sources import assert_same, joined, source_of, steps
 
 QUIET = {

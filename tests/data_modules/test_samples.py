@@ -3,7 +3,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from data_modules import SampleDataModule, reading
+from data_modules import SampleDataModule
+from data_modules.reading import reader as reading
 from td_core import Lattice
 from tests.data_modules.sources import assert_same, joined, source_of, steps
 

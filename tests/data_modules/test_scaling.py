@@ -4,7 +4,7 @@ import torch
 from torch.testing import assert_close
 
 from data_modules import Scaling, SeriesDataModule
-from data_modules.scaling import per_cell, per_feature
+from data_modules.reading.scaling import per_cell, per_feature
 from tests.data_modules.sources import source_of
 
 

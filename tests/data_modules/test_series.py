@@ -4,7 +4,8 @@ import pytest
 import torch
 from lightning.pytorch.cli import LightningArgumentParser
 
-from data_modules import LatticeDataModule, SeriesDataModule, reading
+from data_modules import LatticeDataModule, SeriesDataModule
+from data_modules.reading import reader as reading
 from tests.data_modules.sources import DAYS, Waves, assert_same, joined, source_of, steps
 
 ROLES = {"targets": ("units",), "past": ("visits",), "known": ("price",)}
@@ -111,7 +112,7 @@ def test_data_too_large_to_hold_is_read_lazily_into_the_same_batches(monkeypatch
     held = SeriesDataModule(Waves(60), 5, 2, batch_size=4)
     want = [joined(loader) for loader in loaders(held)]
     monkeypatch.setattr(reading, "HELD_VALUES", 0)
-    monkeypatch.setattr(reading, "CHUNK_VALUES", 14)
+    monkeypatch.setattr("data_modules.chunks.CHUNK_VALUES", 14)
     lazy = pickle.loads(pickle.dumps(SeriesDataModule(Waves(60), 5, 2, batch_size=4)))
     assert_same([joined(loader) for loader in loaders(lazy)], want)
     assert isinstance(lazy.rows, reading.Reader)
@@ -157,7 +158,7 @@ data:
     source: {class_path: tests.data_modules.sources.Waves, init_args: {length: 50}}
     input_len: 4
     horizon: 2
-    scaling: data_modules.scaling.per_feature
+    scaling: data_modules.reading.scaling.per_feature
 """)
     parser = LightningArgumentParser()
     parser.add_argument("--config", action="config")

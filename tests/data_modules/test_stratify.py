@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from data_modules import SampleDataModule
-from data_modules.splits import SPLITS
-from data_modules.stratify import stratified
+from data_modules.batching.splits import SPLITS
+from data_modules.batching.stratify import stratified
 from tests.data_modules.sources import source_of, steps
 
 STORED = Path(__file__).with_name("stored")

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from data_modules.timeline import StampError, Timeline
+from data_modules.timelines.timeline import StampError, Timeline
 
 
 def dates(frequency, start="2023-01-01", shift="0h"):

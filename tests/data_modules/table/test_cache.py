@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from data_modules import TableSource
-from data_modules.table import source as module
+from data_modules.sources.table import source as module
 from tests.data_modules.table.samples import SALES, assert_is_sales, assert_refused, listed, sales
 
 
@@ -122,7 +122,7 @@ def test_a_cache_that_cannot_be_written_names_the_remedy(path, root):
 @pytest.mark.full
 def test_two_processes_parse_once(path):
     script = f"""
-from data_modules.table import source
+from data_modules.sources.table import source
 read = source.read_files
 source.read_files = lambda *a: print("parsed") or read(*a)
 print(len(source.TableSource({str(path)!r}, **{SALES!r})))

@@ -229,7 +229,7 @@ def test_a_lattice_past_the_limit_is_refused_before_it_is_allocated():
 
 @pytest.mark.parametrize("suffix", ["csv", "parquet"])
 def test_a_file_past_the_limit_is_refused_before_it_is_parsed(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr("data_modules.table.options.MAX_FIELDS", 20)
+    monkeypatch.setattr("data_modules.sources.table.options.MAX_FIELDS", 20)
     frame = pd.DataFrame({"t": range(11), "y": "not a number"})
     getattr(frame, f"to_{suffix}")(tmp_path / f"a.{suffix}", index=False)
     assert_refused(TableSource(tmp_path / f"a.{suffix}", time="t"), "limit of 20 fields")

@@ -48,7 +48,7 @@ def assert_same_run(reference):
 
 COUNT_PARSES = """
 import os, tempfile
-from data_modules.table import source
+from data_modules.sources.table import source
 
 def counted(*arguments, read=source.read_files):
     tempfile.mkdtemp(prefix="parsed-", dir=".")

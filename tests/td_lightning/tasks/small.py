@@ -6,7 +6,7 @@ import torch
 from lightning.pytorch import Trainer
 
 from data_modules import SampleDataModule, SeriesDataModule
-from data_modules.table import TableSource
+from data_modules.sources.table import TableSource
 from td_core.data import TensorSource
 from td_core.lattice import Lattice
 from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter

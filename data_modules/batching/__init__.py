@@ -1,0 +1,1 @@
+"""From rows to batches: splits, order, targets and baselines."""

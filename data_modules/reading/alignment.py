@@ -1,0 +1,221 @@
+"""Matching new data to the lattice and features that a model was trained on, by name."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from data_modules.sources.info import SourceInfo
+from data_modules.sources.table.part import as_whole
+from data_modules.timelines.calendars import CalendarTimeline
+from data_modules.wording import listed, some_cells
+from td_core.lattice import Label, Lattice
+
+SIGNATURE_VERSION = 1
+# Samples add `stratified` and `colours`. A reader of version 1 would test on training samples.
+SAMPLES_VERSION = 2
+_ROLES = {"targets": "features", "past": "past-only covariates", "known": "known-ahead covariates"}
+
+
+def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
+    """What new data must be matched to, as plain values."""
+    return {
+        "version": SIGNATURE_VERSION,
+        "lattice": lattice.to_dict(),
+        "features": {role: list(getattr(info, role)) for role in _ROLES},
+        "categories": {name: list(words) for name, words in info.categories.items()},
+        "step": info.timeline.step if info.timeline else None,
+    }
+
+
+def check_version(signature: Mapping[str, Any]) -> int:
+    """A stored signature's version, unless it is one that this release cannot read."""
+    version = signature.get("version")
+    newest = SIGNATURE_VERSION if signature.get("step") else SAMPLES_VERSION
+    if version not in range(1, newest + 1):
+        raise ValueError(
+            f"The checkpoint describes its data in format {version}, and this td-lightning reads "
+            f"up to format {newest}. Upgrade td-lightning."
+        )
+    return signature["version"]
+
+
+class Alignment:
+    """Moves packed rows from the data's own cells and features to those of a signature.
+
+    Attributes:
+        lattice: The stored lattice.
+        info: The data's ``info`` with the stored features, and a note on each difference.
+        notes: Those notes alone.
+    """
+
+    def __init__(
+        self, lattice: Lattice, info: SourceInfo, signature: Mapping[str, Any], drop_new: bool
+    ) -> None:
+        self.lattice = Lattice.from_dict(signature["lattice"])
+        if self.lattice.time != lattice.time:
+            needed = "SeriesDataModule" if self.lattice.time else "SampleDataModule"
+            raise ValueError(f"The checkpoint was trained on a {needed}'s data; use one here too.")
+        self.notes: list[str] = []
+        if signature["step"] == "1" and isinstance(info.timeline, CalendarTimeline):
+            # A dimension of such dates, unless named time, may have been read as plain rows.
+            self.notes.append(
+                f"The model was trained on undated steps. Check that they were of one "
+                f"{info.timeline.step}, as the data's are."
+            )
+        else:
+            _check_step(info.timeline.step if info.timeline else None, signature["step"])
+        if (axis := info.targets_axis) and axis in self.lattice.labels:
+            # These labels are columns, and a column that is left out is no series that stopped.
+            check_same("targets", lattice.labels[axis], self.lattice.labels[axis])
+        self._cells = self._match_cells(lattice, drop_new, info.missing_is_zero)
+
+        stored = {role: tuple(signature["features"][role]) for role in _ROLES}
+        for role, names in stored.items():
+            check_same(_ROLES[role], getattr(info, role), names)
+        check_same("text covariates", list(info.categories), list(signature["categories"]))
+        categories = {name: tuple(words) for name, words in signature["categories"].items()}
+        features = [name for names in stored.values() for name in names]
+        self._features = torch.tensor([info.features.index(name) for name in features])
+        self._words = {
+            features.index(name): self._match_words(name, info.categories[name], words)
+            for name, words in categories.items()
+        }
+        self._fill = torch.full((len(features),), torch.nan)
+        if info.missing_is_zero:
+            self._fill[: len(info.targets)] = 0
+        self.info = replace(
+            info,
+            targets=stored["targets"],
+            past=stored["past"],
+            known=stored["known"],
+            categories=categories,
+            notes=(*info.notes, *self.notes),
+        )
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """``(n, the data's cells, F)`` to ``(n, the stored cells, F)``."""
+        rows = rows.index_select(2, self._features).index_select(1, self._cells.clamp(min=0))
+        rows = torch.where(self._cells[:, None] >= 0, rows, self._fill)
+        for feature, codes in self._words.items():
+            rows[..., feature] = codes[rows[..., feature].nan_to_num(-1).long()]
+        return rows
+
+    def _match_cells(self, given: Lattice, drop_new: bool, zero: bool) -> Tensor:
+        """For each stored cell, its packed position in the data, or -1."""
+        stored = self.lattice
+        check_same("axes", given.names, stored.names)
+        coords = given.coords[:, [given.names.index(name) for name in stored.names]]
+        new = []
+        for i, name in enumerate(stored.names):
+            positions, unknown = _match_axis(name, given, stored)
+            coords[:, i] = positions[coords[:, i]]
+            if unknown:
+                new.append(f"{len(unknown)} label(s) of {name!r} ({listed(unknown)})")
+        labelled = (coords >= 0).all(1)
+        place = torch.where(labelled, stored.locate(coords.clamp(min=0)), -1)
+        if (unseen := labelled & (place < 0)).any():
+            new.append(some_cells(given, unseen))
+        if (place < 0).all():
+            raise ValueError(
+                f"The data shares no cell with the checkpoint: it has {' and '.join(new)} that "
+                "the model never saw. Check the path and the labels' spelling, or train on it."
+            )
+        if (place < 0).any():
+            found = f"The data has {' and '.join(new)} that the model was not trained on"
+            if not drop_new:
+                raise ValueError(
+                    f"{found}. Train again, or leave them out with the data module's "
+                    "new_cells: drop."
+                )
+            self.notes.append(f"{found}. They are left out.")
+        cells = torch.full((stored.n_valid,), -1)
+        cells[place[place >= 0]] = (place >= 0).nonzero()[:, 0]
+        if (cells < 0).any():
+            self.notes.append(
+                f"The data lacks {some_cells(stored, cells < 0)} that the model was trained on. "
+                f"They count as {'zero' if zero else 'unobserved'}."
+            )
+        return cells
+
+    def _match_words(self, name: str, given: Sequence[str], stored: Sequence[str]) -> Tensor:
+        """Each given word's stored index or NaN, and a last NaN for "no word"."""
+        codes = {word: float(i) for word, i in _by_spelling(stored, given).items()}
+        if unknown := [word for word in given if word not in codes]:
+            self.notes.append(
+                f"Covariate {name!r} has words that the model never saw ({listed(unknown)}). "
+                "They count as unobserved."
+            )
+        return torch.tensor([*(codes.get(word, torch.nan) for word in given), torch.nan])
+
+
+def check_same(what: str, given: Sequence[Label], stored: Sequence[Label]) -> None:
+    """Refuse names that differ from the stored ones in more than their order."""
+    if set(given) != set(stored):
+        raise ValueError(
+            f"The model was trained with the {what} [{listed(stored, 20)}], and the data has "
+            f"[{listed(given, 20)}]. Give it the same {what}, or train a new model."
+        )
+
+
+def _check_step(given: str | None, stored: str | None) -> None:
+    if given != stored:
+        raise ValueError(
+            f"The model was trained on time steps of {stored!r}, and the data's are {given!r}. "
+            "Resample the data or set its source's step, or train a new model."
+        )
+
+
+def _by_spelling(stored: Sequence[Label], given: Sequence[Label]) -> dict[str, int]:
+    """The stored labels' positions by text. A stored 2e+10 or 7.0 also answers to its digits."""
+    index, texts = {str(label): i for i, label in enumerate(stored)}, set(map(str, given))
+    return {as_whole(text): i for text, i in index.items() if text not in texts} | index
+
+
+def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, list[Label]]:
+    """Each given position's stored position or -1, and the labels that have none."""
+    labels, known = given.labels.get(name), stored.labels.get(name)
+    if labels is not None and known is not None:
+        # As text, since one file format gives the label 7 as a number and another does not.
+        index = _by_spelling(known, labels)
+        exact = {label: i for i, label in enumerate(known)}
+        positions = [exact.get(label, index.get(str(label), -1)) for label in labels]
+        if -1 in positions:
+            nearest = _same_coordinates(labels, known)
+            positions = [at if at >= 0 else nearest.get(i, -1) for i, at in enumerate(positions)]
+        unknown = [label for label, at in zip(labels, positions, strict=True) if at < 0]
+        return torch.tensor(positions), unknown
+    if labels is not None or known is not None:
+        has, lacks = ("data", "checkpoint") if known is None else ("checkpoint", "data")
+        raise ValueError(
+            f"Axis {name!r} has labels in the {has} and none in the {lacks}, so its entries "
+            "cannot be matched. Label it as it was in training."
+        )
+    size, trained = (lattice.shape[lattice.names.index(name)] for lattice in (given, stored))
+    if size != trained:
+        raise ValueError(
+            f"Axis {name!r} has size {size} in the data and {trained} in the checkpoint, and no "
+            "labels to match its entries by. Give data of the trained size, or train a new model."
+        )
+    return torch.arange(size), []
+
+
+def _same_coordinates(labels: Sequence[Label], known: Sequence[Label]) -> dict[int, int]:
+    """The stored position of each given number that differs from it only by float32's rounding."""
+    if any(isinstance(label, str) for label in (*labels, *known)):
+        return {}
+    given, stored = np.array(labels, np.float64), np.array(known, np.float64)
+    # A grid that was computed in float32 is off by a few roundings of its largest coordinate.
+    reach = 4 * np.finfo(np.float32).eps * np.abs(stored).max()
+    # Well inside the finest spacing, no two numbers can claim one position.
+    spacing = min(np.diff(np.sort(axis)).min(initial=np.inf) for axis in (given, stored))
+    order = stored.argsort()
+    nearest = order[np.searchsorted((stored[order][1:] + stored[order][:-1]) / 2, given)]
+    close = np.abs(given - stored[nearest]) <= min(reach, spacing / 4)
+    close &= (given % 1 != 0) | (stored[nearest] % 1 != 0)  # two whole numbers are two names
+    return {i: int(nearest[i]) for i in np.flatnonzero(close).tolist()}

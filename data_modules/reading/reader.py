@@ -1,0 +1,151 @@
+"""A user's source as the data modules read it: packed, float32, finite and aligned."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from data_modules.chunks import chunk_rows
+from data_modules.reading.alignment import Alignment, check_version, signature_of
+from data_modules.reading.precision import is_wider_than_float32, spoilt_by_float32
+from data_modules.reading.scaling import Scaling, ScalingHook, fit_scaling
+from data_modules.sources.info import SourceInfo
+from data_modules.wording import some_cells
+from td_core.data import LatticeSource, TensorSource
+from td_core.data.source import as_tensor, packed, read, take
+from td_core.lattice import Lattice
+
+# Data up to this many values (256 MiB) is held in memory, where a batch is one gather.
+HELD_VALUES = 2**26
+
+
+class Reader:
+    """A ``LatticeSource`` over a user's source, on a signature's lattice where one is given."""
+
+    def __init__(
+        self,
+        source: LatticeSource,
+        lattice: Lattice,
+        info: SourceInfo,
+        signature: Mapping[str, Any] | None = None,
+        drop_new: bool = False,
+    ) -> None:
+        self.source, self.lattice, self.info = source, lattice, info
+        self.alignment = None
+        own = signature_of(lattice, info) if signature else {}
+        if signature:
+            own["version"] = check_version(signature)
+        if signature and any(signature.get(key) != value for key, value in own.items()):
+            self.alignment = Alignment(lattice, info, signature, drop_new)
+            self.lattice, self.info = self.alignment.lattice, self.alignment.info
+            for note in self.alignment.notes:
+                rank_zero_warn(note)
+        self.row_shape = (self.lattice.n_valid, len(info.features))
+        self.row_values = max(lattice.n_valid, self.lattice.n_valid) * len(info.features)
+        self._check_precision(lattice, info)
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        start, stop, _ = rows.indices(len(self))
+        return self._served(read(self.source, start, stop), torch.arange(start, stop))
+
+    def note(self, *notes: str) -> None:
+        """Add to what is shown before training."""
+        self.info = replace(self.info, notes=(*self.info.notes, *notes))
+
+    def warn(self, note: str) -> None:
+        """Add a note that must also reach those who train from Python."""
+        self.note(note)
+        rank_zero_warn(note)
+
+    def take(self, rows: Tensor) -> Tensor:
+        """The given rows."""
+        return self._served(take(self.source, rows), rows)
+
+    def ahead(self, n: int) -> Tensor:
+        """The ``n`` steps past the end, NaN but for what the source knows ahead."""
+        rows = self.past_the_end(n)
+        rows[..., : len(self.info.targets) + len(self.info.past)] = torch.nan
+        return rows
+
+    def past_the_end(self, n: int) -> Tensor:
+        """The ``n`` steps past the end, with all that the source has for them."""
+        if not n or not hasattr(self.source, "ahead"):
+            return torch.full((n, *self.row_shape), torch.nan)
+        rows = packed(self.source.ahead(n), self.source.lattice)
+        return self._served(rows, len(self) + torch.arange(n)).clone()
+
+    @cached_property
+    def rows(self) -> LatticeSource:
+        """What to draw batches from: a copy in memory if that is small, else this reader."""
+        if len(self) * self.row_values > HELD_VALUES:
+            return self
+        held, size = torch.empty(len(self), *self.row_shape), chunk_rows(self.row_values)
+        for start in range(0, len(self), size):
+            held[start : start + size] = self[start : start + size]
+        return TensorSource(held, self.lattice)
+
+    def chunks(self, rows: Tensor) -> Iterator[Tensor]:
+        """The given rows, a few at a time."""
+        for part in rows.split(chunk_rows(self.row_values)) if len(rows) else ():
+            yield take(self.rows, part)
+
+    def scaling(self, hook: ScalingHook, rows: Tensor) -> Scaling:
+        """What ``hook`` fits on the given rows."""
+        return fit_scaling(hook, _Chunks(self, rows), self.row_shape)
+
+    def _check_precision(self, lattice: Lattice, info: SourceInfo) -> None:
+        """Name the series that float32 spoils, judged by the data's start, middle and end."""
+        stored = getattr(self.source, "rows_as_stored", self.source.__getitem__)
+        if not is_wider_than_float32(as_tensor(stored(slice(0, 1))).dtype):
+            return
+        size = min(max(4, chunk_rows(self.row_values)), len(self))
+        starts = {0, (len(self) - size) // 2, len(self) - size}
+        stretches = (as_tensor(stored(slice(at, at + size))).detach().cpu() for at in starts)
+        spoilt = spoilt_by_float32(packed(rows.double(), lattice) for rows in stretches)
+        for name, cells in zip(info.features, spoilt.T, strict=False):
+            if cells.any():
+                where = f" in {some_cells(lattice, cells)}" if lattice.rank else ""
+                self.warn(
+                    f"The changes of {name!r}{where} are too small for float32, which keeps 7 "
+                    "digits, so training and scores see them rounded. Subtract a constant from "
+                    "those values, or give their differences."
+                )
+
+    def _served(self, values: Tensor, rows: Tensor) -> Tensor:
+        values = values.detach().to("cpu", torch.float32)
+        if values.shape[-1] != self.row_shape[1]:
+            raise ValueError(
+                f"{type(self.source).__name__} gave {values.shape[-1]} features from row "
+                f"{int(rows[0])}, and {self.row_shape[1]} at its start. All rows need the same."
+            )
+        if self.alignment:
+            values = self.alignment(values)
+        # A sum is the cheapest look at every value; only a suspect one is followed up.
+        if not values.nansum().isfinite() and values.isinf().any():
+            row, cell, feature = values.isinf().nonzero()[0].tolist()
+            raise ValueError(
+                f"Feature {self.info.features[feature]!r} is infinite, or too large for float32, "
+                f"in row {int(rows[row])} at cell {tuple(self.lattice.coords[cell].tolist())}. "
+                "Write NaN for a value that was not observed."
+            )
+        return values
+
+
+@dataclass
+class _Chunks:
+    """Can be iterated again, for a scaling hook that takes two passes."""
+
+    reader: Reader
+    rows: Tensor
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return self.reader.chunks(self.rows)

@@ -1,0 +1,1 @@
+"""Users' files as rows on a lattice: tables, arrays, and images or data sets on the hub."""

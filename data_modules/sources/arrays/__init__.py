@@ -1,0 +1,1 @@
+"""Gridded data: ``.npy``, NetCDF and zarr."""

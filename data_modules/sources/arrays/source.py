@@ -1,0 +1,268 @@
+"""Gridded data in ``.npy``, NetCDF and zarr, read a few rows at a time."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
+from data_modules.sources.arrays.files import File, Variables, holds_numbers
+from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
+from data_modules.sources.info import SourceInfo, numbered
+from data_modules.timelines.calendars import timeline_of
+from data_modules.timelines.timeline import Timeline
+from data_modules.wording import listed
+from td_core.checks import one_of
+from td_core.data.source import as_tensor
+from td_core.lattice import TIME, Label
+
+
+class ArraySource(GridSource):
+    """An array on disk as a series or as samples. Cells that are NaN throughout become absent.
+
+    Args:
+        path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store; a bare zarr
+            array, which takes the arguments of ``.npy``; or, from Python, a NumPy or zarr array or
+            an xarray object.
+        variables: The variables to forecast, or the samples' features. By default all that span
+            the most dimensions. For ``.npy``, names for the last dimension's features.
+        axes: The lattice's axes in order. For ``.npy``, names for the dimensions after the first;
+            a last one that is left unnamed holds the features.
+        time: The time dimension, if it has no dates and another name than ``time``. For
+            ``.npy``, the rows' stamps: an array, or the path of one.
+        step: The time step, such as ``day`` or ``month``, if not inferred.
+        covariates: Variables that are known only up to the present.
+        known_covariates: Variables that are known ahead.
+        samples: The dimension that lists independent samples, if the rows are not time.
+        sample_targets: The variable that holds the samples' targets, or several to regress. For
+            ``.npy``, an array or the path of one.
+    """
+
+    def __init__(
+        self,
+        path: str | Any,
+        variables: str | list[str] | None = None,
+        axes: list[str] | None = None,
+        time: str | Any = None,
+        step: str | int | None = None,
+        covariates: str | list[str] | None = None,
+        known_covariates: str | list[str] | None = None,
+        samples: str | None = None,
+        sample_targets: str | list[str] | Any = None,
+    ) -> None:
+        if samples is not None and (time is not None or step is not None):
+            raise ValueError(
+                "The rows are either samples or time steps: drop samples, or time and step."
+            )
+        self.path = (
+            Path(path).expanduser().absolute() if isinstance(path, str | os.PathLike) else path
+        )
+        self.variables, self.axes = names_of(variables or ()), axes
+        self.past, self.known = names_of(covariates or ()), names_of(known_covariates or ())
+        self.time, self.step = time, step
+        self.samples, self.sample_targets = samples, sample_targets
+
+    def _open(self) -> Grid:
+        plain = (
+            self.path.suffix == ".npy" or ZarrRows.is_at(self.path)
+            if isinstance(self.path, Path)
+            else not hasattr(self.path, "dims")
+        )
+        grid, time, stamps = self._plain_grid() if plain else self._labelled_grid()
+        if stamps is not None:
+            return _on_timeline(grid, time, stamps, self.step)
+        if self.step is not None:
+            raise ValueError("step needs time stamps, and the data has none. Give them as time.")
+        return grid
+
+    def _plain_grid(self) -> tuple[Grid, str, np.ndarray | None]:
+        if self.samples is not None:
+            raise ValueError("A bare array's rows are its first dimension; leave samples out.")
+        array = rows_of(self.path)
+        if not getattr(array, "shape", ()):
+            raise ValueError("ArraySource takes a path, or an array with at least one dimension.")
+        axes = self.axes
+        if axes is None and isinstance(array, ZarrRows):
+            axes = array.axes
+        shape, count, notes = split_features(tuple(array.shape[1:]), axes)
+        notes += array.notes if isinstance(array, ZarrRows) else ()
+        others = len(self.past) + len(self.known)
+        targets = self.variables or numbered("value", count - others)
+        if not targets or len(targets) + others != count:
+            raise ValueError(
+                f"The array has {count} feature(s), to be named in order by variables, covariates "
+                f"and known_covariates, which give {[*self.variables, *self.past, *self.known]}."
+            )
+        info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
+        grid = Grid(read=array.__getitem__, length=len(array), shape=shape, info=info)
+        grid.names, grid.targets = axes, rows_of(self.sample_targets)
+        return grid, TIME, None if self.time is None else np.array(rows_of(self.time)[:])
+
+    def _labelled_grid(self) -> tuple[Grid, str, np.ndarray | None]:
+        file = File(self.path)
+        data = file.dataset
+        wanted = names_of(self.sample_targets or ())
+        others = (*self.past, *self.known, *wanted)
+        for name in (*self.variables, *others):
+            one_of("variable", name, map(str, data.variables))
+        targets = self.variables or _widest(data, others)
+        dims = data[targets[0]].dims
+        for name in (*targets, *others):
+            extra = set(data[name].dims) - set(dims)
+            if extra or (name in targets and data[name].ndim != len(dims)) or not dims:
+                raise ValueError(
+                    f"Variable {name!r} has the dimensions {data[name].dims}, and {targets[0]!r} "
+                    f"has {dims}. List in variables only those on one grid."
+                )
+        along = self.samples or self.time or _time_dimension(file, dims, series=not wanted)
+        one_of("dimension", along or dims[0], dims)
+        first = along or dims[0]
+        axes = [dim for dim in dims if dim != first]
+        if self.axes is not None and sorted(self.axes) != sorted(axes):
+            raise ValueError(f"axes must put the dimensions {axes} in order, not {self.axes}.")
+        axes = list(self.axes or axes)
+        # In samples that are sequences, time is an axis like any other, but its name is taken.
+        names = ["step" if dim == TIME else dim for dim in axes]
+        notes: tuple[str, ...] = ()
+        if not along:
+            notes = (f"No dimension is time, so the rows run along {first!r}.",)
+        notes += file.notes((*targets, *others))
+        info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
+        grid = Grid(
+            read=Variables(file, info.features, (first, *axes)).__getitem__,
+            length=data.sizes[first],
+            shape=tuple(data.sizes[dim] for dim in axes),
+            info=info,
+            names=names,
+            labels={
+                n: _labels(file.coordinate(d, lenient=True))
+                for n, d in zip(names, axes, strict=True)
+                if d in data.coords
+            },
+        )
+        if wanted:
+            grid.target_names = wanted
+            labelled = len(wanted) == 1 and data[wanted[0]].dims == (first,)
+            grid.targets = (
+                file.read(wanted[0], {}) if labelled else Variables(file, wanted, (first, *axes))
+            )
+        if self.samples or not along or along not in data.coords:
+            return grid, TIME, None
+        return grid, along, file.coordinate(along)
+
+
+def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
+    """The numeric variables on the largest grid, which leaves out bounds and other metadata."""
+    bounds = {variable.attrs.get("bounds") for variable in data.variables.values()}
+    numeric = {
+        str(name): (variable.ndim, variable.size)
+        for name, variable in data.data_vars.items()
+        if holds_numbers(variable) and name not in (*others, *bounds)
+    }
+    if not numeric:
+        raise ValueError(
+            f"No numeric variable is left among {listed(data.data_vars)}. Check the file."
+        )
+    return tuple(name for name, size in numeric.items() if size == max(numeric.values()))
+
+
+def _time_dimension(file: File, dims: Sequence[str], series: bool) -> str | None:
+    """The dimension with standard dates or named time; failing that, a series' other dates."""
+    labels = {dim: file.coordinate(dim, lenient=True) for dim in dims if dim in file.dataset.coords}
+    standard = [dim for dim, values in labels.items() if values.dtype.kind == "M"]
+    dated = [dim for dim in dims if dim.lower() == TIME or dim in standard]
+    if series and not dated:
+        dated = [dim for dim, values in labels.items() if _in_a_calendar(values)]
+    if len(dated) > 1:
+        raise ValueError(f"The dimensions {dated} could each be time. Name one as time.")
+    return dated[0] if dated else None
+
+
+def _in_a_calendar(values: np.ndarray) -> bool:
+    """Whether these are cftime dates."""
+    return len(values) > 0 and hasattr(values[0], "calendar")
+
+
+def _labels(values: np.ndarray) -> list[Label]:
+    if values.dtype.kind == "f":
+        # By way of text, so that a float32 0.1 is the label 0.1 and matches a float64 one.
+        return [float(str(value)) for value in values]
+    if values.dtype.kind == "M":
+        return np.datetime_as_string(values, unit="auto").tolist()
+    return values.tolist() if values.dtype.kind in "iu" else values.astype(str).tolist()
+
+
+def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, step: str | int | None) -> Grid:
+    """The grid with one row per step, in order; a step that the file skips is unobserved."""
+    if stamps.shape != (grid.length,):
+        raise ValueError(
+            f"time has shape {stamps.shape}; it needs one stamp for each of {grid.length:,} rows."
+        )
+    if _in_a_calendar(stamps):
+        timeline, steps = timeline_of(stamps, step)
+    else:
+        timeline = Timeline.infer(stamps := _whole(stamps), step)
+        steps = timeline.locate(stamps)
+    timeline = replace(timeline, names=(name,))
+    distinct, counts = np.unique(steps, return_counts=True)
+    if counts.max() > 1:
+        raise ValueError(
+            f"{counts.max()} rows fall in the step {timeline.label(distinct[counts.argmax()])}. "
+            "Keep one row per step, or give a finer step."
+        )
+    grid = replace(grid, info=replace(grid.info, timeline=timeline))
+    if np.array_equal(steps, np.arange(grid.length)):
+        return grid
+    if grid.targets is not None:
+        raise ValueError("With sample_targets the rows are samples; give samples in place of time.")
+    row_of = np.full(steps.max() + 1, -1)
+    row_of[steps] = np.arange(grid.length)
+    if len(skipped := np.flatnonzero(row_of < 0)):
+        first = timeline.label(skipped[0])
+        note = f"{len(skipped):,} step(s) have no row and are unobserved, first {first}."
+        grid.info = replace(grid.info, notes=(*grid.info.notes, note))
+    return replace(grid, read=_Reordered(grid.read, row_of), length=len(row_of))
+
+
+def _whole(stamps: np.ndarray) -> np.ndarray:
+    """Stamps as datetime64 or as integers."""
+    if stamps.dtype.kind in "OU":
+        try:
+            return stamps.astype(str).astype("datetime64[us]")
+        except ValueError as error:
+            raise ValueError(
+                f"The time stamps are no dates of the standard calendar ({error}). Give ISO dates, "
+                "or cftime dates for another calendar."
+            ) from None
+    if stamps.dtype.kind != "f":
+        return stamps
+    if (stamps % 1 == 0).all():
+        return stamps.astype(np.int64)
+    gaps = np.diff(stamps)
+    if not ((gaps > 0).all() and np.allclose(gaps, gaps[:1], rtol=0.01, atol=0)):
+        raise ValueError(
+            "The time stamps are fractions that do not rise evenly. Give dates or whole step "
+            "numbers, or resample the data."
+        )
+    return np.arange(len(stamps))
+
+
+@dataclass
+class _Reordered:
+    """Reads by step, given each step's row in the file or -1."""
+
+    read: Callable[[Rows], Any]
+    row_of: np.ndarray
+
+    def __call__(self, steps: Rows) -> np.ndarray:
+        rows = self.row_of[steps]
+        distinct, position = np.unique(rows.clip(min=0), return_inverse=True)
+        values = as_tensor(self.read(distinct)).numpy()[position]
+        values = values.astype(np.result_type(values.dtype, np.float32), copy=False)
+        values[rows < 0] = np.nan
+        return values

@@ -1,0 +1,1 @@
+"""Samples from Hugging Face data sets and from folders of images."""

@@ -1,0 +1,203 @@
+"""Samples from whatever ``datasets.load_dataset`` opens."""
+
+from __future__ import annotations
+
+import math
+import os
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
+from data_modules.sources.hub.columns import Column
+from data_modules.sources.hub.image_folders import ImageFolder
+from data_modules.sources.hub.images import CHANNELS, Images
+from data_modules.sources.hub.masks import Masks
+from data_modules.sources.info import SourceInfo, numbered
+from td_core.checks import one_of, positive
+
+
+class HubSource(GridSource):
+    """One split of a Hugging Face data set, as samples: images, arrays or plain numbers.
+
+    Args:
+        path: A name on the hub; a folder of Parquet files or of images; a single data file;
+            or, from Python, a ``datasets.Dataset``.
+        split: The split, with a slice if wanted: ``train``, ``test[:1000]``.
+        inputs: The column or columns of features, all of one shape. By default the image
+            column, or else every column but the target.
+        target: The column of labels, masks or per-cell values. By default the one of class
+            labels or named ``label``, if any.
+        axes: Names for a sample's dimensions; a last one that is left unnamed holds features.
+            Images have ``height`` and ``width``, and their channels are the features.
+        image_size: ``[height, width]`` to resize every image and mask to.
+        image_mode: ``L``, ``RGB`` or ``RGBA`` to convert every image to; by default the first's.
+            Grey images of more than 8 bits keep their values.
+        name: The data set's configuration, if it has several.
+        revision: The commit or tag on the hub.
+    """
+
+    def __init__(
+        self,
+        path: str | Any,
+        split: str = "train",
+        inputs: str | list[str] | None = None,
+        target: str | None = None,
+        axes: list[str] | None = None,
+        image_size: list[int] | None = None,
+        image_mode: str | None = None,
+        name: str | None = None,
+        revision: str | None = None,
+    ) -> None:
+        if image_mode is not None:
+            one_of("image_mode", image_mode, CHANNELS)
+        if image_size is not None:
+            if len(image_size) != 2:
+                raise ValueError(f"image_size must be [height, width], not {image_size!r}.")
+            positive(height=image_size[0], width=image_size[1])
+        self.path, self.split, self.name, self.revision = path, split, name, revision
+        self.inputs, self.target, self.axes = names_of(inputs or ()), target, axes
+        self.image_size, self.image_mode = image_size, image_mode
+        self._needs_target = True
+
+    def with_split(self, split: str) -> HubSource:
+        """Another split of the same data set, read in the same way."""
+        import datasets
+
+        if split == self.split or isinstance(self.path, datasets.Dataset):
+            raise ValueError(
+                f"The split {split!r} would hold the source's own samples. Name another split of "
+                "a data set that has several."
+            )
+        reading = (list(self.inputs), self.target, self.axes, self.image_size, self.image_mode)
+        other = HubSource(self.path, split, *reading, self.name, self.revision)
+        other._needs_target = False  # a test split may come without its answers
+        return other
+
+    def _open(self) -> Grid:
+        from datasets import ClassLabel, Image
+
+        data, notes = self._load()
+        kinds = data.features
+        if not len(data):
+            raise ValueError(f"Split {self.split!r} of the data has no rows. Choose another split.")
+        labels = [
+            name for name, kind in kinds.items() if isinstance(kind, ClassLabel) or name == "label"
+        ]
+        target = self.target or _only(labels, "target")
+        if target not in kinds and not self._needs_target:
+            target = None
+        rest = [name for name in kinds if name != target]
+        image = self.inputs or _only(
+            [name for name in rest if isinstance(kinds[name], Image)], "inputs"
+        )
+        inputs = names_of(image or rest)
+        for name in (*inputs, *([target] if target else [])):
+            one_of("column", name, kinds)
+        if not inputs or target in inputs:
+            raise ValueError(f"inputs needs a column, and cannot hold the target {target!r}.")
+
+        def column(name: str) -> Column:
+            rows = data.select_columns(name).with_format("arrow")
+            if not isinstance(kinds[name], Image):
+                return Column(rows, name)
+            if name == target:
+                return Masks(rows, name, self.image_size)
+            return Images(rows, name, self.image_size, self.image_mode)
+
+        grid = self._grid_of([column(name) for name in inputs])
+        grid.info = replace(grid.info, notes=(*notes, *grid.info.notes))
+        if target:
+            grid.targets = column(target)
+            numbers = getattr(grid.targets, "numbers", grid.targets)
+            per_cell = math.prod(numbers.shape[1:]) // math.prod(grid.shape)
+            grid.target_names = numbered(target, per_cell)
+            # A list of class labels per sample keeps its names in its innermost feature.
+            kind = kinds[target]
+            while hasattr(kind, "feature"):
+                kind = kind.feature
+            grid.classes = tuple(kind.names) if isinstance(kind, ClassLabel) else None
+        return grid
+
+    def _grid_of(self, columns: list[Column]) -> Grid:
+        pictured = any(isinstance(column, Images) for column in columns)
+        if not pictured and (self.image_size or self.image_mode):
+            raise ValueError("image_size and image_mode need a column of images among the inputs.")
+        axes = self.axes if self.axes is not None or not pictured else ["height", "width"]
+        shapes = {}
+        features: list[str] = []
+        notes: list[str] = []
+        for column in columns:
+            if column[0:1].dtype.kind not in "biuf":
+                raise ValueError(
+                    f"Column {column.name!r} holds neither numbers nor images. List the columns "
+                    "to use in inputs, and name the labels' column as target."
+                )
+            shapes[column.name], count, note = split_features(column.shape[1:], axes)
+            named = CHANNELS.get(column.mode) if isinstance(column, Images) else None
+            features += named if named and len(columns) == 1 else numbered(column.name, count)
+            notes += (*note, *(column.notes if isinstance(column, Images) else ()))
+        if len(set(shapes.values())) > 1:
+            raise ValueError(
+                f"The inputs must share one shape, and have {shapes}. Choose among them."
+            )
+        shape = shapes[columns[0].name]
+        return Grid(
+            read=_Stacked(columns, shape),
+            length=len(columns[0]),
+            shape=shape,
+            info=SourceInfo(targets=tuple(features), notes=tuple(notes)),
+            names=axes,
+        )
+
+    def _load(self) -> tuple[Any, tuple[str, ...]]:
+        """The split as a ``datasets.Dataset``, and notes on how it was found."""
+        import datasets
+
+        if isinstance(self.path, datasets.Dataset):
+            return self.path, ()
+        if isinstance(self.path, datasets.DatasetDict):
+            one_of("split", self.split, self.path)
+            return self.path[self.split], ()
+        path, local, files = str(self.path), Path(self.path).expanduser(), None
+        if local.is_file():
+            path, files = str(local.absolute().parent), local.name
+        elif local.is_dir():
+            path = str(local.absolute())
+        elif local.is_absolute() or path.startswith(".") or len(local.parts) > 2:
+            raise FileNotFoundError(f"There is no file or folder {local}. Check the path.")
+        if "HF_UPDATE_DOWNLOAD_COUNTS" not in os.environ:
+            # Otherwise it reports each load to its makers, even that of a local folder.
+            datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
+        try:
+            if local.is_dir() and not self.name and (folder := ImageFolder.at(Path(path))):
+                return folder.load(self.split)
+            data = datasets.load_dataset(
+                path, self.name, split=self.split, data_files=files, revision=self.revision
+            )
+            return data, ()
+        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+            raise ValueError(
+                f"Could not open split {self.split!r} of {self.path}: "
+                f"{error.__cause__ or error} Check path, split and name."
+            ) from None
+
+
+def _only(candidates: list[str], option: str) -> str | None:
+    if len(candidates) > 1:
+        raise ValueError(f"Any of the columns {candidates} could be meant. Name one as {option}.")
+    return candidates[0] if candidates else None
+
+
+@dataclass
+class _Stacked:
+    """Several columns, side by side as features."""
+
+    columns: list[Column]
+    shape: tuple[int, ...]
+
+    def __call__(self, rows: Rows) -> np.ndarray:
+        parts = [column[rows] for column in self.columns]
+        return np.concatenate([part.reshape(len(part), *self.shape, -1) for part in parts], -1)

@@ -1,0 +1,86 @@
+"""What a source says about its features and its time axis."""
+
+from __future__ import annotations
+
+from abc import ABC
+from argparse import Namespace
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from data_modules.timelines.timeline import Timeline
+from td_core.data import LatticeSource, check_source
+
+if TYPE_CHECKING:
+    Source = LatticeSource
+else:
+
+    class Source(ABC):  # noqa: B024
+        """How a source argument is annotated, so that YAML can name any class as one.
+
+        Given the protocol, jsonargparse refuses a class without annotations, and gives no
+        reason; given ``Any``, it cannot merge a flag into a config. ``info_of`` does the checking.
+        """
+
+        @classmethod
+        def __subclasshook__(cls, other: type) -> bool:
+            config = issubclass(other, str | list | tuple | Mapping | Namespace)
+            parts = ("lattice", "__len__", "__getitem__")
+            return not config and any(hasattr(other, part) for part in parts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SourceInfo:
+    """The optional ``info`` of a source. Its features are ``targets + past + known``.
+
+    Args:
+        targets: The features to forecast or fill in; for samples, the input features.
+        past: Covariates known only up to the present.
+        known: Covariates known ahead.
+        categories: The words of each text covariate, whose feature holds a word's index or NaN.
+        timeline: When each step is. Without one, steps are numbered from 0.
+        categorical_axes: Whether distance along an axis means nothing, as in a table.
+        targets_axis: The lattice axis that lists the user's target columns, if one does.
+        missing_is_zero: Whether the targets of a cell that the data never mentions are zero,
+            rather than unobserved. It matters when a checkpoint has such a cell.
+        notes: What was decided or noticed while reading, to be shown before training.
+    """
+
+    targets: tuple[str, ...]
+    past: tuple[str, ...] = ()
+    known: tuple[str, ...] = ()
+    categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    timeline: Timeline | None = None
+    categorical_axes: bool = False
+    targets_axis: str | None = None
+    missing_is_zero: bool = False
+    notes: tuple[str, ...] = ()
+
+    @property
+    def features(self) -> tuple[str, ...]:
+        """All features' names, in the order of the data's last axis."""
+        return (*self.targets, *self.past, *self.known)
+
+
+def info_of(source: LatticeSource) -> SourceInfo:
+    """A source's checked ``info``. Without one, every feature is a target."""
+    n_features = check_source(source)
+    name = type(source).__name__
+    info = getattr(source, "info", None)
+    if info is None:
+        return SourceInfo(targets=numbered("value", n_features))
+    if not isinstance(info, SourceInfo):
+        raise ValueError(
+            f"{name}.info must be a data_modules.SourceInfo; rename it or make it one."
+        )
+    if not info.targets or not n_features == len(info.features) == len(set(info.features)):
+        raise ValueError(
+            f"{name} has {n_features} feature(s), and its info names {list(info.features)}. "
+            "Name each once, with at least one target."
+        )
+    return info
+
+
+def numbered(stem: str, count: int) -> tuple[str, ...]:
+    """Names for features that have none."""
+    return (stem,) if count == 1 else tuple(f"{stem}{i}" for i in range(count))

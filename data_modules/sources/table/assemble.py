@@ -1,0 +1,293 @@
+"""Rows to a lattice."""
+
+from __future__ import annotations
+
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import pandas as pd
+
+from data_modules.sources.info import SourceInfo
+from data_modules.sources.table.files import with_targets
+from data_modules.sources.table.labels import (
+    read_axis,
+    read_categories,
+    series_name,
+    unmatched_exclusions,
+)
+from data_modules.sources.table.marks import sentinel_notes, unmarked
+from data_modules.sources.table.numbers import is_text, read_numbers
+from data_modules.sources.table.options import MAX_VALUES, Options
+from data_modules.sources.table.part import Part, brief, fold, refuse
+from data_modules.sources.table.partial import without_partial_steps
+from data_modules.sources.table.rounding import rounding_notes
+from data_modules.sources.table.stamps import Times, read_time
+from data_modules.sources.table.table import Table
+from data_modules.sources.table.totals import total_notes
+from data_modules.timelines.timeline import Timeline
+from td_core.lattice import Lattice
+
+WIDE_TARGET = "value"  # the one target's name, once the target columns have become an axis
+
+
+def assemble(parts: Sequence[Part], options: Options) -> Table:
+    """Give the parts' columns their meaning, and order their rows by step and cell."""
+    named, options = options.targets, with_targets(options, parts[0])
+    name = parts[0].name + f" (and {len(parts) - 1} more)" * (len(parts) > 1)
+    facts = _facts(parts, options)
+    label_notes = unmatched_exclusions(parts, options)
+    excluded = " that `exclude` keeps" * any(part.excluded for part in parts)
+    if not (parts := [part for part in parts if len(part)]):
+        raise ValueError(f"{name} has no rows below its header{excluded}.")
+    lattice, cells, as_met, blank_notes = _place(parts, options)
+    times = read_time(parts, options)
+    timeline = times.timeline
+    _check_size(name, int(times.steps.max()) + 1, lattice, timeline, options)
+    features, categories, notes = _features(parts, options)
+    notes = [*[note for part in parts for note in part.notes][:3], *times.notes, *notes]
+    notes += [*label_notes, *blank_notes, *_lookalikes(lattice)]
+    if not named and len(options.targets) > 1:
+        listed = brief(", ".join(options.targets), 200)
+        notes.append(f"With no `targets` given, every other column is one: {listed}.")
+    span = _summed_stamps(times, features, options)
+
+    keys = times.steps * lattice.n_valid + cells
+    del times, cells
+    order = _order(keys)
+    ordered = keys[order]
+    if n_repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
+        if options.duplicates == "error":
+            raise _duplicate_error(parts, keys, lattice, timeline)
+        ordered, features = _merged(keys, features, categories, options)
+        order = np.arange(len(ordered))
+        notes.append(f"{n_repeats:,} duplicate rows were merged ({options.duplicates}).")
+    values: np.ndarray = np.empty((len(ordered), len(features)), np.float32)
+    for i, column in enumerate(features.values()):
+        values[:, i] = column[order]
+    notes += rounding_notes(lattice, ordered, order, features)
+
+    unobserved = np.isnan(values[:, : len(options.targets)])
+    empty = [t for t, none in zip(options.targets, unobserved.all(0), strict=True) if none]
+    if empty and (not options.targets_axis or len(empty) == len(options.targets)):
+        raise ValueError(
+            f"{name}, column {empty[0]!r}: it has no value at all. Leave it out of `targets`."
+        )
+    table = Table(
+        lattice=lattice,
+        info=SourceInfo(
+            targets=options.targets,
+            past=options.covariates,
+            known=options.known_covariates,
+            categories=categories,
+            timeline=timeline,
+            categorical_axes=True,
+            missing_is_zero=options.missing_rows == "zero",
+        ),
+        keys=ordered,
+        values=values,
+        length=int(ordered[~unobserved.all(1)][-1]) // lattice.n_valid + 1,
+        facts=facts,
+    )
+    if options.targets_axis:
+        table = _widened(table, options.targets_axis)
+    gap_notes = _gaps(table, timeline)
+    if span is not None:
+        table, partial_notes = without_partial_steps(table, timeline, span)
+        notes += partial_notes
+    notes += [*gap_notes, *total_notes(table, as_met, options)]
+    return replace(table, info=replace(table.info, notes=tuple(notes)))
+
+
+def _summed_stamps(
+    times: Times, features: dict[str, np.ndarray], options: Options
+) -> np.ndarray | None:
+    """The stamps that have an observed target, if ``step`` may sum only a part of a step's."""
+    if not options.step or options.duplicates != "sum" or options.partial_steps == "keep":
+        return None
+    observed = np.zeros(len(times.stamps), bool)
+    for target in options.targets:
+        observed[times.codes[~np.isnan(features[target])]] = True
+    return times.stamps[observed]
+
+
+def _order(keys: np.ndarray) -> np.ndarray:
+    """``argsort(keys)``, in linear time for the usual table: no duplicates, and few gaps."""
+    if keys.max() < 2 * len(keys):
+        rows = np.full(keys.max() + 1, -1, np.int32)
+        rows[keys] = np.arange(len(keys), dtype=np.int32)
+        if len(order := rows[rows >= 0]) == len(keys):
+            return order
+    return np.argsort(keys)
+
+
+def _place(
+    parts: Sequence[Part], options: Options
+) -> tuple[Lattice, np.ndarray, dict[str, np.ndarray], list[str]]:
+    """The lattice of the cells that occur, each row's packed cell, each ``as_met``, and notes."""
+    axes = {axis: read_axis(parts, axis, options) for axis in options.axes}
+    labels = {name: axis.labels for name, axis in axes.items()}
+    grid = Lattice([len(words) for words in labels.values()], options.axes, None, True, labels)
+    flat = np.zeros(sum(map(len, parts)), np.int64)
+    for axis in axes.values():
+        flat *= len(axis.labels)
+        flat += axis.positions
+    cells, valid = pd.factorize(flat, sort=True)
+    lattice = Lattice.from_dict(grid.to_dict() | {"cells": valid})
+    notes = [note for axis in axes.values() for note in axis.notes]
+    return lattice, cells, {name: axis.as_met for name, axis in axes.items()}, notes
+
+
+def _check_size(
+    name: str, n_steps: int, lattice: Lattice, timeline: Timeline, options: Options
+) -> None:
+    n_features = len(options.targets) + len(options.all_covariates) * (
+        len(options.targets) if options.targets_axis else 1
+    )
+    if n_steps * lattice.n_valid * n_features > MAX_VALUES:
+        raise ValueError(
+            f"{name} spans {n_steps:,} steps ({timeline.step}, from {timeline.label(0)} to "
+            f"{timeline.label(n_steps - 1)}) x {lattice.n_valid:,} valid cells x {n_features} "
+            f"features, and the limit is {MAX_VALUES:,} values. Set a longer `step` with "
+            "`duplicates: sum` or `mean`, or use fewer rows or axes."
+        )
+
+
+def _features(
+    parts: Sequence[Part], options: Options
+) -> tuple[dict[str, np.ndarray], dict[str, tuple[str, ...]], list[str]]:
+    """Targets and covariates as numbers, the words of the text covariates, and notes."""
+    names = options.targets + options.all_covariates
+    parts = [unmarked(part, names, options) for part in parts]
+    text = [c for c in options.all_covariates if c in options.order or is_text(parts, c)]
+    read = [read_numbers(part, [c for c in names if c not in text], options) for part in parts]
+    features, categories = {}, {}
+    for column in names:
+        if column in text:
+            categories[column], features[column] = read_categories(parts, column, options)
+        else:
+            features[column] = np.concatenate([numbers.pop(column) for numbers, _ in read])
+    notes = list(dict.fromkeys(note for _, notes in read for note in notes))
+    return features, categories, notes + sentinel_notes(features, options)
+
+
+def _duplicate_error(
+    parts: Sequence[Part], keys: np.ndarray, lattice: Lattice, timeline: Timeline
+) -> ValueError:
+    repeats = np.flatnonzero(pd.Series(keys).duplicated())
+    repeated = pd.unique(keys[repeats])
+    shown = []
+    for key in repeated[:3]:
+        step, cell = divmod(int(key), lattice.n_valid)
+        shown.append(series_name(lattice, cell, timeline.label(step)))
+    problem = (
+        f"{len(repeats):,} duplicate row{'s' * (len(repeats) > 1)}, with the labels and time of "
+        f"an earlier one: {', '.join(shown)}{' and more' * (len(repeated) > 3)}. Add the column "
+        "that tells them apart to `axes`, or set `duplicates` to sum, mean or last."
+    )
+    if timeline.step.endswith(("hour", "minute", "minutes")) and not timeline.utc:
+        problem += " If a clock change repeats local hours, write the times with their offsets."
+    return refuse(parts, int(repeats[0]), None, problem)
+
+
+def _merged(
+    keys: np.ndarray,
+    features: dict[str, np.ndarray],
+    categories: dict[str, tuple[str, ...]],
+    options: Options,
+) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    """One row per key. Only targets are summed: the price of two sales is not twice as high."""
+    groups = pd.DataFrame(features).groupby(keys)
+    if options.duplicates == "last":
+        merged = groups.last(skipna=False)
+    else:
+        merged = groups.agg({c: "last" if c in categories else "mean" for c in features})
+        if options.duplicates == "sum":
+            merged[list(options.targets)] = groups[list(options.targets)].sum(min_count=1)
+    return merged.index.to_numpy(), {column: merged[column].to_numpy() for column in features}
+
+
+def _widened(table: Table, axis: str) -> Table:
+    """The table with its targets as a last axis, on which a series with no value is absent."""
+    lattice, targets = table.lattice, table.info.targets
+    steps, cells = np.divmod(table.keys, lattice.n_valid)
+    exists = np.zeros((lattice.n_valid, len(targets)), bool)
+    for i in range(len(targets)):
+        exists[cells[~np.isnan(table.values[:, i])], i] = True
+    old, column = np.nonzero(exists)
+    wide = Lattice.from_coords(
+        np.column_stack([lattice.coords.numpy()[old], column]),
+        (*lattice.shape, len(targets)),
+        (*lattice.names, axis),
+        time=True,
+        labels=lattice.labels | {axis: targets},
+    )
+    packed = exists.cumsum().reshape(exists.shape) - 1
+    row, column = np.nonzero(exists[cells])
+    return replace(
+        table,
+        lattice=wide,
+        info=replace(table.info, targets=(WIDE_TARGET,), targets_axis=axis),
+        keys=steps[row] * wide.n_valid + packed[cells[row], column],
+        values=np.column_stack([table.values[row, column], table.values[row, len(targets) :]]),
+    )
+
+
+def _gaps(table: Table, timeline: Timeline) -> list[str]:
+    """Notes on the steps and values that the rows leave out."""
+    n_valid, n_targets = table.lattice.n_valid, len(table.info.targets)
+    zero_fill = table.info.missing_is_zero
+    inside = int(np.searchsorted(table.keys, table.length * n_valid))
+    steps, observed = table.keys[:inside] // n_valid, ~np.isnan(table.values[:inside, :n_targets])
+    seen = pd.unique(steps if zero_fill else steps[observed.any(1)])
+    notes = []
+    if n_empty := table.length - len(seen):
+        # The first three gaps lie among this many steps, however long the axis is.
+        first = np.setdiff1d(np.arange(min(table.length, len(seen) + 3)), seen)[:3]
+        fate = "without rows, and filled with zeros" if zero_fill else "unobserved in every cell"
+        notes.append(
+            f"{n_empty:,} of {table.length:,} steps {'is' if n_empty == 1 else 'are'} {fate}: "
+            f"{', '.join(map(timeline.label, first))}{' and more' * (n_empty > 3)}."
+        )
+    n_missing = table.length * n_valid - inside
+    if n_missing > n_empty * n_valid and not zero_fill:
+        notes.append(
+            f"{n_missing:,} of {table.length * n_valid:,} rows are missing, and count as "
+            "unobserved. If no row means that nothing happened, set `missing_rows: zero`."
+        )
+    if table.n_ahead:
+        use = "give the covariates known ahead" if table.info.known else "have no target"
+        notes.append(
+            f"The targets end at {timeline.label(table.length - 1)}. The later rows, up to "
+            f"{timeline.label(table.length + table.n_ahead - 1)}, {use}."
+        )
+    return notes
+
+
+def _lookalikes(lattice: Lattice) -> list[str]:
+    notes = []
+    for axis, labels in lattice.labels.items():
+        plain = {
+            word: fold(unicodedata.normalize("NFKC", word)).rstrip(".\0")
+            for word in map(str, labels)
+        }
+        spelling, count = Counter(plain.values()).most_common(1)[0]
+        if count > 1:
+            alike = [brief(word) for word in plain if plain[word] == spelling]
+            notes.append(f"On {axis!r}, {' and '.join(alike[:3])} are kept as different labels.")
+    return notes
+
+
+def _facts(parts: Sequence[Part], options: Options) -> dict[str, str]:
+    used = set(map(fold, options.columns))
+    ignored = [cell.strip() for cell in parts[0].header if cell.strip() and fold(cell) not in used]
+    facts = {
+        "read from": parts[0].name + f" and {len(parts) - 1} more files" * (len(parts) > 1),
+        "layout": "; ".join(dict.fromkeys(part.layout for part in parts if part.layout)),
+        "rows": f"{sum(map(len, parts)):,}",
+        "columns not used": ", ".join(ignored),
+        "missing rows": options.missing_rows,
+    }
+    return {name: fact for name, fact in facts.items() if fact}

@@ -1,0 +1,121 @@
+"""What the user said about a table, checked before any file is opened."""
+
+from __future__ import annotations
+
+import codecs
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+
+from data_modules.timelines.units import WEEKS, parse_step
+from td_core.checks import one_of
+from td_core.lattice import TIME
+
+# The size limits. Reading holds the fields in memory; scaling and scoring pass over the values.
+MAX_FIELDS = 500_000_000  # rows x columns read
+MAX_VALUES = 4_000_000_000  # steps x valid cells x features
+MAX_WORDS = 10_000  # in one text covariate
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """``TableSource``'s arguments, less the path. No ``targets`` means every other column."""
+
+    axes: tuple[str, ...]
+    time: tuple[str, ...]
+    targets: tuple[str, ...]
+    covariates: tuple[str, ...]
+    known_covariates: tuple[str, ...]
+    targets_axis: str | None
+    missing_rows: str
+    duplicates: str
+    order: Mapping[str, tuple[str, ...]]
+    step: str | int | None
+    date_format: str | None
+    decimal: str | None
+    encoding: str
+    sheet: str | None
+    exclude: Mapping[str, tuple[str, ...]]
+    blank_label: str | None
+    missing_marks: tuple[str, ...]
+    number_flags: tuple[str, ...]
+    weeks: str | None
+    partial_steps: str
+
+    def __post_init__(self) -> None:
+        one_of("missing_rows", self.missing_rows, ("unobserved", "zero"))
+        one_of("duplicates", self.duplicates, ("error", "sum", "mean", "last"))
+        one_of("partial_steps", self.partial_steps, ("unobserved", "keep"))
+        one_of("weeks", self.weeks or "iso", WEEKS)
+        if not self.time:
+            raise ValueError("A table needs `time`: the column, or columns, of its time stamps.")
+        if self.decimal not in (None, ".", ","):
+            raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}.')
+        if self.date_format not in (None, "unix", "unix_ms", "excel") and not re.search(
+            "%[YyG]", str(self.date_format)
+        ):
+            raise ValueError(
+                f'date_format must be strftime codes with a year, as in "%d/%m/%Y", or unix, '
+                f"unix_ms or excel, not {self.date_format!r}."
+            )
+        if self.step is not None:
+            parse_step(self.step)
+        try:
+            codecs.lookup(self.encoding)
+        except LookupError:
+            raise ValueError(
+                f"Unknown encoding {self.encoding!r}. Try utf-8, cp1252 or utf-16."
+            ) from None
+        new_axis = (self.targets_axis,) if self.targets_axis else ()
+        name, count = Counter(self.columns + new_axis).most_common(1)[0]
+        if count > 1:
+            raise ValueError(
+                f"{name!r} is named {count} times among axes, time, targets, targets_axis, "
+                "covariates and known_covariates. Give each column one role."
+            )
+        if TIME in self.axes + new_axis:
+            raise ValueError(
+                "No axis can be called 'time'. Give that column as `time`, or rename it."
+            )
+        for name in self.exclude:
+            one_of("axis in `exclude`", name, self.axes + new_axis)
+        if self.blank_label == "":
+            raise ValueError("blank_label must be some text, as in `blank_label: none`.")
+        if any(not flag or flag[0].isdigit() for flag in self.number_flags):
+            raise ValueError(
+                "number_flags must be texts that start with no digit, as in `[p, e]`, not "
+                f"{list(self.number_flags)}."
+            )
+        for name, labels in self.order.items():
+            one_of("axis or covariate in `order`", name, self.axes + self.all_covariates)
+            if len(set(labels)) < len(labels):
+                raise ValueError(
+                    f"order lists a label of {name!r} twice: {list(labels)}. In YAML, quote "
+                    'labels such as "007".'
+                )
+
+    @property
+    def all_covariates(self) -> tuple[str, ...]:
+        """The past-only covariates, then those known ahead."""
+        return self.covariates + self.known_covariates
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Every column that was named."""
+        return self.axes + self.time + self.targets + self.all_covariates
+
+
+def flow_list(texts: Iterable[str]) -> str:
+    """Texts as a list that the user can paste into YAML."""
+    return json.dumps(list(texts), ensure_ascii=False)
+
+
+def check_fields(name: str, n_fields: int) -> None:
+    """Refuse to read a table past the limit."""
+    if n_fields > MAX_FIELDS:
+        raise ValueError(
+            f"{name} takes the table past the limit of {MAX_FIELDS:,} fields (rows x columns "
+            "read). Use fewer rows or columns, or write a .npy array for ArraySource."
+        )

@@ -1,0 +1,1 @@
+"""Regular time axes, in the standard calendar and in those of climate models."""
