@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -14,10 +13,10 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
-from data_modules.batching.samplers import Batch, Loader, Shards, TrainingLoader
-from data_modules.batching.splits import SPLITS
+from data_modules.batching.samplers import Batch, Loader, Shards, TrainingLoader, epoch_order
+from data_modules.batching.serving import Serving
+from data_modules.batching.splits import SPLITS, Splits
 from data_modules.reading.alignment import signature_of
-from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import SCALINGS, Scaling, ScalingHook, per_cell
 from data_modules.sources.info import SourceInfo
 from td_core.checks import one_of, positive
@@ -25,64 +24,13 @@ from td_core.data import LatticeSource
 from td_core.lattice import Lattice
 
 ScalingChoice = Literal["cell", "feature", "none"] | ScalingHook
-NewCells = Literal["error", "drop"]
+NewCells = Literal["keep", "error", "drop"]
 _STAGES = {
     "fit": ("train", "val"),
     "validate": ("val",),
     "test": ("test",),
     "predict": ("predict",),
 }
-
-
-@dataclass
-class Splits(ABC):
-    """One reading of the data, split up. It holds no trainer, so workers can be sent it."""
-
-    reader: Reader
-    _scalings: dict[ScalingHook, Scaling] = field(default_factory=dict, init=False)
-
-    @abstractmethod
-    def size(self, split: str) -> int:
-        """The number of items in a split, or in ``predict``."""
-
-    @abstractmethod
-    def check(self, split: str) -> None:
-        """Refuse a split that cannot be served."""
-
-    @abstractmethod
-    def batch(self, split: str, indices: Tensor) -> Batch:
-        """The given items of a split."""
-
-    @abstractmethod
-    def training_rows(self) -> Tensor:
-        """The rows that scaling may be fitted on."""
-
-    @abstractmethod
-    def describe(self) -> dict[str, str]:
-        """The rows of ``describe`` that are particular to this kind of data."""
-
-    def part(self, split: str, indices: Tensor) -> Batch:
-        """A rank's part of a batch, or a filler if that is empty."""
-        if len(indices):
-            return self.batch(split, indices)
-        filler = self.batch(split, torch.tensor([0]))
-        filler["index"] = torch.tensor([-1])
-        if "targets" in filler:
-            # A window with no horizon is its own target.
-            key = "targets" if filler["targets"].numel() else "values"
-            blank = torch.nan if filler[key].is_floating_point() else -1
-            filler[key] = torch.full_like(filler[key], blank)
-        return filler
-
-    def scaling(self, hook: ScalingHook) -> Scaling:
-        """What ``hook`` fits on the training rows. A word's index is left as it is."""
-        if hook not in self._scalings:
-            info = self.reader.info
-            fitted = self.reader.scaling(hook, self.training_rows())
-            words = torch.tensor([name in info.categories for name in info.features])
-            mean, std = fitted.mean.masked_fill(words, 0), fitted.std.masked_fill(words, 1)
-            self._scalings[hook] = Scaling(mean, std)
-        return self._scalings[hook]
 
 
 class LatticeDataModule(LightningDataModule, ABC):
@@ -96,22 +44,30 @@ class LatticeDataModule(LightningDataModule, ABC):
         batch_size: Items per batch on each device.
         scaling: ``cell``, ``feature``, ``none``, or a function from the training rows to a
             ``Scaling``.
-        new_cells: What to do with cells that a checkpoint does not know: ``error`` or ``drop``.
+        new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
+            ``drop``. By default as in training, and ``keep`` where the model allows.
         num_workers: Processes that read batches ahead. Data held in memory needs none.
     """
 
     def __init__(
-        self, batch_size: int, scaling: ScalingChoice, new_cells: NewCells, num_workers: int
+        self,
+        batch_size: int,
+        scaling: ScalingChoice | None,
+        new_cells: NewCells | None,
+        num_workers: int,
     ) -> None:
         super().__init__()
         positive(batch_size=batch_size)
         if not isinstance(num_workers, int) or num_workers < 0:
             raise ValueError(f"num_workers must be 0 or more, not {num_workers!r}.")
-        one_of("new_cells", new_cells, ("error", "drop"))
+        one_of("new_cells", new_cells or "keep", ("keep", "error", "drop"))
         if not callable(scaling):
-            one_of("scaling", scaling, SCALINGS)
-        self.batch_size, self.new_cells, self.num_workers = batch_size, new_cells, num_workers
-        self._scaling_hook = scaling if callable(scaling) else SCALINGS[scaling]
+            one_of("scaling", scaling or "cell", SCALINGS)
+        self.batch_size, self.num_workers = batch_size, num_workers
+        self.scaling_choice, self.new_cells_choice = scaling, new_cells
+        self._scaling_hook = scaling if callable(scaling) else SCALINGS[scaling or "cell"]
+        self.serving = Serving()
+        self.cap_epochs: bool | None = None
         self._signature: Mapping[str, Any] | None = None
         self._reading: Splits | None = None
         self._training: TrainingLoader | None = None
@@ -139,6 +95,15 @@ class LatticeDataModule(LightningDataModule, ABC):
             served.check(split)
 
     @property
+    def new_cells(self) -> str:
+        """What is done with cells that a checkpoint does not know."""
+        return self.new_cells_choice or self.serving.new_cells
+
+    @new_cells.setter
+    def new_cells(self, choice: NewCells | None) -> None:
+        self.new_cells_choice = choice
+
+    @property
     def lattice(self) -> Lattice:
         """The cells that batches hold, in packed order."""
         return self._served.reader.lattice
@@ -155,7 +120,7 @@ class LatticeDataModule(LightningDataModule, ABC):
 
     @property
     def scaling(self) -> Scaling:
-        """``(n_valid, F)``: what a model should scale its inputs by."""
+        """``(n_valid, F)``: what a model that stores its scale should scale its inputs by."""
         return self._served.scaling(self._scaling_hook)
 
     @property
@@ -188,6 +153,7 @@ class LatticeDataModule(LightningDataModule, ABC):
             "targets" if lattice.time else "features": ", ".join(info.targets),
             "past-only covariates": ", ".join(info.past),
             "known-ahead covariates": ", ".join(info.known),
+            "static covariates": ", ".join(info.static),
             **self._served.describe(),
         }
         return {name: text for name, text in rows.items() if text}
@@ -196,17 +162,39 @@ class LatticeDataModule(LightningDataModule, ABC):
         """The lattice, features, categories, classes and step, as plain values."""
         return signature_of(self.lattice, self.info) | {"classes": None}
 
-    def align_to(self, signature: Mapping[str, Any]) -> None:
-        """Serve the data on a stored ``signature()``, matched by label, or refuse it by name."""
-        if self._reading is not None and signature == self.signature():
+    def align_to(self, signature: Mapping[str, Any], serving: Serving | None = None) -> None:
+        """Serve the data on a stored ``signature()``, matched by label, or refuse it by name.
+
+        A task also passes ``serving``, which says how its model needs the data.
+        """
+        serving = serving or self.serving
+        if self._reading is not None and (
+            signature == self.signature() or (signature, serving) == (self._signature, self.serving)
+        ):
+            self._serve(serving)
             return
-        before = self._signature, self._reading
-        self._signature, self._reading = signature, None
+        before = self._signature, self._reading, self.serving
+        self._signature, self._reading, self.serving = signature, None, serving
         try:
             self.setup()
         except ValueError:
-            self._signature, self._reading = before
+            self._signature, self._reading, self.serving = before
             raise
+
+    def _serve(self, serving: Serving) -> None:
+        """Change how the data that is already open is served."""
+        self.serving = serving
+
+    def n_items(self, split: str, fitting: bool = False) -> int:
+        """How many items a loader serves. A fit's epochs and validations may be capped."""
+        served = self._served
+        capped = self.serving.cap_epochs if self.cap_epochs is None else self.cap_epochs
+        size = served.n_items(split)
+        return min(size, served.cap(split)) if capped and fitting else size
+
+    def items(self, split: str, indices: Sequence[int] | Tensor) -> Batch:
+        """The given items of a split's loader: as ``batch`` gives them, or blocks of those."""
+        return self._served.items(split, torch.as_tensor(indices, dtype=torch.long))
 
     def train_dataloader(self) -> TrainingLoader:
         """Training batches, in a new order each epoch."""
@@ -215,7 +203,9 @@ class LatticeDataModule(LightningDataModule, ABC):
             # A run that reloads its loaders keeps its seed, which may be a checkpoint's.
             seed = self._training.seed
         plain = self._loader("train")
-        loader = TrainingLoader(plain.fetch, plain.shards, self.num_workers, seed, self.trainer)
+        loader = TrainingLoader(
+            plain.fetch, plain.shards, self.num_workers, seed, self.trainer, self.n_items("train")
+        )
         if self._restored:
             loader.load_state_dict(self._restored)
         self._training, self._restored = loader, {}
@@ -238,8 +228,14 @@ class LatticeDataModule(LightningDataModule, ABC):
         served, trainer = self._served, self.trainer
         served.check(split)
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
-        shards = Shards(served.size(split), self.batch_size, rank, world_size)
-        return Loader(partial(served.part, split), shards, self.num_workers)
+        validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
+        size, every = self.n_items(split, split == "train" or validating), self.n_items(split)
+        # The same items at every validation, whatever the seed, so that the losses compare.
+        sample = (
+            epoch_order(every, 0, 0)[:size].sort().values if validating and size < every else None
+        )
+        shards = Shards(size, self.batch_size, rank, world_size)
+        return Loader(partial(served.part, split, sample=sample), shards, self.num_workers)
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the training order."""

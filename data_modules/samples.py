@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.base import LatticeDataModule, NewCells, ScalingChoice, Splits
+from data_modules.base import LatticeDataModule, NewCells, ScalingChoice
 from data_modules.batching.samplers import Batch
 from data_modules.batching.shared_targets import SharedTargets, share
-from data_modules.batching.splits import SPLITS, check_counts, check_shares, ends_of, unused
+from data_modules.batching.splits import SPLITS, Splits, check_counts, check_shares, ends_of, unused
 from data_modules.batching.stratify import stratified
 from data_modules.batching.targets import Kind, Targets
-from data_modules.reading.alignment import SAMPLES_VERSION, signature_of
+from data_modules.reading.alignment import SIGNATURE_VERSION, signature_of
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling
 from data_modules.sources.arrays.bare_zarr import rows_of
@@ -55,7 +55,8 @@ class SampleDataModule(LatticeDataModule):
         batch_size: Samples per batch on each device.
         scaling: ``feature``, ``cell``, ``none``, or a function from the training rows to a
             ``Scaling``.
-        new_cells: What to do with cells that a checkpoint does not know: ``error`` or ``drop``.
+        new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
+            ``drop``. By default as in training, and ``keep`` where the model allows.
         num_workers: Processes that read batches ahead. Data held in memory needs none.
     """
 
@@ -71,7 +72,7 @@ class SampleDataModule(LatticeDataModule):
         unlabelled: int | str | None = -1,
         batch_size: int = 32,
         scaling: ScalingChoice = "feature",
-        new_cells: NewCells = "error",
+        new_cells: NewCells | None = None,
         num_workers: int = 0,
     ) -> None:
         super().__init__(batch_size, scaling, new_cells, num_workers)
@@ -142,7 +143,7 @@ class SampleDataModule(LatticeDataModule):
     ) -> _Set:
         info = replace(info_of(source), timeline=None)
         lattice = source.lattice.with_time(False)
-        inputs = Reader(source, lattice, info, signature, drop_new=self.new_cells == "drop")
+        inputs = Reader(source, lattice, info, signature, self.new_cells)
         names = self._names
         if array is None:
             array, names = (
@@ -178,10 +179,10 @@ class SampleDataModule(LatticeDataModule):
             "classes": list(self.classes) if self.classes else None,
             "target_names": list(self.target_names) if self.target_names else None,
         }
-        if self._signature and self._signature["version"] < SAMPLES_VERSION:
+        if self._signature and self._signature["version"] < SIGNATURE_VERSION:
             return plain
         return plain | {
-            "version": SAMPLES_VERSION,
+            "version": SIGNATURE_VERSION,
             "stratified": self._samples.by_class,
             "colours": dict(self._samples.shared.colours),
         }

@@ -111,7 +111,10 @@ class Loader:
 
 
 class TrainingLoader(Loader):
-    """Serves a new order on each pass, and can take up a pass where it was left."""
+    """Serves a new order on each pass, and can take up a pass where it was left.
+
+    If ``n_items`` is more than a pass holds, one order of them all is spread over several passes.
+    """
 
     def __init__(
         self,
@@ -120,9 +123,10 @@ class TrainingLoader(Loader):
         num_workers: int,
         seed: int,
         trainer: Trainer | None = None,
+        n_items: int | None = None,
     ) -> None:
         super().__init__(fetch, shards, num_workers)
-        self.seed, self.trainer = seed, trainer
+        self.seed, self.trainer, self.n_items = seed, trainer, n_items or shards.n
         self.epoch, self.served = 0, 0
         self._restored = False
 
@@ -131,7 +135,9 @@ class TrainingLoader(Loader):
         # restored its counters.
         self.epoch, self.served = self._position()
         self._restored = False
-        order = epoch_order(self.shards.n, self.seed, self.epoch)
+        size = self.shards.n
+        cycle, turn = divmod(self.epoch, self.n_items // size)
+        order = epoch_order(self.n_items, self.seed, cycle)[turn * size : (turn + 1) * size]
         for batch in self._serve(order, skip=self.served):
             self.served += 1
             yield batch

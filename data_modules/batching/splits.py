@@ -3,11 +3,83 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
+import torch
+from torch import Tensor
+
+from data_modules.batching.samplers import Batch
+from data_modules.reading.reader import Reader
+from data_modules.reading.scaling import Scaling, ScalingHook
+
 SPLITS = ("train", "val", "test")
+
+
+@dataclass
+class Splits(ABC):
+    """One reading of the data, split up. It holds no trainer, so workers can be sent it."""
+
+    reader: Reader
+    scalings: dict[ScalingHook, Scaling] = field(default_factory=dict, init=False)
+
+    @abstractmethod
+    def size(self, split: str) -> int:
+        """The number of items in a split, or in ``predict``."""
+
+    @abstractmethod
+    def check(self, split: str) -> None:
+        """Refuse a split that cannot be served."""
+
+    @abstractmethod
+    def batch(self, split: str, indices: Tensor) -> Batch:
+        """The given items of a split."""
+
+    @abstractmethod
+    def training_rows(self) -> Tensor:
+        """The rows that scaling may be fitted on."""
+
+    @abstractmethod
+    def describe(self) -> dict[str, str]:
+        """The rows of ``describe`` that are particular to this kind of data."""
+
+    def n_items(self, split: str) -> int:
+        """The number of items that a loader serves. A large lattice's windows are several each."""
+        return self.size(split)
+
+    def items(self, split: str, indices: Tensor) -> Batch:
+        """The given items of a loader."""
+        return self.batch(split, indices)
+
+    def cap(self, split: str) -> int:
+        """The most items in an epoch or in a fit's validation, if those are capped."""
+        return self.n_items(split)
+
+    def part(self, split: str, indices: Tensor, sample: Tensor | None = None) -> Batch:
+        """A rank's part of a batch, or a filler if that is empty. ``sample`` lists the items."""
+        if len(indices):
+            return self.items(split, indices if sample is None else sample[indices])
+        filler = self.items(split, torch.tensor([0]))
+        filler["index"] = torch.tensor([-1])
+        if "targets" in filler:
+            # A window with no horizon is its own target.
+            key = "targets" if filler["targets"].numel() else "values"
+            blank = torch.nan if filler[key].is_floating_point() else -1
+            filler[key] = torch.full_like(filler[key], blank)
+        return filler
+
+    def scaling(self, hook: ScalingHook) -> Scaling:
+        """What ``hook`` fits on the training rows. A word's index is left as it is."""
+        if hook not in self.scalings:
+            info = self.reader.info
+            fitted = self.reader.scaling(hook, self.training_rows())
+            words = torch.tensor([name in info.categories for name in info.features])
+            mean, std = fitted.mean.masked_fill(words, 0), fitted.std.masked_fill(words, 1)
+            self.scalings[hook] = Scaling(mean, std)
+        return self.scalings[hook]
 
 
 def check_shares(split: Sequence[Any], parts: int, forms: str) -> None:

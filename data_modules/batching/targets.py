@@ -247,7 +247,7 @@ def _cell_reader(
         )
     names = names or numbered("target", cells[0:1].shape[-1])
     info = SourceInfo(targets=tuple(names))
-    return Reader(cells, lattice, info, signature_of(inputs.lattice, info), drop_new=True)
+    return Reader(cells, lattice, info, signature_of(inputs.lattice, info), "drop")
 
 
 def _distinct(cells: Reader) -> Tensor:

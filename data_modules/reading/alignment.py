@@ -10,37 +10,39 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_modules.reading.growing import grown
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table.part import as_whole
 from data_modules.timelines.calendars import CalendarTimeline
 from data_modules.wording import listed, some_cells
+from td_core.heads.matching import find_cells
 from td_core.lattice import Label, Lattice
 
-SIGNATURE_VERSION = 1
-# Samples add `stratified` and `colours`. A reader of version 1 would test on training samples.
-SAMPLES_VERSION = 2
+# A signature is of version 1 unless it has a key that a reader of that version would ignore:
+# `static`, or for samples `stratified` and `colours`.
+SIGNATURE_VERSION = 2
 _ROLES = {"targets": "features", "past": "past-only covariates", "known": "known-ahead covariates"}
 
 
 def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
     """What new data must be matched to, as plain values."""
-    return {
-        "version": SIGNATURE_VERSION,
+    plain = {
+        "version": 1,
         "lattice": lattice.to_dict(),
         "features": {role: list(getattr(info, role)) for role in _ROLES},
         "categories": {name: list(words) for name, words in info.categories.items()},
         "step": info.timeline.step if info.timeline else None,
     }
+    return plain | {"version": 2, "static": list(info.static)} if info.static else plain
 
 
 def check_version(signature: Mapping[str, Any]) -> int:
     """A stored signature's version, unless it is one that this release cannot read."""
     version = signature.get("version")
-    newest = SIGNATURE_VERSION if signature.get("step") else SAMPLES_VERSION
-    if version not in range(1, newest + 1):
+    if version not in range(1, SIGNATURE_VERSION + 1):
         raise ValueError(
             f"The checkpoint describes its data in format {version}, and this td-lightning reads "
-            f"up to format {newest}. Upgrade td-lightning."
+            f"up to format {SIGNATURE_VERSION}. Upgrade td-lightning."
         )
     return signature["version"]
 
@@ -49,13 +51,14 @@ class Alignment:
     """Moves packed rows from the data's own cells and features to those of a signature.
 
     Attributes:
-        lattice: The stored lattice.
+        lattice: The stored lattice, and under ``new_cells: keep`` the data's new cells too.
         info: The data's ``info`` with the stored features, and a note on each difference.
         notes: Those notes alone.
+        lacking: Which of the lattice's cells the data does not have.
     """
 
     def __init__(
-        self, lattice: Lattice, info: SourceInfo, signature: Mapping[str, Any], drop_new: bool
+        self, lattice: Lattice, info: SourceInfo, signature: Mapping[str, Any], new_cells: str
     ) -> None:
         self.lattice = Lattice.from_dict(signature["lattice"])
         if self.lattice.time != lattice.time:
@@ -73,7 +76,13 @@ class Alignment:
         if (axis := info.targets_axis) and axis in self.lattice.labels:
             # These labels are columns, and a column that is left out is no series that stopped.
             check_same("targets", lattice.labels[axis], self.lattice.labels[axis])
-        self._cells = self._match_cells(lattice, drop_new, info.missing_is_zero)
+        check_same("axes", lattice.names, self.lattice.names)
+        if new_cells == "keep":
+            self._add_new_cells(lattice, info.categorical_axes)
+        self._cells = self._match_cells(lattice, new_cells == "drop", info.missing_is_zero)
+        check_same("static covariates", list(info.static), signature.get("static", []))
+        self.lacking = self._cells < 0
+        cells = self._cells.tolist() if info.static else []
 
         stored = {role: tuple(signature["features"][role]) for role in _ROLES}
         for role, names in stored.items():
@@ -95,6 +104,10 @@ class Alignment:
             past=stored["past"],
             known=stored["known"],
             categories=categories,
+            static={
+                name: tuple(None if cell < 0 else info.static[name][cell] for cell in cells)
+                for name in signature.get("static", [])
+            },
             notes=(*info.notes, *self.notes),
         )
 
@@ -106,10 +119,19 @@ class Alignment:
             rows[..., feature] = codes[rows[..., feature].nan_to_num(-1).long()]
         return rows
 
+    def _add_new_cells(self, given: Lattice, categorical: bool) -> None:
+        stored = self.lattice
+        found = {name: _match_axis(name, given, stored)[0] for name in stored.names}
+        self.lattice = grown(stored, given, found, keep_all=categorical)
+        if (new := find_cells(stored, self.lattice) < 0).any():
+            self.notes.append(
+                f"The data has {some_cells(self.lattice, new)} that the model was not trained on. "
+                "They get predictions too; the data module's new_cells: drop leaves them out."
+            )
+
     def _match_cells(self, given: Lattice, drop_new: bool, zero: bool) -> Tensor:
         """For each stored cell, its packed position in the data, or -1."""
         stored = self.lattice
-        check_same("axes", given.names, stored.names)
         coords = given.coords[:, [given.names.index(name) for name in stored.names]]
         new = []
         for i, name in enumerate(stored.names):

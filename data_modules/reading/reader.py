@@ -34,15 +34,15 @@ class Reader:
         lattice: Lattice,
         info: SourceInfo,
         signature: Mapping[str, Any] | None = None,
-        drop_new: bool = False,
+        new_cells: str = "error",
     ) -> None:
         self.source, self.lattice, self.info = source, lattice, info
         self.alignment = None
         own = signature_of(lattice, info) if signature else {}
         if signature:
             own["version"] = check_version(signature)
-        if signature and any(signature.get(key) != value for key, value in own.items()):
-            self.alignment = Alignment(lattice, info, signature, drop_new)
+        if signature and any(signature.get(key) != own.get(key) for key in (*own, "static")):
+            self.alignment = Alignment(lattice, info, signature, new_cells)
             self.lattice, self.info = self.alignment.lattice, self.alignment.info
             for note in self.alignment.notes:
                 rank_zero_warn(note)

@@ -6,7 +6,7 @@ import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -63,6 +63,7 @@ class Grid:
         targets: For samples: their labels, or their targets per cell.
         target_names: The names of the numbers to regress.
         classes: The names of the classes.
+        static: Each static covariate at every cell of the full grid, in row-major order.
     """
 
     read: Callable[[Rows], Any]
@@ -74,6 +75,7 @@ class Grid:
     targets: Any = None
     target_names: tuple[str, ...] | None = None
     classes: tuple[str, ...] | None = None
+    static: dict[str, np.ndarray] = field(default_factory=dict)
 
     def dense(self, rows: Rows) -> Tensor:
         """``(n, *shape, F)``."""
@@ -116,10 +118,16 @@ class GridSource(ABC):
             raise ValueError(" ".join([problem, "Check the data.", *grid.info.notes]))
         return Lattice(grid.shape, grid.names, valid, grid.info.timeline is not None, grid.labels)
 
-    @property
+    @cached_property
     def info(self) -> SourceInfo:
         """The features' names and roles, the timeline, and notes on what was decided."""
-        return self._grid.info
+        static = {
+            name: tuple(
+                v if v == v and v != "" else None for v in each[self.lattice.cells.numpy()].tolist()
+            )
+            for name, each in self._grid.static.items()
+        }
+        return replace(self._grid.info, static=static)
 
     @property
     def targets(self) -> Any:

@@ -29,6 +29,9 @@ else:
             return not config and any(hasattr(other, part) for part in parts)
 
 
+Static = tuple[str | float | None, ...]  # one word or number for each valid cell; None if unknown
+
+
 @dataclass(frozen=True, kw_only=True)
 class SourceInfo:
     """The optional ``info`` of a source. Its features are ``targets + past + known``.
@@ -38,6 +41,7 @@ class SourceInfo:
         past: Covariates known only up to the present.
         known: Covariates known ahead.
         categories: The words of each text covariate, whose feature holds a word's index or NaN.
+        static: For each covariate that never changes within a series, its value at each cell.
         timeline: When each step is. Without one, steps are numbered from 0.
         categorical_axes: Whether distance along an axis means nothing, as in a table.
         targets_axis: The lattice axis that lists the user's target columns, if one does.
@@ -50,6 +54,7 @@ class SourceInfo:
     past: tuple[str, ...] = ()
     known: tuple[str, ...] = ()
     categories: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    static: Mapping[str, Static] = field(default_factory=dict)
     timeline: Timeline | None = None
     categorical_axes: bool = False
     targets_axis: str | None = None
@@ -78,6 +83,12 @@ def info_of(source: LatticeSource) -> SourceInfo:
             f"{name} has {n_features} feature(s), and its info names {list(info.features)}. "
             "Name each once, with at least one target."
         )
+    for column, values in info.static.items():
+        if len(values) != source.lattice.n_valid:
+            raise ValueError(
+                f"{name}.info.static[{column!r}] has {len(values):,} values. Give one for each of "
+                f"the {source.lattice.n_valid:,} valid cells, in packed order."
+            )
     return info
 
 

@@ -86,13 +86,10 @@ class Channels(nn.Module):
         if covariates is not None:
             steps = values.shape[1]
             for column, name in enumerate(features.covariates):
-                if name in features.known:
-                    known.append(self._covariate(covariates[..., column], column, history))
-                    channels.append(known[-1][:, :steps])
-                else:
-                    channels.append(
-                        self._covariate(covariates[:, :steps, :, column], column, history)
-                    )
+                x = covariates[:, : None if name in features.known else steps, :, column]
+                encoded = self._covariate(x, column, steps, history)
+                channels.append(encoded[:, :steps])
+                known += [encoded] * (name in features.known)
         channels += self._static()
         z = window.values
         if self.harmonics:
@@ -133,13 +130,15 @@ class Channels(nn.Module):
             return neighbours(z, observed).line()
         return z
 
-    def _covariate(self, x: Tensor, column: int, history: History | None) -> Tensor:
+    def _covariate(self, x: Tensor, column: int, steps: int, history: History | None) -> Tensor:
         if str(column) in self.words:
             return self._embedded(x, column)
         at = self.features.n_values + column
         if self.by_history:
             older = history and history.features(slice(at, at + 1))
-            _, mean, std, _ = (part[:, None, :, 0] for part in whole_history(x[..., None], older))
+            whole = whole_history(x[:, :steps, :, None], older)
+            count, mean, std, _ = (part[:, None, :, 0] for part in whole)
+            x = torch.where(count > 0, x, torch.nan)  # With no past, a value means nothing.
         else:
             mean, std = self.scale.mean[:, at], self.scale.std[:, at]
         z, observed = _standardised(x, mean, std)

@@ -5,8 +5,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from td_core.heads.gaps import last_observed
-
 
 class History(NamedTuple):
     """A summary of any number of steps. Each part is ``(B, cells, features)``, and 0 with none.
@@ -27,7 +25,9 @@ class History(NamedTuple):
             return cls(*[values.sum(1)] * 4)
         observed = ~values.isnan()
         count = observed.sum(1).to(values.dtype)
-        last = last_observed(values, observed)[0][:, -1]
+        steps = torch.arange(values.shape[1], device=values.device).view(-1, 1, 1)
+        last = values.gather(1, (observed * steps).amax(1, keepdim=True))[:, 0]
+        last = torch.where(count > 0, last, 0)
         offsets = torch.where(observed, values - last[:, None], 0)
         # Squares are taken in units of the largest offset, so that they cannot overflow.
         unit = nonzero(offsets.abs().amax(1))

@@ -22,7 +22,10 @@ def portable(config: Mapping[str, Any], imports: Iterable[str]) -> dict[str, Any
         os.path.abspath(name) if name.endswith(".py") else loose_file(name) or name
         for name in imports
     ]
-    trainer = config["trainer"]
+    trainer, model = config["trainer"], config.get("model") or {}
+    if os.path.exists(weights := model.get("init_args", {}).get("weights") or ""):
+        arguments = model["init_args"] | {"weights": os.path.abspath(weights)}
+        config = {**config, "model": model | {"init_args": arguments}}
     return {
         **config,
         "imports": list(dict.fromkeys([*modules, *filter(None, loose)])),

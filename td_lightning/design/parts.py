@@ -11,13 +11,16 @@ from td_core.config import assemble
 from td_core.heads.features import CYCLES, Features
 from td_core.heads.model import Model
 from td_core.heads.series_readouts import Forecasting
+from td_core.lattice import TIME
 from td_core.models.backbone import Backbone
+from td_lightning.design.static import set_static, static_words
 from td_lightning.training.sizes import MAX_LAYERS
 
 Spec = dict[str, Any]
 # For a task that names no kind. The studies in docs/results.md chose it.
 DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
-_FEATURE_OPTIONS = ("calendar", "fill", "centre", "minimum")
+FEATURE_OPTIONS = ("calendar", "fill", "centre", "minimum", "block_cells")
+BLOCK_CELLS = 512  # A table with more series than this is run in blocks.
 # By the number of dimensions of a batch's targets.
 _SAMPLE_TARGETS = {
     1: ("a class per sample", "Classifier"),
@@ -33,11 +36,14 @@ class Design:
     encoder: Spec
     readout: Spec
     features: Spec
+    backbone: Spec | None = None  # By default, `DEFAULT_BACKBONE` or the user's `kind`.
 
     def build(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
         """The model for ``data``, scaled for it, with the ``asked`` options laid over these."""
         model = self.assemble(asked, data)
-        model.scale.set(data.scaling.mean, data.scaling.std)
+        if model.features.scale == "stored":
+            model.scale.set(data.scaling.mean, data.scaling.std)
+        set_static(model, data.info.static)
         return model
 
     def assemble(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
@@ -52,24 +58,28 @@ class Design:
             readout.pop("season", None)  # The plain head starts from no seasonal forecast.
         self._check_readout(readout)
         for key in asked["features"]:
-            one_of("key in features", key, _FEATURE_OPTIONS)
-        features = schema.parse(Features, self.features | asked["features"], "features")
-
-        backbone = _backbone(asked["backbone"], data)
+            one_of("key in features", key, FEATURE_OPTIONS)
+        static = data.info.static
+        words = {**self.features.get("categories", {}), **static_words(static)}
+        options = self.features | {"static": list(static), "categories": words}
+        if isinstance(size := encoder.get("size"), Mapping) and set(size) - {TIME}:
+            options["block_cells"] = None  # Blocks would cut through the patches.
+        features = schema.parse(Features, options | asked["features"], "features")
+        backbone = _backbone((self.backbone or {}) | asked["backbone"], data)
         return assemble(backbone, encoder, readout, features, "backbone")
 
-    def _check_readout(self, spec: Spec) -> None:
+    def serves(self, readout: Spec | str) -> bool:
+        """Whether ``readout`` gives the kind of answer that the default one does."""
         own: Any = schema.split("readout", self.readout, "readout")[0]
+        part = schema.split("readout", readout, "readout")[0]
+        if own.answers == "values":
+            base = Forecasting if issubclass(own, Forecasting) else own
+            return isinstance(part, type) and issubclass(part, base)
+        return getattr(part, "answers", None) == own.answers
 
-        def serves(part: Any) -> bool:
-            if own.answers == "values":
-                base = Forecasting if issubclass(own, Forecasting) else own
-                return isinstance(part, type) and issubclass(part, base)
-            return getattr(part, "answers", None) == own.answers
-
-        if not serves(schema.split("readout", spec, "readout")[0]):
-            kinds = registry.kinds("readout")
-            fitting = [kind for kind in kinds if serves(registry.lookup("readout", kind, ""))]
+    def _check_readout(self, spec: Spec) -> None:
+        if not self.serves(spec):
+            fitting = filter(self.serves, registry.kinds("readout"))
             raise ValueError(
                 f"model.readout {spec['kind']!r} does not serve this task. Choose from: "
                 f"{', '.join(fitting)}."
@@ -128,6 +138,8 @@ def series_features(data: SeriesDataModule) -> Spec:
         "categories": info.categories,
         "calendar": _calendar(data),
         "centre": True,
+        "scale": "history" if data.scaling_choice is None else "stored",
+        "block_cells": BLOCK_CELLS if info.categorical_axes else None,
     }
 
 

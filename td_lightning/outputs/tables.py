@@ -16,7 +16,10 @@ Column = tuple[str, Any]
 
 
 def series_table(
-    data: SeriesDataModule, steps: Tensor, parts: Mapping[str, Tensor]
+    data: SeriesDataModule,
+    steps: Tensor,
+    parts: Mapping[str, Tensor],
+    omitted: Tensor | None = None,
 ) -> pd.DataFrame:
     """A row per cell and step, and a column per target and part.
 
@@ -24,9 +27,12 @@ def series_table(
         data: Names the cells, steps and targets.
         steps: ``(T,)`` step numbers.
         parts: ``(T, N, F)`` tensors, by what their columns add to a target's name.
+        omitted: ``(N,)``: the cells to leave out.
     """
     lattice, info = data.lattice, data.info
     axes, coords = list(lattice.names), lattice.coords
+    if omitted is not None and omitted.any():
+        coords, parts = coords[~omitted], {key: part[:, ~omitted] for key, part in parts.items()}
     names: Sequence[object] = info.targets
     if info.targets_axis is not None:  # it was the user's columns, and becomes them again
         at = axes.index(info.targets_axis)

@@ -1,29 +1,22 @@
-"""What every task does alike: building, checkpoints, optimisation and exact scores."""
+"""What a task defines, and the steps of training, scoring and predicting that follow from it."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+import os
+from abc import abstractmethod
+from collections.abc import Callable, Collection
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from lightning.pytorch.strategies import FSDPStrategy
-from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 from torchmetrics import Metric
 
-from data_modules import LatticeDataModule
 from td_core import schema
-from td_core.checkpoint import rebuild
-from td_core.config import to_config
-from td_core.heads.model import Model
-from td_lightning.design.parts import Design, Spec, plain_spec
+from td_lightning.design.parts import Spec, plain_spec
 from td_lightning.evaluation.masking import masked_sum, observed
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.evaluation.tally import Tally
-from td_lightning.internals import trainer_of
+from td_lightning.tasks.holder import Data, Freeze, ModelHolder
 from td_lightning.tasks.losses import OwnLoss
 from td_lightning.tasks.own_code import MetricsSpec, named_metrics, storable
-from td_lightning.training import sizes
-from td_lightning.training.module import TrainingModule
 from td_lightning.training.optimiser import Optimisation
 
 if TYPE_CHECKING:
@@ -31,13 +24,9 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 Batch = dict[str, Tensor]
-Data = TypeVar("Data", bound=LatticeDataModule)
-
-VERSION = 1
-_KEY = "td_task"
 
 
-class Task(TrainingModule, ABC, Generic[Data]):
+class Task(ModelHolder[Data]):
     """Trains a whole ``td_core`` model, ``.model``, which it builds for its data module's lattice.
 
     Args:
@@ -50,12 +39,11 @@ class Task(TrainingModule, ABC, Generic[Data]):
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
+        weights: A model file, a checkpoint or a run folder to start from.
+        freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
     """
 
-    kind: ClassVar[str]
     predictions_name: ClassVar[str] = "predictions.csv"
-    data_class: ClassVar[type[LatticeDataModule]]
-    model: Model
 
     def __init__(
         self,
@@ -68,28 +56,22 @@ class Task(TrainingModule, ABC, Generic[Data]):
         warmup_steps: int | None = None,
         *,
         metrics: MetricsSpec = None,
+        weights: str | None = None,
+        freeze: Freeze = False,
     ) -> None:
-        super().__init__(Optimisation(lr, weight_decay, warmup_steps))
+        parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
+        asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
+        start = None if weights is None else os.fspath(weights)
+        super().__init__(asked, Optimisation(lr, weight_decay, warmup_steps), start, freeze)
         # predict_horizon belongs to one prediction, so a checkpoint must not bring it back.
         self.save_hyperparameters(ignore="predict_horizon")
-        parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
-        self._asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
+        if "weights" in self.hparams:
+            self.hparams["weights"] = start
         self._metric_specs = metrics
         self._own_metrics: dict[str, Metric] = {}  # made from those in `setup`
         self._own_loss: OwnLoss | None = None
-        self._record: dict[str, Any] = {}  # all that it takes to build `model` again
         self._tally: Tally | None = None
-        # Spawned ranks hand back only a state_dict, to a process that has built no model.
-        self.register_state_dict_post_hook(_attach_record)
-        self.register_load_state_dict_pre_hook(_build_from_record)
-
-    @abstractmethod
-    def design(self, data: Data) -> Design:
-        """The encoder, readout and features that suit ``data``."""
-
-    @abstractmethod
-    def check(self, data: Data) -> None:
-        """Refuse ``data`` if this task cannot run on it."""
+        self._in_place_of_model: list[Callable[..., Tensor]] = []
 
     @abstractmethod
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
@@ -123,11 +105,19 @@ class Task(TrainingModule, ABC, Generic[Data]):
         self, values: Tensor, times: Tensor | None = None, covariates: Tensor | None = None
     ) -> Tensor:
         """``self.model``'s answer."""
-        return self.model(values, times, covariates)
+        return (self._in_place_of_model or [self.model])[-1](values, times, covariates)
 
     def answer(self, batch: Batch) -> Tensor:
         """The model's answer to a batch."""
-        return self(batch["values"], batch.get("times"), batch.get("covariates"))
+        return self._through(self._running, batch)
+
+    def _through(self, model: Callable[..., Tensor], batch: Batch) -> Tensor:
+        """Call ``model`` by way of ``forward``, which a subclass may have overridden."""
+        self._in_place_of_model.append(model)
+        try:
+            return self(batch["values"], batch.get("times"), batch.get("covariates"))
+        finally:
+            self._in_place_of_model.pop()
 
     def setup(self, stage: str) -> None:
         """Import the user's loss and metrics, so that a mistake in them shows before training."""
@@ -137,102 +127,13 @@ class Task(TrainingModule, ABC, Generic[Data]):
             if self._own_loss is not None:
                 self._own_loss.function  # noqa: B018
 
-    def configure_model(self) -> None:
-        """Build the model for the trainer's data, or fit that data to the model that exists."""
-        if trainer_of(self) is None:
-            return
-        if hasattr(self, "model"):
-            self._align(self.data)
-        elif (
-            self.trainer.state.fn == TrainerFn.FITTING
-            or self.trainer.strategy.restore_checkpoint_after_setup
-        ):
-            self.build(self.data)
-        # Otherwise a checkpoint will bring the model; data to predict on may not define one.
-
-    def build(self, data: Data) -> None:
-        """Make a new, untrained ``.model`` for ``data``."""
-        self.check(data)
-        design = self.design(data)
-        self._check_size(design, data)
-        self.model = design.build(self._asked, data)
-        self._record = {
-            "version": VERSION,
-            "kind": self.kind,
-            "asked": self._asked,
-            "config": to_config(self.model),
-            "signature": data.signature(),
-        }
-        if data.lattice.time:
-            # Data that is tested later may have another training split, or none.
-            self._record["z_std"] = data.z_scale.std[:, : len(data.info.targets)].clone()
-
-    def _check_size(self, design: Design, data: Data) -> None:
-        """Refuse a model or a batch that is too large, having built it on the meta device only."""
-        strategy = self.trainer.strategy if trainer_of(self) else None
-        limit = sizes.memory_limit(strategy.root_device if strategy else self.device)
-        shards = self.trainer.world_size if isinstance(strategy, FSDPStrategy) else 1
-        model = sizes.measured_model(lambda: design.assemble(self._asked, data), limit, shards)
-        if items := min(data.batch_size, data.size("train")):
-            item = data.batch("train", [0])
-            inputs = [item.get(key) for key in ("values", "times", "covariates")]
-            inputs = [None if x is None else x.to("meta") for x in inputs]
-            sizes.check_batch(model.to("meta"), lambda: model(*inputs), items, limit)
-
-    @property
-    def _z_std(self) -> Tensor:
-        """``(N, targets)``: a series' spread in the split that the model was first trained on."""
-        return self._record["z_std"].to(self.device)
-
-    @property
-    def data(self) -> Data:
-        """The trainer's data module."""
-        data: Any = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, self.data_class):
-            got = "none" if data is None else f"a {type(data).__name__}"
-            raise ValueError(
-                f"{type(self).__name__} needs a data_modules.{self.data_class.__name__} as its "
-                f"data module, and got {got}."
-            )
-        return data  # type: ignore[return-value]
-
-    def _align(self, data: Data) -> None:
-        data.align_to(self._record["signature"])
-        self.check(data)
-
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Store, as plain values, the model's config and what its data looked like."""
+        """Store the arguments as plain values."""
+        super().on_save_checkpoint(checkpoint)
         own = {
             key: storable(self.hparams[key]) for key in ("loss", "metrics") if key in self.hparams
         }
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = schema.dump({**self.hparams, **own})
-        checkpoint[_KEY] = self._record
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Take the checkpoint's model, and have the data served on its lattice."""
-        stored = checkpoint.get(_KEY)
-        if stored is None:
-            raise ValueError("This checkpoint was not written by a td_lightning task.")
-        self._restore(stored)
-        if trainer_of(self) is not None:
-            self._align(self.data)
-
-    def _restore(self, stored: dict[str, Any]) -> None:
-        if stored["version"] != VERSION:
-            raise ValueError(
-                f"The checkpoint has format version {stored['version']}, and this td-lightning "
-                f"reads version {VERSION}. Upgrade td-lightning."
-            )
-        if stored["kind"] != self.kind:
-            raise ValueError(
-                f"The checkpoint holds a {stored['kind']}, and this task is a {self.kind}. "
-                "Use the task that it was trained with."
-            )
-        _check_same_options(self._asked, stored["asked"])
-        if self._record.get("config") != stored["config"]:
-            self.model = rebuild(stored["config"])
-            self.to(self.device, self.dtype)
-        self._record = stored
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
         """AdamW. Its rate is set before each step, as a function of that step."""
@@ -259,7 +160,10 @@ class Task(TrainingModule, ABC, Generic[Data]):
         targets = batch["targets"]
         if self._tally is None:
             self._tally = Tally(self._fresh_metrics(statistics), self.device)
-        self._tally.add(statistics, targets, batch["index"])
+        index = batch["index"]
+        if "block" in batch:  # A window is counted once, with its first block.
+            index = index.masked_fill(batch["block"] > 0, -1)
+        self._tally.add(statistics, targets, index)
         for name, metric in self._tally.metrics.items():
             if name not in self._own_metrics:
                 metric.update(prediction.argmax(-1), targets)
@@ -350,25 +254,3 @@ class Task(TrainingModule, ABC, Generic[Data]):
             self.train(was_training)
         joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
         return split, joined, torch.cat(answers).cpu()
-
-
-def _attach_record(task: Task, state: object, prefix: str, metadata: dict[str, Any]) -> None:
-    metadata[_KEY] = task._record
-
-
-def _build_from_record(
-    task: Task, state: object, prefix: str, metadata: dict[str, Any], *_: object
-) -> None:
-    if not task._record and metadata.get(_KEY):
-        task._restore(metadata[_KEY])
-
-
-def _check_same_options(asked: Mapping[str, Spec], stored: Mapping[str, Spec]) -> None:
-    for part, options in asked.items():
-        for key in options | stored[part]:
-            now, then = (spec.get(key, "not set") for spec in (options, stored[part]))
-            if now != then:
-                raise ValueError(
-                    f"{part}.{key} is {now} here and {then} in the checkpoint, whose weights are "
-                    "for that model. Set it back, or train from the start with no ckpt_path."
-                )

@@ -11,6 +11,7 @@ from td_lightning.design.parts import Design, Spec, check_targets
 from td_lightning.evaluation.scores import Comparison, Statistic, class_metric, measure
 from td_lightning.outputs.tables import sample_table, words
 from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import LossSpec, OwnLoss
 from td_lightning.tasks.own_code import MetricsSpec
 
@@ -36,6 +37,8 @@ class Classifier(Task[SampleDataModule]):
         loss: In place of cross-entropy, a function or module of your own, as an object or by
             class path. It gets the logits and the class numbers.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
+        weights: A model file, a checkpoint or a run folder to start from.
+        freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
     """
 
     kind = "classifier"
@@ -56,10 +59,11 @@ class Classifier(Task[SampleDataModule]):
         *,
         loss: LossSpec = None,
         metrics: MetricsSpec = None,
+        weights: str | None = None,
+        freeze: Freeze = False,
     ) -> None:
-        super().__init__(
-            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
-        )
+        shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         self._own_loss = None if loss is None else OwnLoss(loss)
 
     @property
@@ -148,11 +152,11 @@ class Segmenter(Classifier):
             "class": words(self.classes, outputs["class"].flatten()),
             "probability": outputs["probability"].flatten().numpy(),
         }
-        return sample_table(outputs["index"], self.model.lattice, columns)
+        return sample_table(outputs["index"], datamodule.lattice, columns)
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """A few test samples: the input, the true classes and the predicted ones."""
         from td_lightning.outputs.pictures import cell_picture
 
         split, batch, logits = self.examples(datamodule, 4)
-        return cell_picture(self.model, split, batch, logits.argmax(-1))
+        return cell_picture(self._running, split, batch, logits.argmax(-1))

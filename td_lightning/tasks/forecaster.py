@@ -1,20 +1,24 @@
 """Forecasting the next steps of every series."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.wording import some_cells
 from td_core.checks import positive
 from td_core.heads.series_readouts import Forecasting
 from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
 from td_lightning.outputs.tables import series_table
-from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.base import Batch
+from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
+from td_lightning.tasks.series import SeriesTask, history_of, of_cells
 from td_lightning.training.sizes import memory_limit, require_room
 
 if TYPE_CHECKING:
@@ -26,7 +30,7 @@ _LONGEST_PATCH = 12
 _BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and value, at the least
 
 
-class Forecaster(Task[SeriesDataModule]):
+class Forecaster(SeriesTask):
     """Forecasts ``horizon`` steps, and is scored beside the last value and the last season.
 
     Args:
@@ -34,7 +38,7 @@ class Forecaster(Task[SeriesDataModule]):
             options laid over the default model.
         encoder: Options laid over the default, time patches that divide the season.
         readout: Options laid over the ``forecast`` readout, or ``linear`` for a plain head.
-        features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
+        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum`` and ``block_cells``.
         quantiles: Levels to forecast, such as ``[0.1, 0.9]``. The median is always added.
         loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
             ``scale``; or a function or module of your own, as an object or by class path.
@@ -43,11 +47,12 @@ class Forecaster(Task[SeriesDataModule]):
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
+        weights: A model file, a checkpoint or a run folder to start from.
+        freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
     """
 
     kind = "forecaster"
     predictions_name = "forecast.csv"
-    data_class = SeriesDataModule
 
     def __init__(
         self,
@@ -63,10 +68,11 @@ class Forecaster(Task[SeriesDataModule]):
         warmup_steps: int | None = None,
         *,
         metrics: MetricsSpec = None,
+        weights: str | None = None,
+        freeze: Freeze = False,
     ) -> None:
-        super().__init__(
-            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
-        )
+        shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         if not all(0 < level < 1 for level in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, as in [0.1, 0.9]: {quantiles}.")
         if "quantiles" in self._asked["readout"]:
@@ -84,6 +90,13 @@ class Forecaster(Task[SeriesDataModule]):
                     "Lower --horizon or model.predict_horizon."
                 )
         self.predict_horizon = predict_horizon
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        super()._restore(stored)
+        if not self.quantiles and self._readout.quantiles:  # Unset, they are the checkpoint's.
+            self.quantiles = list(self._readout.quantiles)
+            self.loss = Loss(self.hparams.get("loss"), self.quantiles)
+            self.hparams["quantiles"] = self.quantiles
 
     @property
     def _readout(self) -> Forecasting:
@@ -124,16 +137,11 @@ class Forecaster(Task[SeriesDataModule]):
                     "back. To predict further ahead, set the Forecaster's predict_horizon."
                 )
 
-    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
-        """The chosen loss, or with quantiles the pinball loss, on the model's scale."""
-        std = self.model.scale.std[:, : self.model.features.n_values]
-        return self.loss(prediction, batch["targets"], std)
-
     def scores(
         self, prediction: Tensor, batch: Batch, data: SeriesDataModule
     ) -> dict[str, Statistic]:
         """Errors of the forecast and of both baselines; with quantiles, pinball and coverage."""
-        targets, std = batch["targets"], self._z_std
+        targets, std = batch["targets"], of_cells(self._z_std, batch)
         ours = Comparison(self.point(prediction), targets, std, prediction, self.quantiles)
         scores = measure(ERRORS + OF_QUANTILES * bool(self.quantiles), ours)
         for baseline in ("last_value", "seasonal"):
@@ -146,6 +154,7 @@ class Forecaster(Task[SeriesDataModule]):
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start`` and ``prediction``, ``(B, steps, N, F, [quantiles])``."""
+        self._warn_of_silent_series()
         if self.predict_horizon is None:
             return {**super().predict_step(batch), "start": batch["start"]}
         length = self._readout.input_len
@@ -153,8 +162,27 @@ class Forecaster(Task[SeriesDataModule]):
             key: torch.cat([batch[key][:, :length], later[None].to(batch[key])], 1)
             for key, later in self.data.future(self.predict_horizon).items()
         }
-        forecast = self.model.rollout(batch["values"], self.predict_horizon, **context)
+        history = history_of(batch.get("history"))
+        forecast = self._running.rollout(
+            batch["values"], self.predict_horizon, **context, history=history
+        )
         return {"index": batch["index"], "start": batch["start"], "prediction": forecast}
+
+    def _warn_of_silent_series(self) -> None:
+        data = self.data
+        stopped, unseen = data.silent_series()
+        if stopped.any() and data.stopped_series != "omit":
+            start = "last observations" if self._by_history else "mean in training"
+            rank_zero_warn(
+                f"Nothing was observed in the last {data.input_len} steps for "
+                f"{some_cells(data.lattice, stopped)}. They are forecast from their {start}. "
+                "To leave them out, set the data module's stopped_series: omit."
+            )
+        if (unseen := unseen & ~data.omitted_series()).any() and self._by_history:
+            rank_zero_warn(
+                f"There is no history at all for {some_cells(data.lattice, unseen)}. Their "
+                "forecasts are estimates from their neighbours on the lattice."
+            )
 
     def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
         """A row per cell and future step. Quantiles follow their target, as ``units_q0.9``."""
@@ -162,7 +190,8 @@ class Forecaster(Task[SeriesDataModule]):
         columns = {"": self._readout.point(forecast)}
         columns |= {f"_q{q}": forecast[..., i] for i, q in enumerate(self.quantiles) if q != 0.5}
         first = int(outputs["start"][-1]) + self._readout.input_len
-        return series_table(datamodule, torch.arange(first, first + len(forecast)), columns)
+        steps = torch.arange(first, first + len(forecast))
+        return series_table(datamodule, steps, columns, datamodule.omitted_series())
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
         """The last test window of the series that vary most in it."""

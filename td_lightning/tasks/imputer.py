@@ -13,9 +13,11 @@ from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.evaluation.masking import observed
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
 from td_lightning.outputs.tables import series_table
-from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.base import Batch
+from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
+from td_lightning.tasks.series import SeriesTask, of_cells
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -25,7 +27,7 @@ if TYPE_CHECKING:
 MAX_GAP = 10_000
 
 
-class Imputer(Task[SeriesDataModule]):
+class Imputer(SeriesTask):
     """Learns to restore observations that it hides, and is scored on them beside forward fill.
 
     Args:
@@ -33,7 +35,7 @@ class Imputer(Task[SeriesDataModule]):
             options laid over the default model.
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the ``impute`` readout.
-        features: Any of ``calendar``, ``fill``, ``centre`` and ``minimum``.
+        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum`` and ``block_cells``.
         hide: The share of the observations to hide.
         max_gap: They are hidden in runs of 1 to this many steps. Match it to the real gaps.
         loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
@@ -42,11 +44,12 @@ class Imputer(Task[SeriesDataModule]):
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
+        weights: A model file, a checkpoint or a run folder to start from.
+        freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
     """
 
     kind = "imputer"
     predictions_name = "imputed.csv"
-    data_class = SeriesDataModule
 
     def __init__(
         self,
@@ -62,10 +65,11 @@ class Imputer(Task[SeriesDataModule]):
         warmup_steps: int | None = None,
         *,
         metrics: MetricsSpec = None,
+        weights: str | None = None,
+        freeze: Freeze = False,
     ) -> None:
-        super().__init__(
-            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
-        )
+        shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         if not 0 < hide < 1:
             raise ValueError(f"hide is a share, between 0 and 1, and not {hide!r}.")
         positive(max_gap=max_gap)
@@ -120,16 +124,11 @@ class Imputer(Task[SeriesDataModule]):
         steps = np.arange(lead + length).reshape(-1, 1, 1)
         return torch.from_numpy((np.maximum.accumulate(steps + lengths) > steps)[lead:])
 
-    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
-        """The chosen loss, on the model's scale."""
-        std = self.model.scale.std[:, : self.model.features.n_values]
-        return self.loss(prediction, batch["targets"], std)
-
     def scores(
         self, prediction: Tensor, batch: Batch, data: SeriesDataModule
     ) -> dict[str, Statistic]:
         """Errors of the model, of forward fill and of linear interpolation."""
-        values, targets, std = batch["values"], batch["targets"], self._z_std
+        values, targets, std = batch["values"], batch["targets"], of_cells(self._z_std, batch)
         seen = observed(values)
         answers = {
             "": prediction,

@@ -106,13 +106,15 @@ class Loss:
     def unit(self, std: Tensor) -> Tensor:
         """What an error is divided by, given the ``(N, F)`` standard deviations."""
         if self.scale != "shared":
-            return std if self.scale == "cell" else torch.ones_like(std)
+            return std if self.scale == "cell" else torch.ones_like(std[0])
         largest = std.amax(0)  # taken out, so that the squares cannot overflow
         return largest * (std / largest).square().mean(0).sqrt()
 
-    def __call__(self, prediction: Tensor, targets: Tensor, std: Tensor) -> Tensor:
-        """The loss of each target."""
-        unit = self.unit(std)
+    def __call__(
+        self, prediction: Tensor, targets: Tensor, std: Tensor, unit: Tensor | None = None
+    ) -> Tensor:
+        """The loss of each target, given the ``(N, F)`` spreads, or else the ``unit`` itself."""
+        unit = self.unit(std) if unit is None else unit
         if self.own is not None:
             return self.own(prediction / (unit[..., None] if self.levels else unit), targets / unit)
         if self.levels:

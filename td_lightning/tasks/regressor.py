@@ -9,6 +9,7 @@ from td_lightning.design.parts import Design, Spec, check_targets
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
 from td_lightning.outputs.tables import sample_table
 from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
 
@@ -32,6 +33,8 @@ class CellRegressor(Task[SampleDataModule]):
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
+        weights: A model file, a checkpoint or a run folder to start from.
+        freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
     """
 
     kind = "cell regressor"
@@ -50,10 +53,11 @@ class CellRegressor(Task[SampleDataModule]):
         warmup_steps: int | None = None,
         *,
         metrics: MetricsSpec = None,
+        weights: str | None = None,
+        freeze: Freeze = False,
     ) -> None:
-        super().__init__(
-            backbone, encoder, readout, features, lr, weight_decay, warmup_steps, metrics=metrics
-        )
+        shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
+        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         self.loss = Loss(loss)
         self._own_loss = self.loss.own
 
@@ -77,13 +81,13 @@ class CellRegressor(Task[SampleDataModule]):
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, on the scale of the training targets."""
-        return self.loss(prediction, batch["targets"], self.model.output_scale.std)
+        return self.loss(prediction, batch["targets"], self._running.output_scale.std)
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SampleDataModule
     ) -> dict[str, Statistic]:
         """Errors of the model, and of answering with the training mean."""
-        targets, scale = batch["targets"], self.model.output_scale
+        targets, scale = batch["targets"], self._running.output_scale
         baseline = measure(ERRORS, Comparison(scale.mean, targets, scale.std), "mean")
         return measure(ERRORS, Comparison(prediction, targets, scale.std)) | baseline
 
@@ -91,11 +95,11 @@ class CellRegressor(Task[SampleDataModule]):
         """A row per sample and cell, with a column per target."""
         names = cast(tuple[str, ...], self.model.features.outputs)
         columns = dict(zip(names, outputs["prediction"].flatten(0, 1).numpy().T, strict=True))
-        return sample_table(outputs["index"], self.model.lattice, columns)
+        return sample_table(outputs["index"], datamodule.lattice, columns)
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """A few test samples: the input, and the first target, true and predicted."""
         from td_lightning.outputs.pictures import cell_picture
 
         split, batch, prediction = self.examples(datamodule, 4)
-        return cell_picture(self.model, split, batch, prediction[..., 0])
+        return cell_picture(self._running, split, batch, prediction[..., 0])

@@ -29,6 +29,12 @@ _KEEP_THE_LOSS_COMPARABLE = (
 _FIXED_BY_THE_CHECKPOINT = ("optimizer.", "lr_scheduler.", "data.scaling", "data.season")
 
 
+_INHERITED = (
+    *(f"data.{key}" for key in ("scaling", "season", "input_len", "new_cells", "cap_epochs")),
+    *(f"model.{key}" for key in ("backbone", "encoder", "readout", "features", "weights")),
+)
+
+
 class Resuming(Callback):
     """Stores a fit's settings in its checkpoints, and compares them when it is resumed.
 
@@ -63,7 +69,13 @@ class Resuming(Callback):
     def _changes(self) -> dict[str, tuple[Any, Any]]:
         """Nothing is known to differ if either run was started from Python, with no config."""
         before, after = self._earlier.get("config"), self.folder.config
-        return changes(before, after) if before and after else {}
+        changed = changes(before, after) if before and after else {}
+        # A setting that is left unset takes the checkpoint's value.
+        return {
+            key: (old, new)
+            for key, (old, new) in changed.items()
+            if new is not None or not key.startswith(_INHERITED)
+        }
 
     def on_load_checkpoint(
         self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]

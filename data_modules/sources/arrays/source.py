@@ -41,6 +41,8 @@ class ArraySource(GridSource):
         samples: The dimension that lists independent samples, if the rows are not time.
         sample_targets: The variable that holds the samples' targets, or several to regress. For
             ``.npy``, an array or the path of one.
+        static_covariates: Variables of numbers or words that have no time, such as a station's
+            height.
     """
 
     def __init__(
@@ -54,6 +56,8 @@ class ArraySource(GridSource):
         known_covariates: str | list[str] | None = None,
         samples: str | None = None,
         sample_targets: str | list[str] | Any = None,
+        *,
+        static_covariates: str | list[str] | None = None,
     ) -> None:
         if samples is not None and (time is not None or step is not None):
             raise ValueError(
@@ -64,6 +68,7 @@ class ArraySource(GridSource):
         )
         self.variables, self.axes = names_of(variables or ()), axes
         self.past, self.known = names_of(covariates or ()), names_of(known_covariates or ())
+        self.static = names_of(static_covariates or ())
         self.time, self.step = time, step
         self.samples, self.sample_targets = samples, sample_targets
 
@@ -83,6 +88,10 @@ class ArraySource(GridSource):
     def _plain_grid(self) -> tuple[Grid, str, np.ndarray | None]:
         if self.samples is not None:
             raise ValueError("A bare array's rows are its first dimension; leave samples out.")
+        if self.static:
+            raise ValueError(
+                "static_covariates names variables, and a bare array has none. Remove it."
+            )
         array = rows_of(self.path)
         if not getattr(array, "shape", ()):
             raise ValueError("ArraySource takes a path, or an array with at least one dimension.")
@@ -107,7 +116,7 @@ class ArraySource(GridSource):
         file = File(self.path)
         data = file.dataset
         wanted = names_of(self.sample_targets or ())
-        others = (*self.past, *self.known, *wanted)
+        others = (*self.past, *self.known, *self.static, *wanted)
         for name in (*self.variables, *others):
             one_of("variable", name, map(str, data.variables))
         targets = self.variables or _widest(data, others)
@@ -145,6 +154,13 @@ class ArraySource(GridSource):
                 if d in data.coords
             },
         )
+        for name in self.static:
+            if first in data[name].dims:
+                raise ValueError(
+                    f"Variable {name!r} varies along {first!r}, so it is not static. Move it from "
+                    "static_covariates to known_covariates."
+                )
+            grid.static[name] = _spread(file.read(name, {}), data[name].dims, axes, grid.shape)
         if wanted:
             grid.target_names = wanted
             labelled = len(wanted) == 1 and data[wanted[0]].dims == (first,)
@@ -154,6 +170,20 @@ class ArraySource(GridSource):
         if self.samples or not along or along not in data.coords:
             return grid, TIME, None
         return grid, along, file.coordinate(along)
+
+
+def _spread(
+    values: np.ndarray, dims: Sequence[str], axes: Sequence[str], shape: tuple[int, ...]
+) -> np.ndarray:
+    """A variable of words or numbers at every cell of the grid, flat, with NaN where missing."""
+    values = (
+        values.astype(str)
+        if values.dtype.kind in "OSU"
+        else np.ma.filled(values.astype(float), np.nan)
+    )
+    values = values.transpose([dims.index(axis) for axis in axes if axis in dims])
+    index = tuple(slice(None) if axis in dims else None for axis in axes)
+    return np.broadcast_to(values[index], shape).ravel()
 
 
 def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:

@@ -25,6 +25,7 @@ from data_modules.sources.table.part import Part, brief, fold, refuse
 from data_modules.sources.table.partial import without_partial_steps
 from data_modules.sources.table.rounding import rounding_notes
 from data_modules.sources.table.stamps import Times, read_time
+from data_modules.sources.table.static import static_values
 from data_modules.sources.table.table import Table
 from data_modules.sources.table.totals import total_notes
 from data_modules.timelines.timeline import Timeline
@@ -52,6 +53,11 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     if not named and len(options.targets) > 1:
         listed = brief(", ".join(options.targets), 200)
         notes.append(f"With no `targets` given, every other column is one: {listed}.")
+    static = {
+        column: static_values(parts, column, features.pop(column), cells, lattice, categories)
+        for column in options.static_covariates
+    }
+    categories = {name: words for name, words in categories.items() if name not in static}
     span = _summed_stamps(times, features, options)
 
     keys = times.steps * lattice.n_valid + cells
@@ -82,6 +88,7 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
             past=options.covariates,
             known=options.known_covariates,
             categories=categories,
+            static=static,
             timeline=timeline,
             categorical_axes=True,
             missing_is_zero=options.missing_rows == "zero",
@@ -225,11 +232,12 @@ def _widened(table: Table, axis: str) -> Table:
         labels=lattice.labels | {axis: targets},
     )
     packed = exists.cumsum().reshape(exists.shape) - 1
+    static = {name: tuple(each[i] for i in old) for name, each in table.info.static.items()}
     row, column = np.nonzero(exists[cells])
     return replace(
         table,
         lattice=wide,
-        info=replace(table.info, targets=(WIDE_TARGET,), targets_axis=axis),
+        info=replace(table.info, targets=(WIDE_TARGET,), targets_axis=axis, static=static),
         keys=steps[row] * wide.n_valid + packed[cells[row], column],
         values=np.column_stack([table.values[row, column], table.values[row, len(targets) :]]),
     )

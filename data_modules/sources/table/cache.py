@@ -102,7 +102,8 @@ def _load(entry: Path) -> Table:
     info = plain.pop("info")
     info |= {name: tuple(value) for name, value in info.items() if isinstance(value, list)}
     info["timeline"] = timeline.Timeline.from_dict(info["timeline"])
-    info["categories"] = {name: tuple(words) for name, words in info["categories"].items()}
+    for key in ("categories", "static"):
+        info[key] = {name: tuple(values) for name, values in info[key].items()}
     os.utime(entry)
     return Table(
         lattice=Lattice.from_dict(plain.pop("lattice")),

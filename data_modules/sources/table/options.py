@@ -28,6 +28,7 @@ class Options:
     targets: tuple[str, ...]
     covariates: tuple[str, ...]
     known_covariates: tuple[str, ...]
+    static_covariates: tuple[str, ...]
     targets_axis: str | None
     missing_rows: str
     duplicates: str
@@ -73,7 +74,7 @@ class Options:
         if count > 1:
             raise ValueError(
                 f"{name!r} is named {count} times among axes, time, targets, targets_axis, "
-                "covariates and known_covariates. Give each column one role."
+                "covariates, known_covariates and static_covariates. Give each column one role."
             )
         if TIME in self.axes + new_axis:
             raise ValueError(
@@ -98,8 +99,8 @@ class Options:
 
     @property
     def all_covariates(self) -> tuple[str, ...]:
-        """The past-only covariates, then those known ahead."""
-        return self.covariates + self.known_covariates
+        """The past-only covariates, those known ahead, and the static ones."""
+        return self.covariates + self.known_covariates + self.static_covariates
 
     @property
     def columns(self) -> tuple[str, ...]:

@@ -41,6 +41,8 @@ class TableSource:
         missing_rows: What a step with no row means for a series: ``unobserved`` or ``zero``.
         duplicates: For rows with equal labels and time: ``error``, ``sum``, ``mean`` or ``last``.
         known_covariates: Columns of numbers or text that are known ahead, such as a holiday.
+        static_covariates: Columns of numbers or text that never change within a series, such as
+            a product's department.
         order: For an axis, all its labels in the order wanted. For a covariate, its categories.
         step: The time step, such as ``day``, ``business day`` or ``15 minutes``, if not inferred.
         date_format: For unusual or ambiguous dates: strftime codes, unix, unix_ms or excel.
@@ -69,6 +71,7 @@ class TableSource:
         duplicates: str = "error",
         *,
         known_covariates: Names = (),
+        static_covariates: Names = (),
         order: Mapping[str, list[str | int]] | None = None,
         step: str | int | None = None,
         date_format: str | None = None,
@@ -88,6 +91,7 @@ class TableSource:
             targets=_names(targets),
             covariates=_names(covariates),
             known_covariates=_names(known_covariates),
+            static_covariates=_names(static_covariates),
             targets_axis=targets_axis,
             missing_rows=missing_rows,
             duplicates=duplicates,

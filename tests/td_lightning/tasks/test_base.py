@@ -13,6 +13,7 @@ from td_core import registry
 from td_core.checkpoint import load, save
 from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
 from td_lightning.design.parts import DEFAULT_BACKBONE
+from td_lightning.tasks.series import history_of
 from tests.td_lightning.tasks.small import (
     DATA,
     GRU,
@@ -37,7 +38,8 @@ def test_a_task_trains_reloads_scores_exports_predicts_and_draws(kind):
     pd.testing.assert_frame_equal(table(again, DATA[kind]()), table(task, data))
     save(again.model, "model.safetensors")
     batch = data.batch("test", [0, 1])
-    exported = load("model.safetensors")(batch["values"], batch.get("times"))
+    older = history_of(batch.get("history"))
+    exported = load("model.safetensors")(batch["values"], batch.get("times"), history=older)
     assert torch.equal(exported, task.eval().answer(batch))
     # Drawing fails on these labels if they are taken for mathematics.
     again.picture(data).savefig(io.BytesIO(), dpi=20)

@@ -38,7 +38,9 @@ def test_scores_are_plain_means_over_the_observed_targets():
     under, q = truth[..., None] - forecast, np.array([0.1, 0.5, 0.8])
     pinball = np.where(under > 0, q * under, (q - 1) * under).mean(-1)
     expected["pinball"] = np.nanmean(pinball)
-    expected["loss"] = expected["scaled_pinball"] = np.nanmean(pinball / std)
+    expected["scaled_pinball"] = np.nanmean(pinball / std)
+    so_far = [np.nanstd(data.rows[: start + 14].numpy(), 0) for start in batch["start"].tolist()]
+    expected["loss"] = np.nanmean(pinball / np.stack(so_far)[:, None])
     expected["coverage"] = ((under[..., 0] >= 0) & (under[..., 2] <= 0))[truth == truth].mean()
     assert got == pytest.approx({f"test/{k}": v for k, v in expected.items()}, rel=1e-5)
 

@@ -27,7 +27,7 @@ def test_half_precision_weights_leave_the_data_and_its_scores_exact(precision):
     assert half["test/mae"] == pytest.approx(full["test/mae"], rel=0.2)
     (outputs,) = trainer(precision=precision).predict(task, data())
     assert outputs["prediction"].dtype == torch.float32
-    assert outputs["prediction"].unique().numel() == 6
+    assert (outputs["prediction"] - 300.125).abs().max() < 0.2 and outputs["prediction"].std() > 0
 
 
 @pytest.mark.parametrize("kind", [Forecaster, Imputer, CellRegressor])

@@ -1,0 +1,48 @@
+"""Batches whose items are blocks of a large lattice."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from data_modules.batching.samplers import Batch
+from td_core.data import LatticeSource, TensorSource
+from td_core.data.source import read, take
+from td_core.lattice import Lattice
+
+
+class SomeCells:
+    """A source's rows, for some of its packed cells."""
+
+    def __init__(self, rows: LatticeSource, cells: Tensor) -> None:
+        self.rows, self.cells = rows, cells
+        self.lattice = Lattice((len(cells),), time=True)
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def __getitem__(self, rows: slice) -> Tensor:
+        return read(self.rows, *rows.indices(len(self))[:2])[:, self.cells]
+
+    def take(self, rows: Tensor) -> Tensor:
+        """The given rows."""
+        if isinstance(self.rows, TensorSource):
+            return self.rows.values[rows[:, None], self.cells]
+        # A few at a time, as each is read for the whole lattice.
+        return torch.cat([take(self.rows, part)[:, self.cells] for part in rows.split(8)])
+
+
+def joined(parts: Sequence[Batch], width: int) -> Batch:
+    """Batches of several blocks as one, each padded to ``width`` cells with unobserved ones."""
+
+    def padded(key: str, x: Tensor) -> Tensor:
+        if key == "cells":
+            return F.pad(x, (0, width - x.shape[1]), value=-1)
+        if x.ndim < 4:  # it has no axis of cells
+            return x
+        return F.pad(x, (0, 0, 0, width - x.shape[2]), value=0 if key == "history" else torch.nan)
+
+    return {key: torch.cat([padded(key, part[key]) for part in parts]) for key in parts[0]}

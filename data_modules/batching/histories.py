@@ -1,0 +1,64 @@
+"""A summary of all the steps before each window, without reading them all for every batch."""
+
+from __future__ import annotations
+
+import math
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from data_modules.chunks import chunk_rows
+from td_core.data import LatticeSource
+from td_core.data.source import read, take
+from td_core.heads.history import History
+
+_MOST_MARKS = 512
+_MOST_VALUES = 2**23  # in each of the four parts of all the marks
+_MOST_STEPS_IN_TRAINING = 128
+
+
+class Histories:
+    """Keeps the summary at evenly spaced marks, and adds the few steps since the latest."""
+
+    def __init__(self, rows: LatticeSource, row_values: int) -> None:
+        self.rows, self.row_values = rows, row_values
+        n_marks = max(1, min(_MOST_MARKS, _MOST_VALUES // row_values))
+        self.spacing = max(8, math.ceil(len(rows) / n_marks))
+
+    @cached_property
+    def marks(self) -> Tensor:
+        """``(marks, 4, cells, features)``: the summary of the steps before each mark."""
+        summary = History.of(read(self.rows, 0, 1)[None, :0])
+        marks = summary.count.new_zeros(
+            len(self.rows) // self.spacing + 1, 4, *summary.count.shape[1:]
+        )
+        size = chunk_rows(self.row_values)
+        for mark in range(1, len(marks)):
+            stop = mark * self.spacing
+            for start in range(stop - self.spacing, stop, size):
+                rows = read(self.rows, start, min(start + size, stop))
+                summary = summary.then(History.of(rows[None]))
+            marks[mark] = torch.cat(summary)
+        return marks
+
+    def before(
+        self, starts: Tensor, rows: LatticeSource, cells: Tensor | slice, training: bool
+    ) -> Tensor:
+        """``(B, 4, cells, features)``: the parts of the ``History`` before each of ``starts``.
+
+        Args:
+            starts: The windows' first steps.
+            rows: The data of ``cells`` alone.
+            cells: Which cells.
+            training: In very large data, training does without the steps since the latest mark.
+        """
+        mark = starts.clamp(min=0) // self.spacing
+        summary = History(*self.marks[:, :, cells][mark].unbind(1))
+        since = int((starts - mark * self.spacing).max())
+        if since > 0 and not (training and self.spacing > _MOST_STEPS_IN_TRAINING):
+            steps = mark[:, None] * self.spacing + torch.arange(since)
+            earlier = steps < starts[:, None]
+            values = take(rows, steps.clamp(max=len(rows) - 1))
+            summary = summary.then(History.of(values.where(earlier[..., None, None], torch.nan)))
+        return torch.stack(summary, 1)

@@ -1,0 +1,24 @@
+"""What a model asks of its data module, beyond what the user set."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Serving:
+    """A task sets these, and its checkpoints store them. The defaults suit a model of your own.
+
+    Args:
+        new_cells: What the data module's ``new_cells`` means if the user left it unset.
+        input_len: The same for ``input_len``.
+        season: The same for ``season``.
+        cap_epochs: The same for ``cap_epochs``.
+        history: Whether batches have ``history``, a summary of the steps before each window.
+        block_cells: The most cells in an item of a batch. A larger lattice is served in blocks.
+    """
+
+    new_cells: str = "error"
+    input_len: int | None = None
+    season: int | None = None
+    cap_epochs: bool = False
+    history: bool = False
+    block_cells: int | None = None

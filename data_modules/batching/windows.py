@@ -1,0 +1,255 @@
+"""A series cut into splits and windows, and those into batches."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from lightning.pytorch.utilities import rank_zero_warn
+from torch import Tensor
+
+from data_modules.batching import blocks
+from data_modules.batching.baselines import Baselines
+from data_modules.batching.bridges import window_ends
+from data_modules.batching.histories import Histories
+from data_modules.batching.samplers import Batch
+from data_modules.batching.serving import Serving
+from data_modules.batching.splits import SPLITS, Splits, check_counts, ends_of
+from data_modules.reading.scaling import per_cell
+from data_modules.timelines.timeline import Timeline
+from data_modules.wording import some_cells
+from td_core.blocks import cut_into_blocks
+from td_core.data import LatticeSource, LatticeWindow
+from td_core.data.source import read, take
+
+# With capped epochs, the most pairs of a series and a window in an epoch and in a validation.
+CAPS = {"train": 2**18, "val": 2**16}
+_FEWEST_ITEMS = 64  # below which no cap goes
+
+
+def bounds_of(split: Sequence[Any], timeline: Timeline, n: int) -> dict[str, tuple[int, int]]:
+    """Each split's steps. They are cut to the data's ``n``, which may only suffice to predict."""
+    if len(split) == 2:
+        ends = [*(timeline.index(when) for when in split), n]
+        if ends[0] > ends[1]:
+            raise ValueError(
+                f"split {list(split)} gives the starts of validation and of test, and must have "
+                "the earlier first."
+            )
+    else:
+        ends = ends_of(split, n)
+    ends = [min(max(end, 0), n) for end in ends]
+    return dict(zip(SPLITS, zip([0, *ends], ends, strict=False), strict=True))
+
+
+@dataclass
+class Windows(Splits):
+    """The windows of each split. An item of a loader is one window of one block."""
+
+    timeline: Timeline
+    input_len: int
+    horizon: int
+    stride: int
+    season: int
+    split: Sequence[Any]
+    serving: Serving
+    # Those of the block in use, or under -1 of the whole lattice. Each remembers recent steps.
+    _baselines: dict[int, Baselines] = field(default_factory=dict, init=False)
+
+    @cached_property
+    def bounds(self) -> dict[str, tuple[int, int]]:
+        return bounds_of(self.split, self.timeline, len(self.reader))
+
+    @cached_property
+    def starts(self) -> dict[str, Tensor]:
+        """The first step of each window, by split."""
+        length = self.input_len
+        starts = {
+            split: LatticeWindow(self.reader, length, self.horizon, self.stride, within).starts
+            for split, within in self.bounds.items()
+        }
+        # A forecast needs the last window alone. Those that fill gaps overlap by half, so that
+        # each step lies near the middle of one.
+        last = len(self.reader) + self.n_empty - length
+        earlier = range(0) if self.horizon else range(0, last, max(1, length // 2))
+        return starts | {"predict": torch.tensor([*earlier, last] if last >= 0 else []).long()}
+
+    @cached_property
+    def blocks(self) -> list[Tensor]:
+        return cut_into_blocks(self.reader.lattice, self.serving.block_cells)
+
+    @cached_property
+    def histories(self) -> Histories:
+        return Histories(self.reader.rows, self.reader.row_values)
+
+    @cached_property
+    def times(self) -> Tensor:
+        return self.timeline.seconds(0, len(self.reader) + self.n_empty + self.horizon)
+
+    @property
+    def n_empty(self) -> int:
+        """The steps past the last observed target that have rows, and so are gaps to fill."""
+        return 0 if self.horizon else getattr(self.reader.source, "n_ahead", 0)
+
+    @property
+    def n_targets(self) -> int:
+        return len(self.reader.info.targets)
+
+    def size(self, split: str) -> int:
+        return len(self.starts[split])
+
+    def n_items(self, split: str) -> int:
+        # A prediction is made for the whole lattice, which the model itself runs block by block.
+        return self.size(split) * (1 if split == "predict" else len(self.blocks))
+
+    def cap(self, split: str) -> int:
+        cells = self.reader.lattice.n_valid / len(self.blocks)
+        return max(_FEWEST_ITEMS, int(CAPS[split] / cells))
+
+    def training_rows(self) -> Tensor:
+        return torch.arange(*self.bounds["train"])
+
+    def check(self, split: str) -> None:
+        n = len(self.reader)
+        if split == "predict":
+            if not self.size(split):
+                raise ValueError(
+                    f"The series has {n:,} steps, and a prediction takes input_len="
+                    f"{self.input_len}. Give it more history."
+                )
+            return
+        if len(self.split) == 3:
+            check_counts(self.split, n, "steps")
+        unwanted = self.split[1] == (0 if len(self.split) == 3 else self.split[0])
+        if split == "val" and unwanted:
+            return
+        start, stop = self.bounds[split]
+        if not self.size(split):
+            reach = max(0, self.input_len - start) if self.horizon else self.input_len
+            raise ValueError(
+                f"The series is too short for its windows: split {list(self.split)} gives "
+                f"{split} {stop - start:,} of its {n:,} steps, and one window needs "
+                f"{reach + self.horizon:,} there (input_len={self.input_len}, horizon="
+                f"{self.horizon}). Lower those, change split, or give more data."
+            )
+        first = max(start, self.input_len) if self.horizon else start
+        chunks = self.reader.chunks(torch.arange(first, stop))
+        if all(chunk[..., : self.n_targets].isnan().all() for chunk in chunks):
+            raise ValueError(
+                f"No target is observed in {split} ({self._span(first, stop)}). Change split, or "
+                "check the data."
+            )
+
+    def batch(self, split: str, indices: Tensor) -> Batch:
+        return self._batch(split, indices, -1)
+
+    def items(self, split: str, indices: Tensor) -> Batch:
+        if self.n_items(split) == self.size(split):
+            return self.batch(split, indices)
+        numbers, windows = indices // self.size(split), indices % self.size(split)
+        parts = []
+        for number in numbers.unique().tolist():
+            part = self._batch(split, windows[numbers == number], number)
+            part["block"] = torch.full_like(part["start"], number)
+            parts.append(part | {"cells": self.blocks[number].expand(len(part["start"]), -1)})
+        return blocks.joined(parts, max(map(len, self.blocks)))
+
+    def _batch(self, split: str, indices: Tensor, block: int) -> Batch:
+        """Some windows of one block, or with -1 of the whole lattice."""
+        info, length, k = self.reader.info, self.input_len, self.n_targets
+        rows: LatticeSource = self.reader.rows
+        cells: Tensor | slice = slice(None)
+        if block >= 0:
+            cells = self.blocks[block]
+            rows = blocks.SomeCells(rows, cells)
+        start = self.starts[split][indices]
+        steps = start[:, None] + torch.arange(length + self.horizon)
+        if split == "predict":
+            seen = torch.stack([self.steps(first, first + length) for first in start.tolist()])
+            later = self.ahead(self.horizon).expand(len(indices), -1, -1, -1)
+        else:
+            seen, later = take(rows, steps).split([length, self.horizon], 1)
+        batch = {
+            "values": seen[..., :k].contiguous(),
+            "targets": later[..., :k].contiguous(),
+            "times": self.times[steps],
+            "start": start,
+            "index": indices,
+        }
+        if info.past or info.known:
+            batch["covariates"] = torch.cat([seen[..., k:], later[..., k:]], 1)
+            batch["covariates"][:, length:, :, : len(info.past)] = torch.nan
+        if self.serving.history:
+            before = start.clamp(max=len(rows))
+            batch["history"] = self.histories.before(before, rows, cells, split == "train")
+        if split == "predict" and not self.horizon:
+            batch["ends"] = self.ends[indices]
+        if self.horizon and split in ("val", "test"):
+            if block not in self._baselines:
+                self._baselines = {block: Baselines(rows, self.season, self.fallback[cells])}
+            batch |= self._baselines[block](start + length, self.horizon)
+        return batch
+
+    @cached_property
+    def fallback(self) -> Tensor:
+        """The baselines' forecast for a cell with no observation so far."""
+        if len(self.training_rows()):
+            mean = self.scaling(per_cell).mean
+        else:  # the first window's inputs come before every target, so they leak nothing
+            mean = self.reader.scaling(per_cell, torch.arange(self.input_len)).mean
+        return mean[:, : self.n_targets]
+
+    def steps(self, start: int, stop: int) -> Tensor:
+        """Rows of the data, which may run on into the ``n_empty`` steps."""
+        n = len(self.reader)
+        later = self.reader.past_the_end(max(0, stop - n))[max(0, start - n) :]
+        return (
+            torch.cat([read(self.reader.rows, start, min(stop, n)), later]) if start < n else later
+        )
+
+    @cached_property
+    def ends(self) -> Tensor:
+        def targets(start: int, stop: int) -> Tensor:
+            return self.steps(start, stop)[..., : self.n_targets]
+
+        n = len(self.reader) + self.n_empty
+        return window_ends(targets, n, self.starts["predict"], self.input_len)
+
+    def ahead(self, n: int) -> Tensor:
+        """The steps past the end, with a warning for what should be known there and is not."""
+        rows, info = self.reader.ahead(n), self.reader.info
+        for name in info.known:
+            lacking = rows[..., info.features.index(name)].isnan()
+            if blank := int(lacking.all(1).sum()):
+                rank_zero_warn(
+                    f"The known-ahead covariate {name!r} has no value for {blank} of the {n} "
+                    "steps to forecast, and counts as unobserved there. Add those steps to the "
+                    "data, with empty targets."
+                )
+            if (series := lacking[~lacking.all(1)].any(0)).any():
+                rank_zero_warn(
+                    f"The known-ahead covariate {name!r} lacks values in the steps to forecast for "
+                    f"{some_cells(self.reader.lattice, series)}, and counts as unobserved there. "
+                    "Add those rows to the data, with empty targets."
+                )
+        return rows
+
+    def describe(self) -> dict[str, str]:
+        n = len(self.reader)
+        rows = {
+            "time": f"{n:,} steps, {self._span(0, n)}",
+            "time step": self.timeline.step,
+            "season": f"{self.season} step(s)",
+            "window": f"{self.input_len} steps in, {self.horizon} ahead",
+        }
+        for split, (start, stop) in self.bounds.items():
+            rows[split] = f"{self.size(split):,} windows, {stop - start:,} steps"
+            if stop > start:
+                rows[split] += f", {self._span(start, stop)}"
+        return rows
+
+    def _span(self, start: int, stop: int) -> str:
+        return f"{self.timeline.label(start)} to {self.timeline.label(stop - 1)}"

@@ -1,0 +1,125 @@
+"""A task's ``weights`` and ``freeze``: starting from a trained model."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from td_core import schema
+from td_core.checkpoint import load, rebuild
+from td_core.checks import nearest
+from td_core.heads.assembly import specs_of
+from td_core.heads.model import Model
+from td_core.heads.transfer import Fate, transfer
+from td_core.lattice import Lattice
+from td_lightning.design.parts import FEATURE_OPTIONS, Design, Spec
+from td_lightning.outputs import folder
+from td_lightning.training.checkpoints import read_checkpoint
+
+RECORD_KEY = "td_task"  # Where a checkpoint holds all that it takes to build its model.
+# The backbone's options that no weight depends on.
+_FREE = ("dropout", "checkpoint", "absent")
+# The readout's options that follow from the new data.
+_FROM_THE_DATA = ("input_len", "horizon", "season", "quantiles")
+
+
+def read_weights(given: str) -> nn.Module:
+    """The whole model or bare backbone in a model file, a checkpoint or a run folder."""
+    path = Path(given).expanduser()
+    if path.is_dir():
+        files = (
+            path / "model.safetensors",
+            *(folder.checkpoint(path, n) for n in ("best", "last")),
+        )
+        path = next((file for file in files if file.is_file()), files[0])
+    if not path.is_file():
+        raise FileNotFoundError(
+            f"model.weights: there is no file {path}. Give a model file, a checkpoint, or a run "
+            "folder such as runs/version_0."
+        )
+    if path.suffix != ".ckpt":
+        return load(path)
+    checkpoint = read_checkpoint(path)
+    if RECORD_KEY not in checkpoint:
+        raise ValueError(f"model.weights: {path} was not written by a td_lightning task.")
+    model = rebuild(checkpoint[RECORD_KEY]["config"])
+    state = checkpoint["state_dict"].items()
+    model.load_state_dict({k.removeprefix("model."): v for k, v in state if k.startswith("model.")})
+    return model
+
+
+def design_from(
+    source: nn.Module, design: Design, asked: Mapping[str, Spec], lattice: Lattice
+) -> Design:
+    """``design`` with the architecture of ``source``, for data on ``lattice``."""
+    backbone: Any = getattr(source, "backbone", source)
+    spec = schema.describe("model", backbone, omit=["lattice", "dim", "time"])
+    for key, value in asked["backbone"].items():
+        if key not in _FREE and spec.get(key, spec.get("n_layers")) != value:
+            raise ValueError(
+                f"model.backbone.{key} is {value}, and the architecture comes from model.weights. "
+                f"Remove it; only {', '.join(_FREE)} may differ."
+            )
+    swept = {step[:-1] for step in (spec.get("plan") or {}).get("steps", ())}
+    had = backbone.lattice.axes if backbone.lattice else swept
+    if set(had) != set(lattice.axes):
+        spec["plan"] = None  # The same layers then follow the default plan over the new axes.
+    design = replace(design, backbone=spec)
+    if not isinstance(source, Model):
+        return design
+    specs, features = specs_of(source.parts), schema.dump(source.features)
+    encoder = {key: value for key, value in specs["encoder"].items() if key != "vocabulary"}
+    if set(encoder.get("size", ())) <= set(lattice.axes):
+        design = replace(design, encoder=encoder)
+    if design.serves(specs["readout"]):
+        own = {key: value for key, value in specs["readout"].items() if key not in _FROM_THE_DATA}
+        sizes = {key: value for key, value in design.readout.items() if key in specs["readout"]}
+        kept = {key: features[key] for key in FEATURE_OPTIONS if key != "block_cells"}
+        if not design.features.get("calendar"):
+            kept["calendar"] = []  # The new data has no dates, or too few.
+        design = replace(design, readout=sizes | own, features=design.features | kept)
+    return design
+
+
+def take_weights(source: nn.Module, model: Model) -> dict[str, Fate]:
+    """Copy the weights of ``source`` that fit, and say what became of each of the model's."""
+    if isinstance(source, Model):
+        return transfer(source, model)
+    model.backbone.load_state_dict(source.state_dict())
+    names = (name for name, _ in model.named_parameters())
+    return {name: "kept" if name.startswith("backbone.") else "new" for name in names}
+
+
+def describe_fates(fates: Mapping[str, Fate]) -> str:
+    """Which parts were kept and which are new. A part with one fate is named whole."""
+    groups: dict[str, set[Fate]] = {}
+    for name, fate in fates.items():
+        part = name.partition(".")[0]
+        alike = {other for key, other in fates.items() if key.startswith(f"{part}.")} == {fate}
+        groups.setdefault(part if alike else name.rpartition(".")[0], set()).add(fate)
+    lists: dict[str, list[str]] = {"kept": [], "partly kept": [], "new": []}
+    for name, found in groups.items():
+        lists[found.pop() if len(found) == 1 else "partly kept"].append(name)
+    return " ".join(f"{fate.capitalize()}: {', '.join(n)}." for fate, n in lists.items() if n)
+
+
+def freeze_parts(model: Model, freeze: bool | str | Sequence[str], kept: Sequence[str]) -> None:
+    """Stop the named parts from training; for True, the ``kept`` parameters."""
+    parts = list(kept) * freeze if isinstance(freeze, bool) else freeze
+    parts = [parts] if isinstance(parts, str) else parts
+    weights = dict(model.named_parameters())
+    for part in parts:
+        inside = [weight for name, weight in weights.items() if f"{name}.".startswith(f"{part}.")]
+        if not inside:
+            known = dict.fromkeys(name.rsplit(".", n)[0] for n in (99, 1) for name in weights)
+            raise ValueError(
+                f"model.freeze: the model has no part {part!r}. {nearest(part, known)}"
+            )
+        for weight in inside:
+            weight.requires_grad_(False)
+    if parts and not any(weight.requires_grad for weight in weights.values()):
+        raise ValueError(
+            "model.freeze leaves nothing to train. Name fewer parts, as in freeze: [backbone]."
+        )

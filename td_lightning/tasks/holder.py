@@ -1,0 +1,220 @@
+"""The part of every task that holds its model: building it, storing it, and fitting data to it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from typing import Any, ClassVar, Generic, TypeVar
+
+from lightning.pytorch.strategies import FSDPStrategy
+from lightning.pytorch.trainer.states import TrainerFn
+from lightning.pytorch.utilities import rank_zero_only
+
+from data_modules import LatticeDataModule
+from data_modules.batching.serving import Serving
+from td_core.checkpoint import rebuild
+from td_core.config import to_config
+from td_core.heads.model import Model
+from td_lightning.design import static, weights
+from td_lightning.design.parts import Design, Spec
+from td_lightning.design.weights import RECORD_KEY
+from td_lightning.internals import trainer_of
+from td_lightning.outputs.console import say
+from td_lightning.training import sizes
+from td_lightning.training.module import TrainingModule
+from td_lightning.training.optimiser import Optimisation
+
+Data = TypeVar("Data", bound=LatticeDataModule)
+Freeze = bool | str | Sequence[str]
+
+VERSION = 2  # Version 1 has no `serving` and no `kept`, and a model config of version 1.
+
+
+class ModelHolder(TrainingModule, ABC, Generic[Data]):
+    """Builds ``.model`` for the data, or takes it from a checkpoint and aligns the data to it.
+
+    Args:
+        asked: The user's options for the backbone, encoder, readout and features.
+        weights: The trained model to start from.
+        freeze: The parts not to train.
+    """
+
+    kind: ClassVar[str]
+    data_class: ClassVar[type[LatticeDataModule]]
+
+    model: Model
+
+    def __init__(
+        self,
+        asked: dict[str, Spec],
+        optimisation: Optimisation,
+        weights: str | None,
+        freeze: Freeze,
+    ) -> None:
+        super().__init__(optimisation)
+        if freeze is True and weights is None:
+            raise ValueError("model.freeze: true freezes what model.weights gives. Set that too.")
+        self._asked, self._weights, self._freeze = asked, weights, freeze
+        self._record: dict[str, Any] = {}  # all that it takes to build `model` again
+        # The data as last aligned, and the model moved to its lattice. A dict, so that the moved
+        # model is no submodule.
+        self._aligned: dict[str, Any] = {}
+        # Spawned ranks hand back only a state_dict, to a process that has built no model.
+        self.register_state_dict_post_hook(_attach_record)
+        self.register_load_state_dict_pre_hook(_build_from_record)
+
+    @abstractmethod
+    def design(self, data: Data) -> Design:
+        """The encoder, readout and features that suit ``data``."""
+
+    @abstractmethod
+    def check(self, data: Data) -> None:
+        """Refuse ``data`` if this task cannot run on it."""
+
+    @property
+    def data(self) -> Data:
+        """The trainer's data module."""
+        data: Any = getattr(self.trainer, "datamodule", None)
+        if not isinstance(data, self.data_class):
+            got = "none" if data is None else f"a {type(data).__name__}"
+            raise ValueError(
+                f"{type(self).__name__} needs a data_modules.{self.data_class.__name__} as its "
+                f"data module, and got {got}."
+            )
+        return data  # type: ignore[return-value]
+
+    def configure_model(self) -> None:
+        """Build the model for the trainer's data, or fit that data to the model that exists."""
+        if (trainer := trainer_of(self)) is None:
+            return
+        if hasattr(self, "model"):
+            self._align(self.data)
+        elif trainer.strategy.restore_checkpoint_after_setup or (
+            trainer.state.fn == TrainerFn.FITTING and trainer.ckpt_path is None
+        ):
+            self.build(self.data)
+        # Otherwise a checkpoint will bring the model; data to predict on may not define one.
+
+    def build(self, data: Data) -> None:
+        """Make a new ``.model`` for ``data``: untrained, or started from ``weights``."""
+        self.check(data)
+        design, source = self.design(data), None
+        if self._weights is not None:
+            source = weights.read_weights(self._weights)
+            design = weights.design_from(source, design, self._asked, data.lattice)
+        self._check_size(design, data)
+        self.model = model = design.build(self._asked, data)
+        fates = {} if source is None else weights.take_weights(source, model)
+        if fates:
+            rank_zero_only(say)(f"Starting from {self._weights}. {weights.describe_fates(fates)}")
+        self._record = {
+            "version": VERSION,
+            "kind": self.kind,
+            "asked": self._asked,
+            "config": to_config(model),
+            "signature": data.signature(),
+            "serving": asdict(self._serving(model, data)),
+            "kept": [name for name, fate in fates.items() if fate == "kept"],
+        }
+        if data.lattice.time:
+            # Data that is tested later may have another training split, or none.
+            self._record["z_std"] = data.z_scale.std[:, : len(data.info.targets)].clone()
+        weights.freeze_parts(model, self._freeze, self._record["kept"])
+        self._align(data)
+
+    def _serving(self, model: Model, data: Data) -> Serving:
+        """How ``model`` needs its data, now and whenever a checkpoint of it is loaded."""
+        movable = model.scale.is_shared
+        return Serving(new_cells=data.new_cells_choice or ("keep" if movable else "error"))
+
+    def _check_size(self, design: Design, data: Data) -> None:
+        """Refuse a model or a batch that is too large, having built it on the meta device only."""
+        strategy = self.trainer.strategy if trainer_of(self) else None
+        limit = sizes.memory_limit(strategy.root_device if strategy else self.device)
+        shards = self.trainer.world_size if isinstance(strategy, FSDPStrategy) else 1
+        model: Any = sizes.measured_model(lambda: design.assemble(self._asked, data), limit, shards)
+        if items := min(data.batch_size, data.size("train") * len(model.blocks)):
+            item, cells = data.batch("train", [0]), model.blocks[0]
+            model = model.to("meta") if len(model.blocks) == 1 else model.to("meta").block(0)
+            inputs = [item.get(key) for key in ("values", "times", "covariates")]
+            inputs = [x if x is None or x.ndim < 3 else x[..., cells, :] for x in inputs]
+            inputs = [None if x is None else x.to("meta") for x in inputs]
+            sizes.check_batch(model, lambda: model(*inputs), items, limit)
+
+    def _align(self, data: Data) -> None:
+        data.align_to(self._record["signature"], Serving(**self._record.get("serving", {})))
+        self.check(data)
+        if self._aligned.get("lattice") is not data.lattice:
+            self._aligned = {"lattice": data.lattice, "static": data.info.static}
+        self._running  # noqa: B018 - a model that cannot move is refused now.
+        # The moved model copies the stored scales, which may yet be set or loaded.
+        del self._aligned["made for"]
+
+    @property
+    def _running(self) -> Model:
+        """``.model`` on the lattice of the data, which may have new cells. They share weights."""
+        model, aligned = self.model, self._aligned
+        if not aligned:
+            return model
+        weight = model.readout.norm.weight
+        if aligned.get("made for") != (key := (id(model), weight.device, weight.dtype)):
+            given = static.encoded(aligned["static"], model.features)
+            same = aligned["lattice"] == model.lattice and given is None
+            moved = None if same else model.sharing_weights_on(aligned["lattice"], given)
+            aligned.update({"made for": key, "model": moved})
+        moved = aligned["model"]
+        if moved is not None and moved.training != model.training:
+            moved.train(model.training)
+        return moved or model
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Store, as plain values, the model's config and what its data looked like."""
+        checkpoint[RECORD_KEY] = self._record
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take the checkpoint's model, and have the data served on its lattice."""
+        stored = checkpoint.get(RECORD_KEY)
+        if stored is None:
+            raise ValueError("This checkpoint was not written by a td_lightning task.")
+        self._restore(stored)
+        if trainer_of(self) is not None:
+            self._align(self.data)
+
+    def _restore(self, stored: dict[str, Any]) -> None:
+        if stored["version"] not in range(1, VERSION + 1):
+            raise ValueError(
+                f"The checkpoint has format version {stored['version']}, and this td-lightning "
+                f"reads up to version {VERSION}. Upgrade td-lightning."
+            )
+        if stored["kind"] != self.kind:
+            raise ValueError(
+                f"The checkpoint holds a {stored['kind']}, and this task is a {self.kind}. "
+                "Use the task that it was trained with."
+            )
+        _check_same_options(self._asked, stored["asked"])
+        if self._record.get("config") != stored["config"]:
+            self.model = rebuild(stored["config"])
+            self.to(self.device, self.dtype)
+            weights.freeze_parts(self.model, self._freeze, stored.get("kept", []))
+        self._record, self._aligned = stored, {}
+
+
+def _attach_record(task: ModelHolder, state: object, prefix: str, metadata: dict[str, Any]) -> None:
+    metadata[RECORD_KEY] = task._record
+
+
+def _build_from_record(
+    task: ModelHolder, state: object, prefix: str, metadata: dict[str, Any], *_: object
+) -> None:
+    if not task._record and metadata.get(RECORD_KEY):
+        task._restore(metadata[RECORD_KEY])
+
+
+def _check_same_options(asked: Mapping[str, Spec], stored: Mapping[str, Spec]) -> None:
+    """Refuse an option that differs from the checkpoint's. One left unset takes its value."""
+    for part, options in asked.items():
+        for key, now in options.items():
+            if now != (then := stored[part].get(key, "not set")):
+                raise ValueError(
+                    f"{part}.{key} is {now} here and {then} in the checkpoint, whose weights are "
+                    "for that model. Set it back, or train from the start with no ckpt_path."
+                )

@@ -1,0 +1,145 @@
+"""What the tasks on series share: each series' own scale, blocks, and teaching the defaults."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from lightning.pytorch.utilities import rank_zero_only
+from torch import Tensor
+from torch.nn import functional as F
+
+from data_modules import SeriesDataModule
+from data_modules.batching.serving import Serving
+from td_core.heads.channels import whole_history
+from td_core.heads.encoders import LinearEncoder
+from td_core.heads.history import History, nonzero
+from td_core.heads.matching import find_cells
+from td_core.heads.model import Model
+from td_lightning.outputs.console import say
+from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.losses import Loss
+
+# In training, this share of the labels has no vector, and of the series nothing before the window.
+# The model so learns what to do with a new label, and with a series that has just begun.
+_HIDDEN_SHARE = 0.1
+
+
+class SeriesTask(Task[SeriesDataModule]):
+    """The base of ``Forecaster`` and ``Imputer``."""
+
+    data_class = SeriesDataModule
+    loss: Loss
+
+    def _serving(self, model: Model, data: SeriesDataModule) -> Serving:
+        return replace(
+            super()._serving(model, data),
+            input_len=data.input_len,
+            season=data.season,
+            cap_epochs=data.cap_epochs is not False,
+            history=model.features.scale == "history",
+            block_cells=model.features.block_cells,
+        )
+
+    def _align(self, data: SeriesDataModule) -> None:
+        super()._align(data)
+        if "z_std" not in self._aligned:
+            # A cell that the model was not trained on takes its scale from today's training split.
+            z_std, cells = self._record["z_std"], find_cells(self.model.lattice, data.lattice)
+            z_std = z_std[cells]
+            if (cells < 0).any():
+                z_std[cells < 0] = data.z_scale.std[cells < 0, : z_std.shape[1]]
+            self._aligned |= {"z_std": z_std, "categorical": data.info.categorical_axes}
+
+    def on_train_start(self) -> None:
+        """Say how large data is cut down."""
+        for line in self.data.describe_batches():
+            rank_zero_only(say)(line)
+
+    @property
+    def _z_std(self) -> Tensor:
+        """``(N, targets)``: a series' spread in the split that the model was first trained on."""
+        held = self._aligned if "z_std" in self._aligned else dict(self._record)
+        held["z_std"] = held["z_std"].to(self.device)
+        return held["z_std"]
+
+    def answer(self, batch: Batch) -> Tensor:
+        """The model's answer to a batch, whose items may be blocks of the lattice."""
+        with self._hiding_labels():
+            if "block" not in batch:
+                return self._answer(self._running, batch)
+            numbers, width = batch["block"].tolist(), batch["values"].shape[2]
+            answers, first = [], 0
+            while first < len(numbers):  # The items of one block lie together.
+                number, count = numbers[first], numbers.count(numbers[first])
+                model = self._running.block(number)
+                size, items = model.lattice.n_valid, slice(first, first + count)
+                part = {
+                    k: x[items, :, :size] if x.ndim == 4 else x[items] for k, x in batch.items()
+                }
+                answer = self._answer(model, part)
+                answers.append(F.pad(answer, (0, 0) * (answer.ndim - 3) + (0, width - size)))
+                first += count
+            return torch.cat(answers)
+
+    def _answer(self, model: Model, batch: Batch) -> Tensor:
+        history = batch.get("shown history", batch.get("history"))
+        return self._through(partial(model, history=history_of(history)), batch)
+
+    @contextmanager
+    def _hiding_labels(self) -> Iterator[None]:
+        """Which labels are hidden depends on the step alone, never on the batch or rank."""
+        encoder = self._running.encoder
+        teaches = self.training and self._aligned.get("categorical") and self._by_history
+        if not (teaches and isinstance(encoder, LinearEncoder) and encoder.positions is not None):
+            yield
+            return
+        draws = np.random.default_rng([self.global_step]).random(encoder.positions.num_embeddings)
+        encoder.hidden_labels = torch.from_numpy(draws < _HIDDEN_SHARE).to(
+            self.device, non_blocking=True
+        )
+        try:
+            yield
+        finally:
+            encoder.hidden_labels = None
+
+    @property
+    def _by_history(self) -> bool:
+        return self.model.features.scale == "history"
+
+    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        """In training, hide the past of some series. Which ones depends on the window and step."""
+        if not (self.training and "history" in batch):
+            return batch
+        cells = batch["history"].shape[2]
+        seeds = ([start, self.global_step, 1] for start in batch["start"].tolist())
+        draws = np.stack([np.random.default_rng(seed).random(cells) for seed in seeds])
+        hidden = torch.from_numpy(draws < _HIDDEN_SHARE)[:, None, :, None]
+        # With a flat window alone, a forecast is that constant, and there is nothing to learn.
+        hidden = hidden & (History.of(batch["values"]).std > 0).all(-1, keepdim=True)[:, None]
+        return batch | {"shown history": batch["history"].masked_fill(hidden, 0)}
+
+    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The chosen loss, in units of each series' spread."""
+        model, targets = self._running, batch["targets"]
+        if not self._by_history:
+            std = model.scale.std[:, : model.features.n_values]
+            return self.loss(prediction, targets, std, of_cells(self.loss.unit(std), batch))
+        spread = whole_history(batch["values"], history_of(batch.get("history"))).std[:, None]
+        unit = nonzero(spread) if self.loss.scale == "cell" else self.loss.unit(self._z_std)
+        # The forecast of a series that has not varied yet is its constant, whatever the weights.
+        return torch.where(spread > 0, self.loss(prediction, targets, spread, unit), 0)
+
+
+def history_of(parts: Tensor | None) -> History | None:
+    """A batch's ``history`` as a model takes it."""
+    return None if parts is None else History(*parts.unbind(1))
+
+
+def of_cells(per_cell: Tensor, batch: Batch) -> Tensor:
+    """``(N, F)`` values of the lattice's cells, or ``(F,)``, laid out to suit a batch's targets."""
+    return (
+        per_cell[batch["cells"]][:, None] if "cells" in batch and per_cell.ndim == 2 else per_cell
+    )
