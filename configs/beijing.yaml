@@ -32,3 +32,4 @@ data:
     horizon: 24
     split: [24544, 3507, 7013]
     batch_size: 16
+    cap_epochs: false  # One pass over all the windows.

@@ -33,7 +33,8 @@ def main() -> int:
     if unknown := set(arguments.names) - groups.keys():
         parser.error(f"no table or experiment is named {', '.join(sorted(unknown))}")
     chosen = dict.fromkeys(each for name in arguments.names or TABLES for each in groups[name])
-    threads = max(1, (os.cpu_count() or 1) // arguments.jobs)
+    shared = max(1, (os.cpu_count() or 1) // arguments.jobs)
+    threads = int(os.environ.get("OMP_NUM_THREADS", shared))
     pool = ThreadPoolExecutor(arguments.jobs)
     try:
         fits = [

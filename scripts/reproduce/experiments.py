@@ -44,12 +44,17 @@ class Table:
     baselines: bool = False
 
 
-def _study(name: str, **backbone: Any) -> Experiment:
+def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
     """A short run of `beijing` with another backbone, which never sees the test split."""
     spec = {"d_model": 32, "n_layers": 5, "dropout": 0.2, **backbone}
-    flags = ("--data.stride", "5", "--test_after_fit", "false")
-    parts = ("--model.encoder.size", '{"time": 12}', "--model.backbone", json.dumps(spec))
-    return Experiment(name, "beijing", flags + parts)
+    flags = ["--data.stride", "5", "--test_after_fit", "false"]
+    if backbone["kind"] == "no_backbone":
+        spec = {"kind": "no_backbone", "d_model": 32}
+        flags += ["--import", "scripts.reproduce.no_backbone"]
+    flags += ["--model.encoder.size", '{"time": 12}', "--model.backbone", json.dumps(spec)]
+    if plain_head:
+        flags += ["--model.readout", "linear"]
+    return Experiment(name, "beijing", tuple(flags))
 
 
 def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:
@@ -106,6 +111,11 @@ TABLES = {
             "Mamba-2 with `cafa`": _study("cafa", **_MAMBA, nd_method="cafa"),
             "Mamba-2 with `axial_attention`": _study(
                 "axial_attention", **_MAMBA, nd_method="axial_attention", n_layers=6
+            ),
+            "No backbone": _study("no_backbone", kind="no_backbone"),
+            "The usual head, Mamba-2": _study("usual_head", plain_head=False, **_MAMBA),
+            "The usual head, no backbone": _study(
+                "head_alone", plain_head=False, kind="no_backbone"
             ),
         },
     ),

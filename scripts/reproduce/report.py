@@ -68,7 +68,7 @@ def _row(label: str, experiment: Experiment, own: list[Run], table: Table) -> di
     else:
         row |= {f"`{metric}`": score(metric) for metric in metrics}
     row["Parameters"] = f"{own[0].parameters:,}"
-    row["Minutes"] = f"{statistics.mean(run.seconds for run in own) / 60:.1f}"
+    row["CPU minutes"] = f"{statistics.mean(run.seconds for run in own) / 60:.1f}"
     if table.split == "test":
         path = "PATH" if experiment.config in DATA else None
         row["Command"] = f"`td {shlex.join(experiment.arguments(path))}`"

@@ -7,13 +7,13 @@ import platform
 import re
 import subprocess
 import sys
-import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import torch
 
 import td_core as td
+from scripts.reproduce import no_backbone  # noqa: F401  (a run's model file may name it)
 from scripts.reproduce.experiments import Experiment
 
 _RECORD = "reproduction.json"
@@ -45,10 +45,11 @@ def fit(experiment: Experiment, seed: int, root: Path, path: str | None, threads
     command += ["--config", "wandb", "--wandb.group", experiment.name]
     command += ["--wandb.name", f"{experiment.name}-{seed}"]
     env = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    start = time.perf_counter()
     with (root / "output.txt").open("w") as output:
-        status = subprocess.run(command, stdout=output, stderr=output, env=env).returncode
-    seconds = time.perf_counter() - start
+        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+        _, status, usage = os.wait4(process.pid, 0)
+    # CPU time, which the other runs on the machine do not add to.
+    seconds = usage.ru_utime + usage.ru_stime
     outcome = f"failed; see {output.name}" if status else f"{seconds:.0f} s"
     print(f"{experiment.name}, seed {seed}: {outcome}", flush=True)
     if not status:
