@@ -66,7 +66,7 @@ def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:
     return Experiment(f"untuned_{config}", config, flags, metrics, (0,))
 
 
-_MAMBA = {"kind": "mamba_nd", "d_state": 16}
+_MAMBA: dict[str, Any] = {"kind": "mamba_nd", "d_state": 16}
 _BASE = _study("mamba2", **_MAMBA)
 _SHORT = ("--trainer.max_epochs", "1", "--model.backbone.d_model", "64")
 _ACCURACY, _IN_UNITS = ("accuracy",), ("mse", "mae")
