@@ -5,7 +5,7 @@ import importlib
 import os
 import threading
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from types import ModuleType
 from typing import Any
 
@@ -13,15 +13,17 @@ import torch
 from torch import Tensor
 
 from td_core.checks import one_of
+from td_core.ops.trial import Shapes, Trial
 
 PORTABLE = ("reference", "torch")
 BACKENDS = (*PORTABLE, "numba", "triton", "mamba_ssm")
 # A fused backend is trusted on a device once its relative error on a tiny input is below this.
-# It admits TF32 products, and nothing that is wrong.
+# It admits TF32 products, and nothing that is wrong. A 16-bit input adds its own epsilon.
 SELF_CHECK_TOLERANCE = 5e-3
 
 OPS: dict[str, "Dispatcher"] = {}
-Shapes = tuple[tuple[int, ...], ...]
+# One dtype for all inputs, or one for each.
+Dtypes = torch.dtype | tuple[torch.dtype, ...]
 
 
 class _Request(threading.local):
@@ -60,19 +62,23 @@ class use_backend:
 class Dispatcher:
     """The backends of one op, which are the modules ``td_core.ops.<name>.<backend>_backend``.
 
-    A backend's module may define ``declines(shapes) -> str | None``, given its inputs' shapes.
-    A subclass defines ``probe``.
+    A backend's module may define ``declines(shapes)`` and ``declines_device(device)``, which give
+    a reason or None. A subclass defines ``trials`` and ``probe``.
     """
 
     def __init__(self, name: str, fused: Sequence[str] = ()) -> None:
         self.name = name
         self.backends = (*PORTABLE, *fused)
-        self._faults: dict[tuple[str, torch.device], str | None] = {}
+        self._faults: dict[tuple[Hashable, ...], str | None] = {}
         self._warned: set[str] = set()
         OPS[name] = self
 
-    def probe(self, backend: str, device: torch.device) -> list[Tensor]:
-        """Outputs and gradients from ``backend`` on a fixed tiny float32 input."""
+    def trials(self, shapes: Shapes, dtypes: tuple[torch.dtype, ...]) -> list[Trial]:
+        """Tiny inputs that start the same Triton kernels as these do, if there are any."""
+        raise NotImplementedError
+
+    def probe(self, backend: str, device: torch.device, trial: Trial | None = None) -> list[Tensor]:
+        """Outputs and gradients from ``backend`` on ``trial``, or on a fixed float32 input."""
         raise NotImplementedError
 
     def module(self, backend: str) -> ModuleType:
@@ -84,16 +90,15 @@ class Dispatcher:
         """The name of the backend to run on ``inputs``."""
         if _request.backend in PORTABLE:
             return _request.backend
-        like = inputs[0]
-        dtype = torch.float64 if any(x.dtype == torch.float64 for x in inputs) else like.dtype
+        device, dtypes = inputs[0].device, tuple([x.dtype for x in inputs])
         if torch.compiler.is_compiling():
             from td_core.ops.traced import chosen_once, static_shapes
 
             shapes = static_shapes(inputs)
-            return chosen_once(_choose, self.name, _request.backend, like.device, dtype, shapes)
-        return self.choose(_request.backend, like.device, dtype, tuple(x.shape for x in inputs))
+            return chosen_once(_choose, self.name, _request.backend, device, dtypes, shapes)
+        return self.choose(_request.backend, device, dtypes, tuple([x.shape for x in inputs]))
 
-    def choose(self, request: str, device: torch.device, dtype: torch.dtype, shapes: Shapes) -> str:
+    def choose(self, request: str, device: torch.device, dtype: Dtypes, shapes: Shapes) -> str:
         """Resolve ``auto``, or check a backend that was asked for by name."""
         if request != "auto":
             reason = self.declines(request, device, dtype, shapes)
@@ -104,29 +109,41 @@ class Dispatcher:
         if backend not in self.backends:
             return "torch"
         reason = self.declines(backend, device, dtype, shapes)
-        if reason and reason == self._faults.get((backend, device)) and reason not in self._warned:
-            self._warned.add(reason)
+        if reason and backend not in self._warned and reason in self._faults.values():
+            self._warned.add(backend)
             warnings.warn(f"{self.name} uses torch instead of {backend}: {reason}.", stacklevel=2)
         return "torch" if reason else backend
 
     def declines(
-        self, backend: str, device: torch.device, dtype: torch.dtype, shapes: Shapes = ()
+        self, backend: str, device: torch.device, dtype: Dtypes, shapes: Shapes = ()
     ) -> str | None:
         """Why ``backend`` cannot compute this op here, or None if it can."""
         if backend in PORTABLE:
             return None
-        reason = _unusable(backend, device, dtype)
+        dtypes = (dtype,) * max(len(shapes), 1) if isinstance(dtype, torch.dtype) else dtype
+        reason = _unusable(backend, device, dtypes)
         if reason or backend not in self.backends:
             return reason
-        if (backend, device) not in self._faults:
-            self._faults[backend, device] = self._self_check(backend, device)
-        reason = self._faults[backend, device]
-        if reason or not shapes or not hasattr(self.module(backend), "declines"):
+        if reason := self._once(self._check_device, backend, device):
             return reason
-        return self.module(backend).declines(shapes)
+        module = self.module(backend)
+        if shapes and hasattr(module, "declines") and (reason := module.declines(shapes)):
+            return reason
+        # Triton compiles a kernel anew for each set of widths and dtypes, so each is tried.
+        trials = self.trials(shapes, dtypes) if shapes and backend == "triton" else []
+        for trial in trials or (None,):
+            if reason := self._once(self._self_check, backend, device, trial):
+                return reason
+        return None
 
-    def error(self, backend: str, device: torch.device, against: str = "reference") -> float:
-        """The largest relative error of ``backend``'s outputs and gradients on the tiny input."""
+    def error(
+        self,
+        backend: str,
+        device: torch.device,
+        against: str = "reference",
+        trial: Trial | None = None,
+    ) -> float:
+        """The largest relative error of ``backend``'s outputs and gradients on a tiny input."""
         # The first use may come under no_grad, autocast, or a checkpoint's saved-tensor hooks.
         with (
             torch.inference_mode(False),
@@ -134,17 +151,33 @@ class Dispatcher:
             torch.autocast(device.type, enabled=False),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
         ):
-            pairs = zip(self.probe(backend, device), self.probe(against, device), strict=True)
-            errors = [(got - want).abs().max() / want.abs().max() for got, want in pairs]
+            results = [self.probe(name, device, trial) for name in (backend, against)]
+            errors = [
+                (got - want).abs().max() / want.abs().max().clamp(min=1e-30)
+                for got, want in zip(*results, strict=True)
+                if want.numel()
+            ]
         return torch.stack(errors).max().item()
 
-    def _self_check(self, backend: str, device: torch.device) -> str | None:
-        try:
-            error = self.error(backend, device, against="torch")
-        except Exception as failure:  # A compiler or driver can fail in any way.
-            return f"it failed on a tiny input ({type(failure).__name__}: {failure})"
-        if not error < SELF_CHECK_TOLERANCE:
-            return f"it is off by {error:.1e} on a tiny input"
+    def _once(self, check: Callable[..., str | None], *arguments: Hashable) -> str | None:
+        """The fault that ``check(*arguments)`` finds the first time."""
+        if arguments not in self._faults:
+            try:
+                self._faults[arguments] = check(*arguments)
+            except Exception as failure:  # An import, a compiler or a driver can fail in any way.
+                cause = f"{type(failure).__name__}: {failure}"
+                self._faults[arguments] = f"it failed on its first use ({cause})"
+        return self._faults[arguments]
+
+    def _check_device(self, backend: str, device: torch.device) -> str | None:
+        module = self.module(backend)
+        return module.declines_device(device) if hasattr(module, "declines_device") else None
+
+    def _self_check(self, backend: str, device: torch.device, trial: Trial | None) -> str | None:
+        error = self.error(backend, device, "torch", trial)
+        rounding = max(torch.finfo(dtype).eps for dtype in trial.dtypes) if trial else 0
+        if not error < SELF_CHECK_TOLERANCE + rounding:
+            return f"it is off by {error:.1e} on {trial or 'a tiny input'}"
         return None
 
 
@@ -152,12 +185,12 @@ def _choose(op: str, *arguments: Any) -> str:
     return OPS[op].choose(*arguments)
 
 
-def _unusable(backend: str, device: torch.device, dtype: torch.dtype) -> str | None:
+def _unusable(backend: str, device: torch.device, dtypes: Sequence[torch.dtype]) -> str | None:
     interpreted = backend == "triton" and os.environ.get("TRITON_INTERPRET") == "1"
     needed = "cpu" if backend == "numba" else "cuda"
     if device.type != needed and not interpreted:
         return f"it needs tensors on {needed}, and these are on {device.type}"
-    if dtype == torch.float64:
+    if torch.float64 in dtypes:
         return "it computes in float32, and these tensors are float64"
     return _import_failure(backend)
 

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from td_core.ops.dispatch import Dispatcher
+from td_core.ops.dispatch import PORTABLE, Dispatcher
 from td_core.ops.precision import no_autocast, widen
+from td_core.ops.trial import Shapes, Trial, few_lines, takes_tf32
 
 Draw = Callable[..., Tensor]
 
@@ -27,6 +28,7 @@ class Op(Dispatcher):
         example: Makes tiny inputs from ``draw(*shape)``, which gives seeded normal values.
         fused: The other backends that the folder has.
         shape: The output's shape from the inputs; by default the first one's.
+        valid: Turns normal values, shaped as the inputs, into inputs that the op accepts.
     """
 
     def __init__(
@@ -37,10 +39,11 @@ class Op(Dispatcher):
         example: Callable[[Draw], Sequence[Tensor]],
         fused: Sequence[str] = (),
         shape: Callable[..., Sequence[int]] = lambda x, *_: x.shape,
+        valid: Callable[..., Sequence[Tensor]] = lambda *inputs: inputs,
     ) -> None:
         super().__init__(name, fused)
         self.reference, self.portable, self.example = reference, portable, example
-        self.shape = shape
+        self.shape, self.valid = shape, valid
         if fused:
             self._register()
 
@@ -59,16 +62,26 @@ class Op(Dispatcher):
         """The op as a function of the example's tensors."""
         return self.run(backend, *inputs)
 
-    def probe(self, backend: str, device: torch.device) -> list[Tensor]:
+    def trials(self, shapes: Shapes, dtypes: tuple[torch.dtype, ...]) -> list[Trial]:
+        return few_lines(shapes, dtypes, takes_tf32())
+
+    def probe(self, backend: str, device: torch.device, trial: Trial | None = None) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)
 
         def draw(*shape: int) -> Tensor:
             values = torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
             return values.to(device)
 
-        inputs = [x.requires_grad_() for x in self.example(draw)]
-        output = self.differentiable(backend, *inputs)
-        return [output.detach(), *torch.autograd.grad(output, inputs, draw(*output.shape))]
+        if trial is None:
+            inputs = given = self.example(draw)
+        else:
+            drawn = self.valid(*[draw(*shape) for shape in trial.shapes])
+            inputs = given = [x.to(dtype) for x, dtype in zip(drawn, trial.dtypes, strict=True)]
+            if backend in PORTABLE:  # It is the yardstick, and in float32 it might take TF32.
+                inputs = [x.double() for x in given]
+        output = self.differentiable(backend, *[x.requires_grad_() for x in inputs])
+        grad = draw(*output.shape).to(given[0].dtype).to(output.dtype)
+        return [output.detach(), *torch.autograd.grad(output, inputs, grad, materialize_grads=True)]
 
     def _register(self) -> None:
         def forward(inputs: list[Tensor], backend: str) -> Tensor:

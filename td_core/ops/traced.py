@@ -10,11 +10,13 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
+from td_core.ops.trial import Shapes
 
-def static_shapes(inputs: Sequence[Tensor]) -> tuple[tuple[int, ...], ...]:
-    """The shapes of ``inputs``, with 1 for each size that the graph leaves open."""
+
+def static_shapes(inputs: Sequence[Tensor]) -> Shapes:
+    """The shapes of ``inputs``, with -1 for each size that the graph leaves open."""
     return tuple(
-        tuple(operator.index(n) if has_static_value(n) else 1 for n in x.shape) for x in inputs
+        tuple(operator.index(n) if has_static_value(n) else -1 for n in x.shape) for x in inputs
     )
 
 

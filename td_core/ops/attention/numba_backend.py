@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from td_core.ops.dispatch import Shapes
 from td_core.ops.numba_support import floats, kernel, matrix, n_parts, run
 from td_core.ops.simd import LANES, if_less, load, splat, store
 from td_core.ops.simd_maths import LOG2_E, exp2_negative
 from td_core.ops.simd_matrices import FULL, matmul, transposed
+from td_core.ops.trial import Shapes
 
 LONGEST_LINE = 128
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from td_core.ops.depth_window import triton_gain, triton_state
 from td_core.ops.depth_window.deferred import Deferred
-from td_core.ops.dispatch import Shapes
+from td_core.ops.trial import Shapes
 from td_core.ops.triton_common import block, cdiv, launch
 
 # A unit's K x K covariance stays in one program's registers.

@@ -6,10 +6,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.dispatch import Shapes
 from td_core.ops.numba_support import floats, helper, kernel, n_parts, run, scratch
 from td_core.ops.simd import LANES, load, splat, store
 from td_core.ops.simd_maths import add_to
+from td_core.ops.trial import Shapes
 
 LONGEST_LINE = 1024
 # Outputs are summed four at a time, which reads this many zeros past each end of the taps.

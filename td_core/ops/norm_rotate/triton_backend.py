@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from td_core.ops.dispatch import Shapes
+from td_core.ops.trial import Shapes
 from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, load, partials, program
 
 # A row's states stay in one program's registers.

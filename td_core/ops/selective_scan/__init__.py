@@ -6,9 +6,13 @@ from td_core.ops.op import Draw, Op
 from td_core.ops.selective_scan import reference, torch_backend
 
 
+def _valid(x: Tensor, delta: Tensor, A: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:
+    return x, delta, -A.exp(), *rest
+
+
 def _example(draw: Draw) -> tuple[Tensor, ...]:
     x, delta, z = (draw(3, 7, 20) for _ in range(3))
-    return x, delta, -draw(20, 16).exp(), draw(3, 7, 16), draw(3, 7, 16), draw(20), z
+    return _valid(x, delta, draw(20, 16), draw(3, 7, 16), draw(3, 7, 16), draw(20), z)
 
 
 selective_scan = Op(
@@ -17,4 +21,5 @@ selective_scan = Op(
     torch_backend.run,
     _example,
     fused=("numba", "triton", "mamba_ssm"),
+    valid=_valid,
 )

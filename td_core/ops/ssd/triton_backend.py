@@ -1,7 +1,7 @@
 """One program per chunk, which forms ``C Bᵀ`` once for all the heads that it serves.
 
-A line of up to 64 steps is one chunk, in the smallest tile that holds it: forward and backward are
-then one launch each, and no state is ever formed. Longer lines first get the states between chunks.
+A line of up to 64 steps is one chunk: no state is ever formed, forward is one launch, and backward
+is one for each tile. Longer lines also get the states between chunks.
 """
 
 import torch
@@ -10,18 +10,25 @@ import triton.language as tl
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
-from td_core.ops.dispatch import Shapes
 from td_core.ops.ssd import triton_kernels as kernels
+from td_core.ops.ssd import triton_states
+from td_core.ops.ssd.triton_tiles import Dims
+from td_core.ops.trial import takes_tf32
 from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, partials
 
-LONGEST_CHUNK = 64
-# flash-linear-attention reports that earlier releases miscompile a kernel of this kind on Hopper.
-OLDEST_TRITON = "3.7.1"
+# No side of a product is longer. From 64 rows, Triton takes Hopper's wgmma or Blackwell's tcgen05,
+# and releases up to 3.7.1 miscompile some kernels that use them.
+WIDEST_TILE = 32
+MOST_REGISTERS = 255
+# The oldest release whose code is known to be free of those instructions.
+OLDEST_ON_HOPPER = "3.6"
 
 
-def declines(shapes: Shapes) -> str | None:
-    if TorchVersion(triton.__version__) < OLDEST_TRITON:
-        return f"it needs Triton {OLDEST_TRITON} or later, not {triton.__version__}"
+def declines_device(device: torch.device) -> str | None:
+    version = triton.__version__
+    hopper_or_later = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
+    if hopper_or_later and TorchVersion(version) < OLDEST_ON_HOPPER:
+        return f"on this GPU it needs Triton {OLDEST_ON_HOPPER} or later, not {version}"
     return None
 
 
@@ -37,23 +44,32 @@ def forward(*tensors: Tensor) -> Tensor:
 def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     grad, scan = grad.contiguous(), _Scan(tensors)
     x, a, weight, own, B, C, _ = scan.inputs
-    per_step = [torch.empty_like(t) for t in (x, a, weight, own)]
-    if scan.shares == 1:
-        dB, dC = torch.empty_like(B), torch.empty_like(C)
-    else:
-        dB, dC = (partials(x, *B.shape[:3], scan.shares, B.shape[3]) for _ in range(2))
-    dD = partials(x, len(x) * scan.chunks, x.shape[2])
-    arguments = (scan.inputs, scan.states(None), scan.states(grad), grad, (*per_step, dB, dC, dD))
-    launch(kernels.backward, scan.programs, x, *arguments, scan.L, scan.shares, **scan.sizes)
-    if scan.shares > 1:
-        dB, dC = dB.sum(3), dC.sum(3)
-    return *per_step, dB, dC, dD.sum(0)
+    dx, da, dweight, down = (torch.empty_like(t) for t in (x, a, weight, own))
+    dB, dC = (t.new_empty(*t.shape[:3], scan.shares, t.shape[3]) for t in (B, C))
+    dD = partials(x, *a.shape)
+    rest = (grad, (dx, da, dweight, down, dB, dC, dD), scan.L, scan.shares)
+    # Left to choose, the assembler spills a few registers so that more programs fit at once.
+    sizes = scan.sizes | {"maxnreg": MOST_REGISTERS}
+    each_tile = sizes | {"DIMS": scan.dims._replace(TILES=tl.constexpr(1))}
+    launch(kernels.backward, scan.per_chunk * scan.tiles, x, scan.inputs, *rest, **each_tile)
+    if scan.tiles > 1:
+        launch(kernels.backward, scan.programs, x, scan.inputs, *rest, **sizes)
+    if scan.chunks > 1:
+        arguments = (scan.inputs, scan.states(None), scan.states(grad), *rest)
+        launch(triton_states.backward, scan.programs, x, *arguments, **sizes)
+    dB, dC = (t.sum(3) if scan.shares > 1 else t.view(B.shape) for t in (dB, dC))
+    return dx, da, dweight, down, dB, dC, dD.sum((0, 1))
 
 
-def _precision(x: Tensor) -> str:
-    """TF32 holds 16-bit inputs exactly. Float32 ones take three products, unless torch may too."""
-    exact = x.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    return "tf32x3" if exact else "tf32"
+def _products(x: Tensor, B: Tensor, C: Tensor) -> str:
+    """How the matrices are multiplied.
+
+    TF32 holds float16 exactly, with float32's range, which the decayed scores need. Float32 takes
+    three TF32 products, unless torch may take one too.
+    """
+    if x.dtype == B.dtype == C.dtype == torch.bfloat16:
+        return "bf16"
+    return "tf32x3" if x.dtype == torch.float32 and not takes_tf32() else "tf32"
 
 
 class _Scan:
@@ -61,24 +77,36 @@ class _Scan:
 
     def __init__(self, tensors: tuple[Tensor, ...]) -> None:
         self.inputs = tuple(t.contiguous() for t in tensors)
-        (M, self.L, H, P), (G, N) = tensors[0].shape, tensors[4].shape[2:]
-        T, self.BP, self.BN = block(self.L, 16, LONGEST_CHUNK), block(P, 16, 32), block(N, 16, 32)
-        warps = min(T // 8, 4)  # With 8, half of them would repeat the others' products.
-        self.chunks = cdiv(self.L, T)
-        # Where chunks are few, several programs share the heads of a group.
-        self.shares = max(1, min(H // G, BUSY_WARPS // (M * self.chunks * G * warps)))
-        self.programs = M * self.chunks * G * self.shares
-        values = (H, P, G, N, T, self.BP, self.BN, _precision(tensors[0]))
-        dims = kernels.Dims(*map(tl.constexpr, values))
-        self.sizes = {"DIMS": dims, "num_warps": warps, "num_stages": 1}
+        x, _, _, _, B, C, _ = tensors
+        (M, self.L, H, P), (G, N) = x.shape, B.shape[2:]
+        self.products = _products(x, B, C)
+        T = block(self.L, 16, WIDEST_TILE)
+        # Wide blocks would not fit the registers with a ragged edge, or with three products.
+        self.BP, self.BN = (
+            16 if size % WIDEST_TILE or self.products == "tf32x3" else WIDEST_TILE
+            for size in (P, N)
+        )
+        self.tiles, warps = cdiv(self.L, T), T // 8
+        self.chunks = cdiv(self.tiles, 2)
+        # Where chunks are few, several programs share the heads of a group, two or more to each.
+        self.shares = max(1, min(H // G // 2, BUSY_WARPS // (M * self.chunks * G * warps)))
+        self.per_chunk = M * G * self.shares
+        self.programs = self.per_chunk * self.chunks
+        values = (H, P, G, N, T, min(self.tiles, 2), self.BP, self.BN, self.products)
+        self.dims = Dims(*map(tl.constexpr, values))
+        self.sizes = {"DIMS": self.dims, "num_warps": warps, "num_stages": 1}
 
     def states(self, grad: Tensor | None) -> Tensor | None:
-        """The states between chunks, (M, chunks - 1, H, P, N), or their gradients."""
+        """The states between chunks, (M, chunks - 1, H, P, N), or their gradients.
+
+        They are carried in float32, and stored in the type in which they are multiplied.
+        """
         if self.chunks == 1:
             return None
         x = self.inputs[0]
         (M, _, H, P), N = x.shape, self.inputs[4].shape[3]
-        out = partials(x, M, self.chunks - 1, H, P, N)
+        dtype = torch.bfloat16 if self.products == "bf16" else torch.float32
+        out = x.new_empty(M, self.chunks - 1, H, P, N, dtype=dtype)
         programs = M * H * cdiv(P, self.BP) * cdiv(N, self.BN)
-        launch(kernels.carry, programs, x, self.inputs, grad, out, self.L, **self.sizes)
+        launch(triton_states.carry, programs, x, self.inputs, grad, out, self.L, **self.sizes)
         return out

@@ -18,8 +18,8 @@ on_device = [] if INTERPRETED else [pytest.mark.gpu]
 # Too slow for the interpreter's default run, and cheap on a GPU.
 slow = [pytest.mark.full] if INTERPRETED else []
 
-# Of the largest value. The interpreter truncates to bfloat16, so it may be off by a whole 2**-7;
-# and 16-bit inputs take TF32 products, which truncate each factor to float16's precision.
+# Of the largest value. In ssd, bfloat16 rounds a factor and up to three partial sums, by 2**-8
+# each; and float16 takes TF32 products, which truncate each factor to float16's precision.
 TOLERANCE = {torch.float32: 3e-5, torch.float16: 5e-3, torch.bfloat16: 1.2e-2}
 
 

@@ -1,8 +1,12 @@
 """Compiles the kernels that a launcher starts, exactly as it starts them, with no GPU."""
 
+import re
+import subprocess
 from contextlib import contextmanager
+from tempfile import NamedTemporaryFile
 from unittest import mock
 
+from triton import knobs
 from triton.backends.compiler import GPUTarget
 from triton.runtime import JITFunction, driver
 
@@ -37,3 +41,18 @@ def compiling(arch):
         mock.patch.object(JITFunction, "run", compile_only),
     ):
         yield compiled
+
+
+def spilled_bytes(kernel):
+    """The size of a thread's stack, which holds what did not fit in its registers."""
+    with NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([knobs.nvidia.cuobjdump.path, "-res-usage", file.name])
+    return int(re.search(rb"STACK:(\d+)", usage)[1])
+
+
+def products(kernel):
+    """Each kind of matrix instruction in the kernel, with the type of its factors."""
+    pattern = r"\b(mma|wgmma|tcgen05)\.(?:sync|mma)\S*?\b(bf16|f16|tf32)\b"
+    return set(re.findall(pattern, kernel.asm["ptx"]))

@@ -8,9 +8,11 @@ from tests.td_core.ops.cuda.cases import INTERPRETED
 def quick_interpreter():
     with pytest.MonkeyPatch.context() as patch:
         if INTERPRETED:
-            from tests.td_core.ops.cuda.interpreter import set_up_once
+            from tests.td_core.ops.cuda.interpreter import round_as_a_gpu, set_up_once
 
             set_up_once(patch)
+            round_as_a_gpu(patch)
+            patch.setattr("td_core.ops.trial.LEAST_STEPS", 6)
         yield
 
 

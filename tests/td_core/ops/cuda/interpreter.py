@@ -1,6 +1,8 @@
 """Makes Triton's interpreter refuse what on a GPU would quietly corrupt memory."""
 
 import numpy as np
+import torch
+import triton.language as tl
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -28,6 +30,31 @@ def set_up_once(patch):
 
     patch.setattr(interpreter, "_patch_lang", once_per_module)
     patch.setattr(GridExecutor, "__call__", afresh)
+
+
+def round_as_a_gpu(patch):
+    """Left alone, it truncates to bfloat16, multiplies that as integers, and ignores TF32."""
+    cast, dot = InterpreterBuilder.cast_impl, InterpreterBuilder.create_dot
+
+    def rounding_cast(builder, values, dtype):
+        if (values.dtype.scalar, dtype.scalar) != (tl.float32, tl.bfloat16):
+            return cast(builder, values, dtype)
+        bits = torch.tensor(values.data).bfloat16().view(torch.uint16)
+        return TensorHandle(bits.numpy(), tl.bfloat16)
+
+    def as_multiplied(values, precision):
+        if values.dtype.scalar == tl.bfloat16:
+            bits = values.data.astype(np.uint32) << 16
+        else:
+            bits = values.data.view(np.uint32) & (0xFFFFE000 if precision == "TF32" else 0xFFFFFFFF)
+        return TensorHandle(bits.view(np.float32), tl.float32)
+
+    def tensor_core_dot(builder, a, b, total, precision, *rest):
+        a, b = (as_multiplied(values, precision.name) for values in (a, b))
+        return dot(builder, a, b, total, precision, *rest)
+
+    patch.setattr(InterpreterBuilder, "cast_impl", rounding_cast)
+    patch.setattr(InterpreterBuilder, "create_dot", tensor_core_dot)
 
 
 def check_bounds(patch):

@@ -48,6 +48,14 @@ def test_more_programs_than_a_second_grid_dimension_takes(cells):
     check(depth_calls(cells, 1, 19, 5, terms=2))
 
 
+@pytest.mark.parametrize(
+    ("d", "G", "K"), [pytest.param(*sizes, marks=slow) for sizes in [(6, 1, 1), (512, 8, 16)]]
+)
+def test_real_widths_pass_the_first_use_comparison(d, G, K):
+    shapes = ((3, 2, d), (3, 2, G, K, 32))
+    assert depth_window.declines("triton", DEVICE, torch.float32, shapes) is None
+
+
 def test_a_longer_key_is_declined_by_name():
     with pytest.raises(RuntimeError, match="key_dim of up to 64, not 65"):
         depth_window.choose("triton", DEVICE, torch.float32, ((3, 8), (2, 2, 1, 65, 32)))

@@ -29,10 +29,11 @@ EDGES = [
     ("selective_scan", (1, 1, 1, 1)),
     ("selective_scan", (1, 4, 19, 251)),  # two blocks of channels
     ("ssd", (1, 1, 1, 1, 1, 1)),
-    ("ssd", (1, 29, 4, 37, 2, 37)),  # two tiles each way, and two groups
+    ("ssd", (1, 29, 4, 19, 2, 19)),  # two blocks each way, and two groups
     ("ssd", (1, 64, 1, 3, 1, 3)),  # the longest line without states
-    ("ssd", (2, 131, 2, 3, 1, 5)),  # a chunk with states on both sides
-    ("ssd", (1, 65, 2, 33, 2, 33)),
+    ("ssd", (1, 163, 1, 3, 1, 5)),  # a chunk with states on both sides
+    ("ssd", (1, 65, 1, 17, 1, 17)),
+    *[pytest.param("ssd", (2, L, 4, 37, 2, 33), marks=slow) for L in (17, 33, 96, 97, 128, 131)],
     pytest.param("selective_scan", (2, 197, 37, 16), marks=slow),
     pytest.param("ssd", (2, 257, 4, 64, 2, 128), marks=slow),
 ]
@@ -45,7 +46,16 @@ def backend_of(name):
 
 @each_op
 def test_the_dispatcher_takes_it(name):
+    inputs = inputs_of(name, SMALL[name], torch.bfloat16)
+    dtypes, shapes = zip(*[(x.dtype, x.shape) for x in inputs], strict=True)
+    assert OPS[name].declines("triton", DEVICE, dtypes, shapes) is None
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=slow) for name in SMALL])
+def test_the_fixed_input_and_long_lines_pass_the_first_use_comparison(name):
+    shapes = tuple(x.shape for x in inputs_of(name, (1, 99, *SMALL[name][2:])))
     assert OPS[name].declines("triton", DEVICE, torch.float32) is None
+    assert OPS[name].declines("triton", DEVICE, torch.float16, shapes) is None
 
 
 @pytest.mark.parametrize(("name", "sizes"), EDGES, ids=str)
@@ -72,7 +82,7 @@ def test_16_bit_inputs(name, dtype, mixed):
     check(name, inputs_of(name, SMALL[name], dtype, mixed=mixed))
 
 
-@pytest.mark.parametrize("length", [pytest.param(n, marks=slow) for n in (29, 64, 150)])
+@pytest.mark.parametrize("length", [pytest.param(n, marks=slow) for n in (16, 29, 64, 150)])
 def test_every_chunk_size_in_bfloat16(length):
     check("ssd", inputs_of("ssd", (3, length, 2, 64, 1, 128), torch.bfloat16))
 
@@ -97,8 +107,9 @@ def test_any_strides_and_a_broadcast_gradient(name):
         ("gated_norm", (15, 7, 2, 19), 16),
         ("norm_rotate", (23, 7, 2, 11, 4, 3), 16),
         ("selective_scan", (3, 4, 19, 5), 2),
-        ("ssd", (1, 70, 3, 3, 1, 5), 16),  # three heads in two shares
-        ("ssd", (1, 70, 4, 3, 2, 5), 1),
+        ("ssd", (1, 7, 5, 3, 1, 5), 16),  # five heads in two shares
+        ("ssd", (2, 70, 2, 3, 1, 5), 1),
+        pytest.param("ssd", (2, 140, 10, 3, 2, 5), 4096, marks=slow),
     ],
     ids=str,
 )
@@ -125,10 +136,25 @@ def test_step_sizes_keep_their_precision(delta):
     check("selective_scan", inputs)
 
 
-@pytest.mark.parametrize("a", [-900.0, -torch.inf])
+@pytest.mark.parametrize("a", [-100.37, pytest.param(-900.0, marks=slow), -torch.inf])
 def test_a_step_that_forgets_everything_costs_later_ones_no_precision(a):
     inputs = inputs_of("ssd", (1, 70, 1, 3, 1, 5))
-    inputs[1][:, 1:9] = a
+    inputs[1][:, 1:21] = a
+    check("ssd", inputs)
+
+
+@pytest.mark.parametrize("scale", [pytest.param(x, marks=slow) for x in (1e-3, 1, 30, 300)])
+def test_slow_and_fast_decays_in_both_precisions(scale):
+    for dtype in (torch.float32, torch.bfloat16):
+        inputs = inputs_of("ssd", (1, 200, 2, 32, 1, 16), dtype)
+        inputs[1] *= scale
+        check("ssd", inputs)
+
+
+@pytest.mark.parametrize("wide", [pytest.param(i, marks=slow) for i in (0, 4, 5)])
+def test_one_float32_factor_among_bfloat16_ones(wide):
+    inputs = inputs_of("ssd", (1, 70, 2, 3, 1, 5), torch.bfloat16)
+    inputs[wide] = inputs[wide].float()
     check("ssd", inputs)
 
 
@@ -188,14 +214,6 @@ def test_sizes_past_a_limit_are_declined_by_name(name, sizes, reason):
     shapes = tuple(x.shape for x in inputs_of(name, sizes))
     with pytest.raises(RuntimeError, match=reason):
         OPS[name].choose("triton", DEVICE, torch.float32, shapes)
-
-
-def test_the_chunked_scan_declines_an_older_triton(monkeypatch):
-    shapes = tuple(x.shape for x in inputs_of("ssd", SMALL["ssd"]))
-    monkeypatch.setattr("triton.__version__", "3.6.0")
-    assert "Triton 3.7.1 or later, not 3.6.0" in backend_of("ssd").declines(shapes)
-    monkeypatch.setattr("triton.__version__", "3.10.0+git1a2b3c")
-    assert backend_of("ssd").declines(shapes) is None
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=slow) for name in SMALL])

@@ -93,7 +93,7 @@ def test_a_broken_install_harms_nothing(name, fresh, tmp_path, monkeypatch):
     )
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "mamba_ssm", raising=False)
-    OPS[name]._faults["triton", CUDA] = None  # as after its first use
+    OPS[name]._faults.update({("triton", CUDA): None, ("triton", CUDA, None): None})  # used before
     assert OPS[name].choose("auto", CUDA, torch.float32, ()) in ("triton", "torch")
     assert not imported.exists()
     with pytest.raises(RuntimeError, match=r"cannot be imported.*undefined symbol"):

@@ -1,0 +1,52 @@
+"""The tiny inputs on which a Triton kernel is compared with torch before it is trusted."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+# The inputs' shapes. A size that a compiled graph leaves open is -1.
+Shapes = tuple[tuple[int, ...], ...]
+
+# Lines up to this long are tried at their own length.
+LONGEST_SHORT = 64
+# Long enough for every kernel that cuts a line into chunks or segments to do so.
+LONG = 300
+# With fewer steps in all, a gradient could be near zero by chance, and its relative error large.
+LEAST_STEPS = 96
+
+
+class Trial(NamedTuple):
+    """The inputs' shapes and dtypes, and whether torch was allowed TF32 products."""
+
+    shapes: Shapes
+    dtypes: tuple[torch.dtype, ...]
+    tf32: bool = False
+
+    def __str__(self) -> str:
+        return f"a {self.dtypes[0]} input of shape {self.shapes[0]}"
+
+
+def takes_tf32() -> bool:
+    """Whether torch may multiply float32 matrices as TF32, on CUDA."""
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
+@functools.lru_cache(1024)
+def few_lines(shapes: Shapes, dtypes: tuple[torch.dtype, ...], tf32: bool) -> list[Trial]:
+    """Trials with the widths of ``shapes``. Those with three axes or more are (M, L, ...)."""
+    widths = [tuple(shape[2:] if len(shape) > 2 else shape) for shape in shapes]
+    if any(-1 in sizes for sizes in widths):
+        return []
+    length = shapes[0][1]
+    if length == -1:
+        lengths = [16, 32, LONGEST_SHORT, LONG]
+    else:  # Where long lines are many, they may be taken whole, as short ones are.
+        lengths = [max(length, 1)] if length <= LONGEST_SHORT else [LONGEST_SHORT, LONG]
+    trials = []
+    for L in lengths:
+        lines = (max(2, -(-LEAST_STEPS // L)), L)
+        pairs = zip(shapes, widths, strict=True)
+        tiny = tuple(lines + sizes if len(shape) > 2 else sizes for shape, sizes in pairs)
+        trials.append(Trial(tiny, dtypes, tf32))
+    return trials
