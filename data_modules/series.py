@@ -140,24 +140,29 @@ class SeriesDataModule(LatticeDataModule):
         return lines
 
     def silent_series(self) -> tuple[Tensor, Tensor]:
-        """``(N,)`` each: the series that stopped before the last window, and those never seen."""
+        """``(N,)`` each: the cells with a target that has stopped, and with one never observed."""
+        stopped, unseen = self._silent_targets()
+        return stopped.any(1), unseen.any(1)
+
+    def _silent_targets(self) -> tuple[Tensor, Tensor]:
+        """``(N, K)`` each: no observation in the last window, but some before it; or none ever."""
         series, k = self._series, len(self.info.targets)
-        first = series.starts["predict"][-1:]
-        empty = series.steps(int(first), len(series.reader))[..., :k].isnan().all(2).all(0)
+        first = series.starts["predict"][-1:].clamp(max=len(series.reader))
+        empty = series.steps(int(first), len(series.reader))[..., :k].isnan().all(0)
         if not empty.any():
             return empty, empty
         count = series.histories.before(first, self.rows, slice(None), training=False)[0, 0]
-        seen = (count[:, :k] > 0).any(1)
-        return empty & seen, empty & ~seen
+        return empty & (count[:, :k] > 0), empty & (count[:, :k] == 0)
 
     def omitted_series(self) -> Tensor:
         """``(N,)``: under ``stopped_series: omit``, those that stopped or that the data lacks."""
-        omitted = torch.zeros(self.lattice.n_valid, dtype=torch.bool)
-        if self.stopped_series == "omit":
-            omitted = self.silent_series()[0]
-            if (alignment := self._series.reader.alignment) is not None:
-                omitted = omitted | (alignment.lacking & self.silent_series()[1])
-        return omitted
+        if self.stopped_series != "omit":
+            return torch.zeros(self.lattice.n_valid, dtype=torch.bool)
+        stopped, unseen = self._silent_targets()
+        gone = stopped.any(1)
+        if (alignment := self._series.reader.alignment) is not None:
+            gone = gone | alignment.lacking
+        return gone & (stopped | unseen).all(1)
 
     def future(self, n: int) -> Batch:
         """``times (n,)`` and, if any, ``covariates (n, N, C)`` of the steps past the end."""

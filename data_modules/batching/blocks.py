@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from data_modules.batching.samplers import Batch
+from data_modules.reading.reader import Reader
 from td_core.data import LatticeSource, TensorSource
-from td_core.data.source import read, take
 from td_core.lattice import Lattice
 
 
 class SomeCells:
-    """A source's rows, for some of its packed cells."""
+    """A ``Reader``'s ``rows``, for some of its packed cells."""
 
     def __init__(self, rows: LatticeSource, cells: Tensor) -> None:
         self.rows, self.cells = rows, cells
@@ -25,14 +26,13 @@ class SomeCells:
         return len(self.rows)
 
     def __getitem__(self, rows: slice) -> Tensor:
-        return read(self.rows, *rows.indices(len(self))[:2])[:, self.cells]
+        return self.take(torch.arange(*rows.indices(len(self))))
 
     def take(self, rows: Tensor) -> Tensor:
         """The given rows."""
         if isinstance(self.rows, TensorSource):
             return self.rows.values[rows[:, None], self.cells]
-        # A few at a time, as each is read for the whole lattice.
-        return torch.cat([take(self.rows, part)[:, self.cells] for part in rows.split(8)])
+        return cast(Reader, self.rows).take_cells(rows, self.cells)
 
 
 def joined(parts: Sequence[Batch], width: int) -> Batch:

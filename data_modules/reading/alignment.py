@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -74,7 +74,7 @@ class Alignment:
         else:
             _check_step(info.timeline.step if info.timeline else None, signature["step"])
         if (axis := info.targets_axis) and axis in self.lattice.labels:
-            # These labels are columns, and a column that is left out is no series that stopped.
+            # A missing target column is a config error, not an unobserved series.
             check_same("targets", lattice.labels[axis], self.lattice.labels[axis])
         check_same("axes", lattice.names, self.lattice.names)
         if new_cells == "keep":
@@ -113,8 +113,13 @@ class Alignment:
 
     def __call__(self, rows: Tensor) -> Tensor:
         """``(n, the data's cells, F)`` to ``(n, the stored cells, F)``."""
-        rows = rows.index_select(2, self._features).index_select(1, self._cells.clamp(min=0))
-        rows = torch.where(self._cells[:, None] >= 0, rows, self._fill)
+        return self.of_cells(lambda own: rows.index_select(1, own), slice(None))
+
+    def of_cells(self, read: Callable[[Tensor], Tensor], cells: Tensor | slice) -> Tensor:
+        """The rows of some stored ``cells``. ``read`` gives those of any of the data's cells."""
+        own = self._cells[cells]
+        rows = read(own.clamp(min=0)).index_select(2, self._features)
+        rows = torch.where(own[:, None] >= 0, rows, self._fill)
         for feature, codes in self._words.items():
             rows[..., feature] = codes[rows[..., feature].nan_to_num(-1).long()]
         return rows
@@ -126,7 +131,7 @@ class Alignment:
         if (new := find_cells(stored, self.lattice) < 0).any():
             self.notes.append(
                 f"The data has {some_cells(self.lattice, new)} that the model was not trained on. "
-                "They get predictions too; the data module's new_cells: drop leaves them out."
+                "They get predictions too. To leave them out, set data.new_cells: drop."
             )
 
     def _match_cells(self, given: Lattice, drop_new: bool, zero: bool) -> Tensor:
@@ -152,8 +157,8 @@ class Alignment:
             found = f"The data has {' and '.join(new)} that the model was not trained on"
             if not drop_new:
                 raise ValueError(
-                    f"{found}. Train again, or leave them out with the data module's "
-                    "new_cells: drop."
+                    f"{found}. To leave them out, set data.new_cells: drop. A model that stores no "
+                    "scale for each cell can also predict for them, with data.new_cells: keep."
                 )
             self.notes.append(f"{found}. They are left out.")
         cells = torch.full((stored.n_valid,), -1)

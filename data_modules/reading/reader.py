@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,6 +16,7 @@ from data_modules.reading.alignment import Alignment, check_version, signature_o
 from data_modules.reading.precision import is_wider_than_float32, spoilt_by_float32
 from data_modules.reading.scaling import Scaling, ScalingHook, fit_scaling
 from data_modules.sources.info import SourceInfo
+from data_modules.sources.table import TableSource
 from data_modules.wording import some_cells
 from td_core.data import LatticeSource, TensorSource
 from td_core.data.source import as_tensor, packed, read, take
@@ -69,6 +70,15 @@ class Reader:
     def take(self, rows: Tensor) -> Tensor:
         """The given rows."""
         return self._served(take(self.source, rows), rows)
+
+    def take_cells(self, rows: Tensor, cells: Tensor) -> Tensor:
+        """The given rows of some packed cells."""
+        if type(self.source) is not TableSource:  # A subclass may alter the rows it reads.
+            # A few rows at a time, as each is read for the whole lattice.
+            parts = rows.split(chunk_rows(self.row_values))
+            return torch.cat([take(self, part)[:, cells] for part in parts])
+        own = partial(self.source.take_cells, rows)
+        return self.alignment.of_cells(own, cells) if self.alignment else own(cells)
 
     def ahead(self, n: int) -> Tensor:
         """The ``n`` steps past the end, NaN but for what the source knows ahead."""

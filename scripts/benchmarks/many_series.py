@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from scripts.benchmarks.measuring import table
+from td_lightning.design.parts import DEFAULT_BACKBONE
 
 STORES, DAYS = 10, 400
 
@@ -38,52 +39,64 @@ def write_table(path: Path, products: int) -> None:
             writer.write_table(pa.table([store, product, dates, units], schema=writer.schema))
 
 
-def measured(folder: Path, *arguments: str) -> tuple[float, float]:
-    """The minutes and the peak gigabytes of one `td` command."""
+def write_project(folder: Path, products: int) -> None:
+    """The table, unless the folder has it already, and the README's config."""
+    if not (folder / "sales.parquet").exists():
+        write_table(folder / "sales.parquet", products)
+    columns = {"axes": ["store", "product"], "time": "date", "targets": ["units"]}
+    source = {
+        "class_path": "data_modules.TableSource",
+        "init_args": {"path": "sales.parquet", **columns},
+    }
+    data = {"source": source, "input_len": 28, "horizon": 7}
+    config = {
+        "model": {"class_path": "td_lightning.Forecaster"},
+        "data": {"class_path": "data_modules.SeriesDataModule", "init_args": data},
+    }
+    (folder / "sales.yaml").write_text(yaml.safe_dump(config))
+
+
+def measured(folder: Path, command: str, *flags: str) -> str:
+    """The wall minutes, CPU minutes and peak gigabytes of one `td` command."""
     start = time.perf_counter()
     process = subprocess.Popen(
-        [sys.executable, "-m", "td_lightning", *arguments, "--config", "sales.yaml"],
+        [sys.executable, "-m", "td_lightning", command, "--config", "sales.yaml", *flags],
         cwd=folder,
         env=os.environ | {"TD_CACHE": str(folder / "cache")},
         stdout=sys.stderr,
     )
     _, status, usage = os.wait4(process.pid, 0)
     if status:
-        raise SystemExit(f"td {arguments[0]} failed.")
-    return (time.perf_counter() - start) / 60, usage.ru_maxrss / 1e6
+        raise SystemExit(f"td {command} failed.")
+    wall, cpu = (time.perf_counter() - start) / 60, (usage.ru_utime + usage.ru_stime) / 60
+    return f"{wall:.1f} min, {cpu:.1f} CPU min, {usage.ru_maxrss / 1e6:.1f} GB"
 
 
-def row(products: int, flags: list[str]) -> list[str]:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        write_table(folder / "sales.parquet", products)
-        columns = {"axes": ["store", "product"], "time": "date", "targets": ["units"]}
-        source = {"class_path": "data_modules.TableSource"}
-        source |= {"init_args": {"path": "sales.parquet", **columns}}  # type: ignore[dict-item]
-        data = {"source": source, "input_len": 28, "horizon": 7}
-        config = {
-            "model": {"class_path": "td_lightning.Forecaster"},
-            "data": {"class_path": "data_modules.SeriesDataModule", "init_args": data},
-        }
-        (folder / "sales.yaml").write_text(yaml.safe_dump(config))
-        reading = measured(folder, "inspect")
-        fitting = measured(
-            folder, "fit", "--test_after_fit=true", "--output=forecast.parquet", *flags
-        )
-        scores = json.loads((folder / "runs/version_1/test_metrics.json").read_text())
-        cached = sum(file.stat().st_size for file in (folder / "cache").rglob("*.npy")) / 1e9
-    figures = (*reading, cached, *fitting)
+def row(folder: Path, products: int, flags: list[str]) -> list[str]:
+    folder.mkdir(parents=True, exist_ok=True)
+    write_project(folder, products)
+    reading = "cached" if (folder / "cache").exists() else measured(folder, "inspect")
+    fitting = measured(folder, "fit", "--test_after_fit=true", *flags)
+    latest = max(folder.glob("runs/*/test_metrics.json"), key=os.path.getmtime)
+    scores = json.loads(latest.read_text())
+    cached = sum(file.stat().st_size for file in (folder / "cache").rglob("*.npy")) / 1e9
     ratio = scores["test/mae"] / scores["test/seasonal/mae"]
-    return [f"{STORES * products:,}", *(f"{figure:.1f}" for figure in figures), f"{ratio:.3f}"]
+    return [f"{STORES * products:,}", reading, f"{cached:.2f} GB", fitting, f"{ratio:.3f}"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to `td fit`.")
     parser.add_argument("--products", type=int, nargs="+", default=[3000, 30_000])
+    parser.add_argument("--from-scratch", action="store_true", help="name the default backbone")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the tables and the runs")
     options, flags = parser.parse_known_args()
-    header = ["Series", "Read, minutes", "Read, GB", "Table, GB", "Fit, minutes", "Fit, GB"]
-    rows = (row(products, flags) for products in options.products)
-    table(f"{STORES} stores, {DAYS} days", [*header, "MAE over seasonal"], rows)
+    if options.from_scratch:
+        flags = ["--model.backbone", json.dumps(DEFAULT_BACKBONE), *flags]
+    header = ["Series", "First read", "Cached table", "Fit and test", "MAE over seasonal"]
+    with tempfile.TemporaryDirectory() as temporary:
+        root = (options.keep or Path(temporary)).absolute()
+        rows = (row(root / str(products), products, flags) for products in options.products)
+        table(f"{STORES} stores, {DAYS} days", header, rows)
 
 
 if __name__ == "__main__":

@@ -142,6 +142,8 @@ class Channels(nn.Module):
         else:
             mean, std = self.scale.mean[:, at], self.scale.std[:, at]
         z, observed = _standardised(x, mean, std)
+        # A covariate's first change has no spread to be measured in, so only its direction counts.
+        z = torch.where(std > 0, z, z.sign())
         if self.features.fill == "forward":
             z = last_observed(z, observed)[0]
         return torch.stack([_squashed(z), observed.to(z.dtype)], -1)

@@ -144,8 +144,9 @@ class Model(nn.Module):
         if (cells < 0).any() and not all(scale.is_shared for scale in scales):
             raise ValueError(
                 "This model stores a scale for each cell, and has none for the lattice's "
-                f"{int((cells < 0).sum()):,} new one(s). Train a model that scales each series by "
-                "its own history, by leaving data.scaling unset."
+                f"{int((cells < 0).sum()):,} new one(s). Leave them out with data.new_cells: drop, "
+                "or fit with this model as model.weights. A series' model needs no stored scale if "
+                "it is trained with data.scaling unset."
             )
         twin = self._twin(lattice)
         with torch.inference_mode(False):

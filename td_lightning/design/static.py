@@ -3,10 +3,12 @@
 from collections.abc import Mapping
 
 import torch
+from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from data_modules.reading.scaling import per_feature
 from data_modules.sources.info import Static
+from data_modules.wording import listed
 from td_core.data.table import natural_key
 from td_core.heads.features import Features
 from td_core.heads.model import Model
@@ -25,9 +27,7 @@ def encoded(static: Mapping[str, Static], features: Features) -> Tensor | None:
         values = static[name]
         if name in features.categories:
             index = {word: i for i, word in enumerate(features.categories[name])}
-            # Data in which the words happen to be digits is read as numbers.
-            spelt = (v if isinstance(v, str | None) else f"{v:.15g}" for v in values)
-            values = tuple(None if word is None else index.get(word) for word in spelt)
+            values = tuple(None if word is None else index.get(word) for word in _as_words(values))
         elif any(isinstance(value, str) for value in values):
             raise ValueError(
                 f"The static covariate {name!r} held numbers in training, and holds text here. "
@@ -35,6 +35,24 @@ def encoded(static: Mapping[str, Static], features: Features) -> Tensor | None:
             )
         columns.append([torch.nan if value is None else value for value in values])
     return torch.tensor(columns, dtype=torch.float32).T if columns else None
+
+
+def warn_of_new_words(static: Mapping[str, Static], features: Features) -> None:
+    """Name the words of static covariates that the model has no vector for."""
+    for name in features.static:
+        if name in features.categories:
+            new = {word for word in _as_words(static[name]) if word is not None}
+            if new := new.difference(features.categories[name]):
+                rank_zero_warn(
+                    f"The static covariate {name!r} has words that the model never saw "
+                    f"({listed(sorted(new))}). They are ignored. To learn them, fit with this "
+                    "model as model.weights."
+                )
+
+
+def _as_words(values: Static) -> list[str | None]:
+    """Data in which the words happen to be digits is read as numbers."""
+    return [value if isinstance(value, str | None) else f"{value:.15g}" for value in values]
 
 
 def set_static(model: Model, static: Mapping[str, Static]) -> None:

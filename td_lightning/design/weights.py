@@ -1,26 +1,32 @@
 """A task's ``weights`` and ``freeze``: starting from a trained model."""
 
+import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import nn
 
 from td_core import schema
 from td_core.checkpoint import load, rebuild
 from td_core.checks import nearest
 from td_core.heads.assembly import specs_of
+from td_core.heads.features import CYCLES
 from td_core.heads.model import Model
 from td_core.heads.transfer import Fate, transfer
 from td_core.lattice import Lattice
-from td_lightning.design.parts import FEATURE_OPTIONS, Design, Spec
+from td_lightning.design.parts import Design, Spec
 from td_lightning.outputs import folder
 from td_lightning.training.checkpoints import read_checkpoint
 
 RECORD_KEY = "td_task"  # Where a checkpoint holds all that it takes to build its model.
 # The backbone's options that no weight depends on.
 _FREE = ("dropout", "checkpoint", "absent")
+# The backbone's options that a config may abbreviate, as in `plan: paired`.
+_SHORTHANDS = ("plan", "nd_method", "memory", "mixer")
 # The readout's options that follow from the new data.
 _FROM_THE_DATA = ("input_len", "horizon", "season", "quantiles")
 
@@ -57,11 +63,13 @@ def design_from(
     backbone: Any = getattr(source, "backbone", source)
     spec = schema.describe("model", backbone, omit=["lattice", "dim", "time"])
     for key, value in asked["backbone"].items():
-        if key not in _FREE and spec.get(key, spec.get("n_layers")) != value:
+        if key not in _FREE and not _agrees(backbone, key, value):
             raise ValueError(
                 f"model.backbone.{key} is {value}, and the architecture comes from model.weights. "
                 f"Remove it; only {', '.join(_FREE)} may differ."
             )
+    if "layers" in asked["backbone"]:
+        spec.pop("n_layers", None)
     swept = {step[:-1] for step in (spec.get("plan") or {}).get("steps", ())}
     had = backbone.lattice.axes if backbone.lattice else swept
     if set(had) != set(lattice.axes):
@@ -76,20 +84,45 @@ def design_from(
     if design.serves(specs["readout"]):
         own = {key: value for key, value in specs["readout"].items() if key not in _FROM_THE_DATA}
         sizes = {key: value for key, value in design.readout.items() if key in specs["readout"]}
-        kept = {key: features[key] for key in FEATURE_OPTIONS if key != "block_cells"}
-        if not design.features.get("calendar"):
-            kept["calendar"] = []  # The new data has no dates, or too few.
+        # `minimum` and `block_cells` are left out: they describe the old data, not the weights.
+        kept = {key: features[key] for key in ("fill", "centre")}
+        # A cycle is dropped if the new data's steps are too long to show it, or have no dates.
+        periods = [CYCLES[name][0] for name in design.features.get("calendar", ())]
+        shortest = min(periods, default=math.inf)
+        kept["calendar"] = [name for name in features["calendar"] if CYCLES[name][0] >= shortest]
         design = replace(design, readout=sizes | own, features=design.features | kept)
     return design
+
+
+def _agrees(backbone: nn.Module, key: str, value: object) -> bool:
+    """Whether ``backbone`` has this option, which may be short for what a model file stores."""
+    stored = schema.describe("model", backbone)
+    if key in ("n_layers", "layers"):
+        return value in ("auto", stored.get("n_layers", stored.get("layers")))
+    if key in _SHORTHANDS and key in stored and stored[key] != value:
+        with suppress(ValueError), torch.random.fork_rng(devices=[]), torch.device("meta"):
+            built = schema.create("model", stored | {key: value}, "backbone")
+            value = schema.describe("model", built)[key]
+    return stored.get(key) == value
 
 
 def take_weights(source: nn.Module, model: Model) -> dict[str, Fate]:
     """Copy the weights of ``source`` that fit, and say what became of each of the model's."""
     if isinstance(source, Model):
+        _keep_static_scales(source, model)
         return transfer(source, model)
     model.backbone.load_state_dict(source.state_dict())
     names = (name for name, _ in model.named_parameters())
     return {name: "kept" if name.startswith("backbone.") else "new" for name in names}
+
+
+def _keep_static_scales(source: Model, model: Model) -> None:
+    """The weights of a static number were learnt on the old scale, so that is kept with them."""
+    for column, name in enumerate(model.features.static):
+        if name in source.features.static and name not in source.features.categories:
+            old, new = source.inputs.static_scale, model.inputs.static_scale
+            at = source.features.static.index(name)
+            new.mean[:, column], new.std[:, column] = old.mean[:, at], old.std[:, at]
 
 
 def describe_fates(fates: Mapping[str, Fate]) -> str:

@@ -3,8 +3,10 @@
 import logging
 import sys
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+
+_warned: set[str] = set()  # The warnings shown since `quiet` began.
 
 
 def say(text: str) -> None:
@@ -15,6 +17,16 @@ def say(text: str) -> None:
 def complain(text: str) -> None:
     """Print ``text`` to standard error."""
     print(text, file=sys.stderr, flush=True)
+
+
+def not_yet_shown(notes: Iterable[str]) -> list[str]:
+    """The data's ``notes``, less those that were just shown as warnings."""
+    return [note for note in notes if note not in _warned]
+
+
+def _show_warning(message: object, *_: object) -> None:
+    _warned.add(str(message))
+    complain(f"warning: {message}")
 
 
 def score_table(scores: Mapping[str, float]) -> str:
@@ -62,11 +74,12 @@ def quiet() -> Iterator[None]:
             ".*it is recommended to use `Trainer\\(devices=1",  # Our shards are not padded.
         ):
             warnings.filterwarnings("ignore", message=advice)
-        warnings.showwarning = lambda message, *_: complain(f"warning: {message}")  # type: ignore[assignment]
+        warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
             for name, level in levels.items():
                 logging.getLogger(name).setLevel(level)
             yield
         finally:
+            _warned.clear()
             for name, level in before.items():
                 logging.getLogger(name).setLevel(level)

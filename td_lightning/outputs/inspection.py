@@ -22,6 +22,7 @@ from torch import Tensor
 from data_modules.base import LatticeDataModule
 from data_modules.series import SeriesDataModule
 from td_core.lattice import Lattice
+from td_lightning.outputs.console import not_yet_shown
 
 PICTURE = "observed.png"
 _BINS = 500  # along each side of the picture, however large the data
@@ -60,7 +61,7 @@ def inspect(datamodule: LatticeDataModule, folder: str | os.PathLike[str]) -> Pa
     for name, fact in rows.items():
         summary.add_row(_text(name), _text(fact))
     console.print(summary, "", _features(datamodule, census), "", sep="\n")
-    for note in datamodule.info.notes:
+    for note in not_yet_shown(datamodule.info.notes):
         console.print(_text(f"Note: {note}"), style="yellow", soft_wrap=True)
 
     path = Path(folder, PICTURE)

@@ -170,19 +170,16 @@ class Forecaster(SeriesTask):
 
     def _warn_of_silent_series(self) -> None:
         data = self.data
-        stopped, unseen = data.silent_series()
-        if stopped.any() and data.stopped_series != "omit":
+        stopped, unseen = (cells & ~data.omitted_series() for cells in data.silent_series())
+        if stopped.any():
             start = "last observations" if self._by_history else "mean in training"
+            which = "One or more targets had no value" if len(data.info.targets) > 1 else None
             rank_zero_warn(
-                f"Nothing was observed in the last {data.input_len} steps for "
+                f"{which or 'Nothing was observed'} in the last {data.input_len} steps for "
                 f"{some_cells(data.lattice, stopped)}. They are forecast from their {start}. "
-                "To leave them out, set the data module's stopped_series: omit."
+                "To leave out the cells that have stopped, set data.stopped_series: omit."
             )
-        if (unseen := unseen & ~data.omitted_series()).any() and self._by_history:
-            rank_zero_warn(
-                f"There is no history at all for {some_cells(data.lattice, unseen)}. Their "
-                "forecasts are estimates from their neighbours on the lattice."
-            )
+        self._warn_of_unseen_series(unseen)
 
     def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
         """A row per cell and future step. Quantiles follow their target, as ``units_q0.9``."""

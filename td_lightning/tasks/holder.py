@@ -123,7 +123,9 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
 
     def _serving(self, model: Model, data: Data) -> Serving:
         """How ``model`` needs its data, now and whenever a checkpoint of it is loaded."""
-        movable = model.scale.is_shared
+        # The scale of a lone cell is its own, though no other cell's differs from it.
+        alone = model.features.scale == "stored" and model.lattice.n_valid == 1
+        movable = model.scale.is_shared and not alone
         return Serving(new_cells=data.new_cells_choice or ("keep" if movable else "error"))
 
     def _check_size(self, design: Design, data: Data) -> None:
@@ -145,6 +147,7 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         self.check(data)
         if self._aligned.get("lattice") is not data.lattice:
             self._aligned = {"lattice": data.lattice, "static": data.info.static}
+            static.warn_of_new_words(data.info.static, self.model.features)
         self._running  # noqa: B018 - a model that cannot move is refused now.
         # The moved model copies the stored scales, which may yet be set or loaded.
         del self._aligned["made for"]

@@ -140,11 +140,16 @@ class Imputer(SeriesTask):
             scores |= measure(ERRORS, Comparison(answer, targets, std), name)
         return scores
 
+    def on_predict_start(self) -> None:
+        """Name the series that have no observation to fill their gaps from."""
+        super().on_predict_start()
+        self._warn_of_unseen_series(self.data.silent_series()[1])
+
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start``, the filled window as ``prediction``, and what was ``imputed``."""
         values, imputed = batch["values"].clone(), ~observed(batch["values"])
         if "ends" in batch:
-            # A gap that runs out of the window is shown where its far side leads.
+            # A gap that runs out of the window ends on the line to the next observation.
             values[:, [0, -1]] = batch["ends"]
         outputs = super().predict_step(batch | {"values": values})
         return outputs | {"start": batch["start"], "imputed": imputed}

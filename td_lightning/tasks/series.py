@@ -1,4 +1,4 @@
-"""What the tasks on series share: each series' own scale, blocks, and teaching the defaults."""
+"""What the tasks on series share: each series' own scale, blocks, and training for new series."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,13 @@ from functools import partial
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_only
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor
 from torch.nn import functional as F
 
 from data_modules import SeriesDataModule
 from data_modules.batching.serving import Serving
+from data_modules.wording import some_cells
 from td_core.heads.channels import whole_history
 from td_core.heads.encoders import LinearEncoder
 from td_core.heads.history import History, nonzero
@@ -22,8 +23,8 @@ from td_lightning.outputs.console import say
 from td_lightning.tasks.base import Batch, Task
 from td_lightning.tasks.losses import Loss
 
-# In training, this share of the labels has no vector, and of the series nothing before the window.
-# The model so learns what to do with a new label, and with a series that has just begun.
+# Each training step hides the vectors of this share of the labels, and the history of this share
+# of the series. That teaches the model to forecast a new label, and a series that has just begun.
 _HIDDEN_SHARE = 0.1
 
 
@@ -67,6 +68,7 @@ class SeriesTask(Task[SeriesDataModule]):
 
     def answer(self, batch: Batch) -> Tensor:
         """The model's answer to a batch, whose items may be blocks of the lattice."""
+        batch = self._hiding_history(batch)
         with self._hiding_labels():
             if "block" not in batch:
                 return self._answer(self._running, batch)
@@ -85,8 +87,7 @@ class SeriesTask(Task[SeriesDataModule]):
             return torch.cat(answers)
 
     def _answer(self, model: Model, batch: Batch) -> Tensor:
-        history = batch.get("shown history", batch.get("history"))
-        return self._through(partial(model, history=history_of(history)), batch)
+        return self._through(partial(model, history=history_of(batch.get("history"))), batch)
 
     @contextmanager
     def _hiding_labels(self) -> Iterator[None]:
@@ -109,17 +110,26 @@ class SeriesTask(Task[SeriesDataModule]):
     def _by_history(self) -> bool:
         return self.model.features.scale == "history"
 
-    def on_before_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+    def _hiding_history(self, batch: Batch) -> Batch:
         """In training, hide the past of some series. Which ones depends on the window and step."""
         if not (self.training and "history" in batch):
             return batch
-        cells = batch["history"].shape[2]
+        history = batch["history"]
         seeds = ([start, self.global_step, 1] for start in batch["start"].tolist())
-        draws = np.stack([np.random.default_rng(seed).random(cells) for seed in seeds])
-        hidden = torch.from_numpy(draws < _HIDDEN_SHARE)[:, None, :, None]
+        draws = np.stack([np.random.default_rng(seed).random(history.shape[2]) for seed in seeds])
+        hidden = torch.from_numpy(draws < _HIDDEN_SHARE).to(history.device)[:, None, :, None]
         # With a flat window alone, a forecast is that constant, and there is nothing to learn.
         hidden = hidden & (History.of(batch["values"]).std > 0).all(-1, keepdim=True)[:, None]
-        return batch | {"shown history": batch["history"].masked_fill(hidden, 0)}
+        return batch | {"history": history.masked_fill(hidden, 0)}
+
+    def _warn_of_unseen_series(self, unseen: Tensor) -> None:
+        """Name the cells with a target that was never observed, which ``unseen`` marks."""
+        if unseen.any() and self._by_history:
+            which = "one or more targets of " if len(self.data.info.targets) > 1 else ""
+            rank_zero_warn(
+                f"There is no history at all for {which}{some_cells(self.data.lattice, unseen)}. "
+                "Their values are estimated from their neighbours on the lattice."
+            )
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, in units of each series' spread."""
@@ -130,6 +140,8 @@ class SeriesTask(Task[SeriesDataModule]):
         spread = whole_history(batch["values"], history_of(batch.get("history"))).std[:, None]
         unit = nonzero(spread) if self.loss.scale == "cell" else self.loss.unit(self._z_std)
         # The forecast of a series that has not varied yet is its constant, whatever the weights.
+        # Its targets are hidden too, as a user's loss may return a mean over all targets.
+        targets = torch.where(spread > 0, targets, torch.nan)
         return torch.where(spread > 0, self.loss(prediction, targets, spread, unit), 0)
 
 

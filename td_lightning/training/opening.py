@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 from td_lightning.outputs import config_file, folder
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import not_yet_shown, say
 from td_lightning.training.tracking import Tracker, WandbSettings
 
 
@@ -80,7 +80,7 @@ class RunFolder(Callback):
         if self.config:
             config_file.store(self.config, self.path)
         say(f"Run folder: {self.path}")
-        for note in trainer.datamodule.info.notes:  # type: ignore[attr-defined]
+        for note in not_yet_shown(trainer.datamodule.info.notes):  # type: ignore[attr-defined]
             say(f"Note: {note}")
         stage = trainer.state.fn.value if trainer.state.fn else ""
         if stage != "fit" and trainer.ckpt_path is not None:

@@ -156,3 +156,17 @@ def test_wrong_files_are_refused(tmp_path):
     (tmp_path / "x.csv").write_text("a,b\n1,2\n")
     with pytest.raises(ValueError, match="did not open as NetCDF or zarr"):
         len(ArraySource(tmp_path / "x.csv"))
+
+
+def test_static_covariates_are_read_at_each_valid_cell(sea):
+    sea["zone"] = ("lon", np.array(["west", None, "east"], object))
+    source = ArraySource(sea, "heat", static_covariates=["depth", "zone"])
+    assert source.info.features == ("heat",)
+    assert source.info.static == {
+        "depth": (0, 4, 1, 3, 5),
+        "zone": ("west", "east", "west", None, "east"),
+    }
+    with pytest.raises(ValueError, match="'tide' varies along 'time'"):
+        len(ArraySource(sea, "heat", static_covariates="tide"))
+    with pytest.raises(ValueError, match="a bare array has none"):
+        len(ArraySource(np.ones((5, 2, 1)), static_covariates="depth"))

@@ -175,12 +175,13 @@ class ArraySource(GridSource):
 def _spread(
     values: np.ndarray, dims: Sequence[str], axes: Sequence[str], shape: tuple[int, ...]
 ) -> np.ndarray:
-    """A variable of words or numbers at every cell of the grid, flat, with NaN where missing."""
-    values = (
-        values.astype(str)
-        if values.dtype.kind in "OSU"
-        else np.ma.filled(values.astype(float), np.nan)
-    )
+    """A variable of words or numbers at every cell of the grid, flat; NaN or "" if missing."""
+    if values.dtype.kind == "O":  # xarray gives a missing word as None or NaN.
+        values = np.where(np.equal(values, np.array(None)) | (values != values), "", values)
+    if values.dtype.kind in "OSU":
+        values = values.astype(str)
+    else:
+        values = np.ma.filled(values.astype(float), np.nan)
     values = values.transpose([dims.index(axis) for axis in axes if axis in dims])
     index = tuple(slice(None) if axis in dims else None for axis in axes)
     return np.broadcast_to(values[index], shape).ravel()

@@ -18,6 +18,8 @@ from data_modules.sources.hub.masks import Masks
 from data_modules.sources.info import SourceInfo, numbered
 from td_core.checks import one_of, positive
 
+MAX_PIXELS = 4096 * 4096  # One colour image of this size is 200 MB in a batch.
+
 
 class HubSource(GridSource):
     """One split of a Hugging Face data set, as samples: images, arrays or plain numbers.
@@ -57,6 +59,11 @@ class HubSource(GridSource):
             if len(image_size) != 2:
                 raise ValueError(f"image_size must be [height, width], not {image_size!r}.")
             positive(height=image_size[0], width=image_size[1])
+            if math.prod(image_size) > MAX_PIXELS:
+                raise ValueError(
+                    f"image_size {list(image_size)} has {math.prod(image_size):,} pixels, and the "
+                    f"limit is {MAX_PIXELS:,}. Try image_size: [224, 224]."
+                )
         self.path, self.split, self.name, self.revision = path, split, name, revision
         self.inputs, self.target, self.axes = names_of(inputs or ()), target, axes
         self.image_size, self.image_mode = image_size, image_mode

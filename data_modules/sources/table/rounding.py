@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from data_modules.rounding import judge_changes, too_many_spoilt
 from data_modules.sources.table.labels import series_name
 from td_core.lattice import Lattice
 
@@ -14,7 +15,7 @@ _RUN = 8
 def rounding_notes(
     lattice: Lattice, keys: np.ndarray, rows: np.ndarray, features: dict[str, np.ndarray]
 ) -> list[str]:
-    """A note on the series in which float32 is off by a tenth in a quarter of the changes.
+    """A note on the series whose changes float32 spoils.
 
     Args:
         keys: As ``Table`` has them.
@@ -37,11 +38,10 @@ def rounding_notes(
         observed = order[~np.isnan(values[order])]
         cells, values = keys[observed] % lattice.n_valid, values[observed]
         changes, stored = np.diff(values), np.diff(values.astype(np.float32).astype(np.float64))
-        # What is smaller still is float64's own rounding, as between 0.1 + 0.2 and 0.3.
-        real = (np.diff(cells) == 0) & (np.abs(changes) > 1e-13 * np.abs(values[1:]))
-        lost = real & (np.abs(stored - changes) > 0.1 * np.abs(changes))
-        n_real, n_lost = (np.bincount(cells[1:], counted) for counted in (real, lost))
-        for cell in np.flatnonzero((n_lost >= 3) & (4 * n_lost >= n_real)):
+        real, spoilt = judge_changes(values[1:], changes, stored - changes)
+        within = np.diff(cells) == 0
+        n_real, n_spoilt = (np.bincount(cells[1:], within & each) for each in (real, spoilt))
+        for cell in np.flatnonzero(too_many_spoilt(n_real, n_spoilt)):
             found.append((column, int(cell), values[np.searchsorted(cells, cell)]))
     if not found:
         return []

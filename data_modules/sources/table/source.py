@@ -141,6 +141,10 @@ class TableSource:
         start, stop, _ = index.indices(len(self))
         return torch.from_numpy(self._read().steps(start, max(start, stop)))
 
+    def take_cells(self, rows: Tensor, cells: Tensor) -> Tensor:
+        """``(rows, cells, F)``: some steps of some of the valid cells, without reading the rest."""
+        return torch.from_numpy(self._read().take_cells(rows.numpy(), cells.numpy()))
+
     @property
     def n_ahead(self) -> int:
         """How many steps the rows go on past the last observed target. ``ahead`` reads them."""

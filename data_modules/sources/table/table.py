@@ -50,3 +50,13 @@ class Table:
         rows = self.keys[first:last] - start * n_valid
         block.reshape(-1, n_features)[rows] = self.values[first:last]
         return block
+
+    def take_cells(self, steps: np.ndarray, cells: np.ndarray) -> np.ndarray:
+        """``(steps, cells, F)``, in a time that does not grow with the other cells."""
+        wanted = steps[:, None] * self.lattice.n_valid + cells
+        rows = np.searchsorted(self.keys, wanted).clip(max=len(self.keys) - 1)
+        missing = np.full((len(steps), 1, self.values.shape[1]), np.nan, np.float32)
+        if self.info.missing_is_zero:
+            zeros = (steps >= self.first) & (steps < self.length)
+            missing[zeros, :, : len(self.info.targets)] = 0
+        return np.where((self.keys[rows] == wanted)[..., None], self.values[rows], missing)

@@ -232,7 +232,7 @@ def test_new_data_is_aligned_by_label_or_refused_by_name(trained):
     outcome = td(*predict, "--data.new_cells", "error")
     assert outcome.status == 2 and "east" in outcome.err
     outcome = td(*predict, "--output", "kept.csv").ok()
-    assert "'east'" in outcome.out + outcome.err
+    assert (outcome.out + outcome.err).count("'east'") == 1
     kept = pd.read_csv("kept.csv")
     assert set(zip(kept["store"], kept["product"], strict=True)) == {*CELLS, ("east", "tea")}
     assert kept.query("store == 'east'")["units"].between(20, 32).all()

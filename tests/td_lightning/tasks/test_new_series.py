@@ -1,5 +1,7 @@
 """Series that start late, stop, never vary or are new; large lattices; and trained weights."""
 
+import warnings
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,6 +11,8 @@ from torch.testing import assert_close
 import td_core
 from data_modules import SampleDataModule, SeriesDataModule, TableSource
 from data_modules.batching import windows
+from data_modules.batching.serving import Serving
+from data_modules.reading import reader
 from td_core.data import TensorSource
 from td_lightning import Classifier, Forecaster, Imputer
 from tests.td_lightning.tasks.small import GRID, GRU, fitted, scores, table, trainer
@@ -56,6 +60,61 @@ def test_late_constant_and_stopped_series_keep_to_their_own_past():
     assert set(table(task, module(frame, stopped_series="omit"))["item"]) == {"big", "late", "flat"}
 
 
+@pytest.mark.parametrize("quantiles", [(), (0.1, 0.9)])
+def test_small_series_that_begin_after_training_borrow_nothing_from_large_ones(quantiles):
+    trial = [3, 5, 1, 2, 7, 3, 4, 2, 3, 4, 3, *[None] * 15]
+    frame = rows(bread=counts(5000), milk=counts(20_000), new=counts(3, 20), trial=trial)
+    task = Forecaster(GRU, quantiles=quantiles)
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        fitted(task, module(frame, split=(50, 10, 20)), max_epochs=3)
+    assert not [warning for warning in caught if "overridden" in str(warning.message)]
+    forecast = table(task, module(frame)).query("item in ('new', 'trial')")
+    means = forecast.groupby("item").mean(numeric_only=True)
+    assert means["units"].between(2, 4).all()
+    if quantiles:
+        assert (
+            means["units_q0.1"].between(0, 2.5).all() and means["units_q0.9"].between(3.5, 6).all()
+        )
+
+
+def test_each_silent_target_of_a_cell_is_named():
+    frame = rows(a=counts(9), b=counts(9), c=counts(9)).assign(visits=counts(70, 240))
+    frame.loc[frame["item"] == "b", "visits"] = np.nan
+    frame.loc[(frame["item"] == "c") & (frame["date"] > DAYS[50]), "visits"] = np.nan
+    source = TableSource(frame, ["item"], "date", ["units", "visits"])
+    data = SeriesDataModule(source, 14, 3, stopped_series="omit")
+    task = Forecaster(GRU)
+    task.build(data)
+    with (
+        pytest.warns(UserWarning, match="no history at all for one or more targets of 1 cell.*'b'"),
+        pytest.warns(UserWarning, match="last 14 steps for 1 cell.*'c'"),
+    ):
+        assert set(table(task, data)["item"]) == {"a", "b", "c"}
+
+    imputer, data = Imputer(GRU), SeriesDataModule(source, 14, 0)
+    imputer.build(data)
+    with pytest.warns(UserWarning, match="no history at all for .*1 cell.*'b'"):
+        table(imputer, data)
+
+
+def test_the_unit_of_a_covariate_that_changes_for_the_first_time_does_not_matter():
+    torch.manual_seed(0)
+    lattice = {"shape": [1], "time": True}
+    model = td_core.build(
+        {
+            "model": {**GRU, "lattice": lattice},
+            "readout": {"kind": "forecast", "input_len": 4, "horizon": 2},
+            "features": {"known": ["price"], "scale": "history"},
+        }
+    )
+    for weight in model.parameters():
+        torch.nn.init.normal_(weight, std=0.3)
+    values, price = torch.rand(1, 4, 1, 1), torch.tensor([5.0, 5, 5, 5, 4, 4]).view(1, 6, 1, 1)
+    answer = model(values, None, price)
+    assert_close(model(values, None, 100 * price), answer)
+    assert not torch.allclose(model(values, None, torch.full_like(price, 5)), answer)
+
+
 @pytest.mark.parametrize("kind", [Forecaster, Imputer])
 def test_multiplying_one_series_changes_neither_training_nor_the_others(kind):
     answers = []
@@ -77,6 +136,15 @@ def test_a_series_with_no_spread_adds_no_loss():
     data = module(rows(a=[5] * 70 + [900] * 10), split=(70, 0, 3))
     found = scores(task, data)
     assert found["test/loss"] == 0 and found["test/mae"] == 895
+
+
+def test_a_series_with_no_spread_is_kept_from_the_users_own_loss():
+    data = module(rows(a=counts(9), b=[5] * 70 + [900] * 10), split=(70, 0, 3))
+    ours, own = Forecaster(GRU, loss="mse"), Forecaster(GRU, loss=torch.nn.MSELoss())
+    for task in (ours, own):
+        torch.manual_seed(0)
+        task.build(data)
+    assert scores(own, data)["test/loss"] == pytest.approx(scores(ours, data)["test/loss"])
 
 
 def test_new_series_are_forecast_unless_the_user_says_otherwise():
@@ -102,6 +170,10 @@ def test_new_series_are_forecast_unless_the_user_says_otherwise():
         table(stored, module(more))
     with pytest.raises(ValueError, match="stores a scale for each cell"):
         table(stored, module(more, new_cells="keep"))
+    lone = Forecaster(GRU)
+    lone.build(module(rows(a=counts(9)), scaling="cell"))
+    with pytest.raises(ValueError, match="not trained on"):
+        table(lone, module(more))
 
 
 def test_a_series_with_no_history_is_estimated_and_named():
@@ -123,6 +195,8 @@ def test_static_covariates_are_what_a_new_label_is_known_by():
     assert task.model.inputs.static.values.tolist() == [[0, 97], [1, 98]]
     one, other = (by_item(task, module(frame(a="x", c=k), source=static)).mean() for k in "xy")
     assert one["c"] != other["c"]
+    with pytest.warns(UserWarning, match=r"'kind' has words that the model never saw \('z'\)"):
+        table(task, module(frame(a="x", c="z"), source=static))
     with pytest.raises(ValueError, match="static covariates"):
         table(task, module(frame(a="x", b="y")))
     varying = frame(a="x", b="y")
@@ -168,6 +242,26 @@ def test_blocks_score_each_cell_once_and_forecast_as_the_model_file_does(scaling
     assert found["test/windows"] == 14 and found["test/mae"] == pytest.approx(np.mean(errors))
     seasonal = (whole["seasonal"] - whole["targets"]).abs().mean().item()
     assert found["test/seasonal/mae"] == pytest.approx(seasonal)
+
+
+@pytest.mark.parametrize("missing_rows", ["unobserved", "zero"])
+@pytest.mark.parametrize("aligned", [False, True])
+def test_blocks_of_a_table_too_large_to_hold_are_the_same(missing_rows, aligned, monkeypatch):
+    def data(frame):
+        options = {"missing_rows": missing_rows, "covariates": ["price"]}
+        return module(frame.assign(price=frame.index % 5), ("shop", "item"), source=options)
+
+    frame = shops().sample(frac=0.8, random_state=0)
+    signature = data(frame.query("item != 'i0'") if aligned else frame).signature()
+    serving = Serving(new_cells="keep", history=True, block_cells=6)
+    batches = []
+    for limit in (reader.HELD_VALUES, 0):
+        monkeypatch.setattr(reader, "HELD_VALUES", limit)
+        served = data(frame.query("item != 'i4'") if aligned else frame)
+        served.align_to(signature, serving)
+        assert isinstance(served.rows, TensorSource) == bool(limit)
+        batches.append(served.items("test", range(served.n_items("test"))))
+    assert_close(*batches, equal_nan=True, rtol=0, atol=0)
 
 
 def test_capped_epochs_go_through_every_item_and_resume_exactly(monkeypatch, tmp_path, capsys):
@@ -226,6 +320,31 @@ def test_weights_carry_over_to_other_labels_covariates_and_horizon(file, tmp_pat
         name for name, weight in second.model.named_parameters() if not weight.equal(before[name])
     }
     assert "encoder.project.weight" in moved and not any("backbone" in name for name in moved)
+
+
+def test_the_config_that_trained_some_weights_can_start_from_them(tmp_path):
+    def frame(**heights):
+        table = rows(**{name: counts(9) for name in heights})
+        return table.assign(height=table["item"].map(heights))
+
+    backbone = {"kind": "gru", "d_model": 8, "n_layers": "auto", "plan": "paired", "memory": {}}
+    static = {"static_covariates": ["height"]}
+    first = Forecaster(backbone, features={"minimum": 0})
+    first.build(module(frame(a=100, b=300), source=static))
+    td_core.save(first.model, path := tmp_path / "model.safetensors")
+
+    second, data = Forecaster(backbone, weights=path), module(frame(b=300, c=900), source=static)
+    second.build(data)
+    assert second.model.backbone.plan == first.model.backbone.plan
+    assert second.model.features.calendar == ("week",) and second.model.features.minimum is None
+    assert second.model.inputs.static_scale.mean.item() == 200
+    with pytest.raises(ValueError, match=r"backbone\.plan .* architecture comes from"):
+        Forecaster(backbone | {"plan": ["time+"] * 3}, weights=path).build(data)
+
+    monthly = frame(a=100)
+    monthly["date"] = pd.date_range("2001-01-01", periods=80, freq="MS")
+    second.build(module(monthly, source=static))
+    assert second.model.features.calendar == ()
 
 
 def test_weights_keep_the_classes_that_remain_and_refuse_another_architecture(tmp_path):
