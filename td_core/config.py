@@ -11,12 +11,13 @@ from torch import nn
 from td_core import schema
 from td_core.checks import nearest
 from td_core.heads.assembly import build_parts, specs_of
+from td_core.heads.calibration import Calibration
 from td_core.heads.features import Features
 from td_core.heads.model import Model
 from td_core.lattice import Lattice
 
 VERSION = 2  # Version 1 lacks some keys, whose defaults give what it meant.
-_AROUND = ("encoder", "readout", "features")
+_AROUND = ("encoder", "readout", "features", "calibration")
 _KEYS = ("version", "model", *_AROUND)
 
 
@@ -41,12 +42,17 @@ def build(config: Mapping[str, Any]) -> Any:
     around = {key: config[key] for key in _AROUND if config.get(key) is not None}
     if not around:
         return schema.create("model", config["model"], "model")
-    return assemble(
+    model = assemble(
         config["model"],
         around.get("encoder", "linear"),
         around.get("readout", "per_cell"),
         schema.parse(Features, around.get("features", {}), "features"),
     )
+    if "calibration" in around:
+        calibration = schema.parse(Calibration, around["calibration"], "calibration")
+        calibration.check(model.readout)
+        model.calibration = calibration
+    return model
 
 
 def assemble(
@@ -64,6 +70,8 @@ def to_config(model: nn.Module) -> dict[str, Any]:
     if not isinstance(model, Model):
         return {"version": VERSION, "model": schema.describe("model", model)}
     specs = specs_of(model.parts)
+    if model.calibration is not None:
+        specs["calibration"] = schema.dump(model.calibration)
     return {
         "version": VERSION,
         "model": {**specs.pop("backbone"), "lattice": model.lattice.to_dict()},

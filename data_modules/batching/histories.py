@@ -14,7 +14,7 @@ from td_core.data.source import read, take
 from td_core.heads.history import History
 
 _MOST_MARKS = 512
-_MOST_VALUES = 2**23  # in each of the four parts of all the marks
+_MOST_VALUES = 2**23  # in each part of all the marks
 _MOST_STEPS_IN_TRAINING = 128
 
 
@@ -28,10 +28,10 @@ class Histories:
 
     @cached_property
     def marks(self) -> Tensor:
-        """``(marks, 4, cells, features)``: the summary of the steps before each mark."""
+        """``(marks, parts, cells, features)``: the summary of the steps before each mark."""
         summary = History.of(read(self.rows, 0, 1)[None, :0])
         marks = summary.count.new_zeros(
-            len(self.rows) // self.spacing + 1, 4, *summary.count.shape[1:]
+            len(self.rows) // self.spacing + 1, len(summary), *summary.count.shape[1:]
         )
         size = chunk_rows(self.row_values)
         for mark in range(1, len(marks)):
@@ -45,7 +45,7 @@ class Histories:
     def before(
         self, starts: Tensor, rows: LatticeSource, cells: Tensor | slice, training: bool
     ) -> Tensor:
-        """``(B, 4, cells, features)``: the parts of the ``History`` before each of ``starts``.
+        """``(B, parts, cells, features)``: the parts of the ``History`` before each of ``starts``.
 
         Args:
             starts: The windows' first steps.

@@ -137,7 +137,7 @@ class Channels(nn.Module):
         if self.by_history:
             older = history and history.features(slice(at, at + 1))
             whole = whole_history(x[:, :steps, :, None], older)
-            count, mean, std, _ = (part[:, None, :, 0] for part in whole)
+            count, mean, std = (part[:, None, :, 0] for part in whole[:3])
             x = torch.where(count > 0, x, torch.nan)  # With no past, a value means nothing.
         else:
             mean, std = self.scale.mean[:, at], self.scale.std[:, at]

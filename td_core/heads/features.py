@@ -30,6 +30,8 @@ class Features:
             series' own ``history``, which is the window and whatever is given from before it.
         static: The covariates that never change within a series. The model holds their values.
         block_cells: A lattice with more cells than this is run in blocks of at most as many.
+        floor_at_zero: In evaluation mode, a series that has never been negative, in the window
+            or in the history given with it, gets no negative forecast.
     """
 
     values: int | tuple[str, ...] = 1
@@ -44,6 +46,7 @@ class Features:
     scale: Literal["stored", "history"] = "stored"
     static: tuple[str, ...] = ()
     block_cells: int | None = None
+    floor_at_zero: bool = False
 
     def __post_init__(self) -> None:
         positive(**{"features.values": self.n_values, "features.outputs": self.n_outputs})

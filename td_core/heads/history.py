@@ -1,4 +1,4 @@
-"""What a model needs to know of a series' past: its mean, its spread and its last value."""
+"""What a model needs to know of a series' past: its mean, spread, last value and sign."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,22 @@ from torch import Tensor
 class History(NamedTuple):
     """A summary of any number of steps. Each part is ``(B, cells, features)``, and 0 with none.
 
-    A constant series has exactly its value as the mean, and a ``std`` of exactly 0.
+    A constant series has exactly its value as the mean, and a ``std`` of exactly 0. ``deficit``
+    is how far below zero the series has ever been.
     """
 
     count: Tensor  # type: ignore[assignment]
     mean: Tensor
     std: Tensor
     last: Tensor
+    deficit: Tensor
 
     @classmethod
     def of(cls, values: Tensor) -> "History":
         """The summary of ``(B, T, cells, features)`` values, NaN where unobserved."""
         values = values.detach()
         if not values.shape[1]:
-            return cls(*[values.sum(1)] * 4)
+            return cls(*[values.sum(1)] * len(cls._fields))
         observed = ~values.isnan()
         count = observed.sum(1).to(values.dtype)
         steps = torch.arange(values.shape[1], device=values.device).view(-1, 1, 1)
@@ -34,7 +36,9 @@ class History(NamedTuple):
         offsets = offsets / unit[:, None]
         shift = offsets.sum(1) / count.clamp(min=1)
         squares = torch.where(observed, offsets - shift[:, None], 0).square().sum(1)
-        return cls(count, last + unit * shift, unit * (squares / count.clamp(min=1)).sqrt(), last)
+        std = unit * (squares / count.clamp(min=1)).sqrt()
+        deficit = torch.where(values < 0, -values, 0).amax(1)
+        return cls(count, last + unit * shift, std, last, deficit)
 
     def then(self, later: "History") -> "History":
         """The summary of these steps followed by ``later``."""
@@ -46,7 +50,8 @@ class History(NamedTuple):
         before, after, between = ((part / unit).square() for part in (self.std, later.std, shift))
         variance = (1 - share) * (before + share * between) + share * after
         last = torch.where(later.count > 0, later.last, self.last)
-        return History(count, start + share * shift, unit * variance.sqrt(), last)
+        deficit = torch.maximum(self.deficit, later.deficit)
+        return History(count, start + share * shift, unit * variance.sqrt(), last, deficit)
 
     def features(self, columns: slice) -> "History":
         """The summary of some of the features."""

@@ -12,6 +12,7 @@ from td_core.blocks import box_of, cut_into_blocks
 from td_core.checks import positive
 from td_core.heads import moving
 from td_core.heads.assembly import Parts
+from td_core.heads.calibration import Calibration, finished
 from td_core.heads.channels import Channels, whole_history
 from td_core.heads.checking import Checker, Inputs
 from td_core.heads.encoders import LinearEncoder
@@ -36,6 +37,7 @@ class Model(nn.Module):
         scale: ``scale.set(mean, std)`` gives the statistics of the values, then the covariates.
         output_scale: The same for the outputs, unless the readout answers in the values.
         blocks: The packed cells of each block. Each block is run by itself.
+        calibration: What corrects a forecast's quantiles in evaluation mode, if anything.
     """
 
     lines: Tensor
@@ -53,6 +55,7 @@ class Model(nn.Module):
         if self._scales_by_history:
             self.register_buffer("lines", lines_of(self.lattice), persistent=False)
         self.blocks = cut_into_blocks(self.lattice, self.features.block_cells)
+        self.calibration: Calibration | None = None
         self._block_models: dict[int, Model] = {}
 
     @property
@@ -96,8 +99,9 @@ class Model(nn.Module):
     ) -> Tensor:
         """A forecast of any number of ``steps``, made by feeding forecasts back as observations.
 
-        ``times`` and ``covariates`` cover the window and then the ``steps``. With quantiles the
-        median is fed back, so past the trained horizon the intervals are too narrow.
+        ``times`` and ``covariates`` cover the window and then the ``steps``. The median is fed back
+        for the quantiles, and the mean for the mean. Past the trained horizon the intervals are
+        too narrow, unless the model has a ``calibration``.
         """
         readout = self.readout
         if not isinstance(readout, Forecasting):
@@ -111,18 +115,27 @@ class Model(nn.Module):
             missing = length + steps + horizon - covariates.shape[1]
             covariates = F.pad(covariates, (0, 0, 0, 0, 0, missing), value=torch.nan)
             covariates[:, length:, :, : len(self.features.past)] = torch.nan
-        parts = []
+        inputs = Inputs(window, times, covariates, older)
+        y = self._rolled(inputs, steps, readout, readout.point)
+        if readout.mean and steps > horizon:
+            mean = readout.mean_of(self._rolled(inputs, steps, readout, readout.mean_of))
+            y = readout.joined(y[..., : readout.n_levels], mean)
+        return self._in_form_of(values, y)
+
+    def _rolled(
+        self, inputs: Inputs, steps: int, readout: Forecasting, fed: Callable[[Tensor], Tensor]
+    ) -> Tensor:
+        window, times, covariates, older = inputs
+        length, horizon, parts = readout.input_len, readout.horizon, []
         for start in range(0, steps, horizon):
             span = slice(start, start + length + horizon)
             when, others = (None if x is None else x[:, span] for x in (times, covariates))
-            parts.append(self._answer(Inputs(window, when, others, older)))
-            left, window = torch.cat([window, readout.point(parts[-1])], 1).split(
-                [horizon, length], 1
-            )
+            parts.append(self._answer(Inputs(window, when, others, older), start))
+            left, window = torch.cat([window, fed(parts[-1])], 1).split([horizon, length], 1)
             if self._scales_by_history:
                 left = left if others is None else torch.cat([left, others[:, :horizon]], -1)
                 older = whole_history(left, older)
-        return self._in_form_of(values, torch.cat(parts, 1)[:, :steps])
+        return torch.cat(parts, 1)[:, :steps]
 
     def on(self, lattice: Lattice, static: Tensor | None = None) -> "Model":
         """A copy of this model, with the same weights, for other labels and sizes of its axes.
@@ -179,6 +192,7 @@ class Model(nn.Module):
             if len(self._block_models) < _BLOCKS_KEPT:
                 self._block_models[number] = twin
         moving.follow(self, twin, cells)
+        twin.calibration = self.calibration
         return twin
 
     def _twin(self, lattice: Lattice) -> "Model":
@@ -186,6 +200,7 @@ class Model(nn.Module):
         with torch.inference_mode(False):
             twin = Model(*parts).to(self.scale.mean.device)
         moving.share_weights(self, twin)
+        twin.calibration = self.calibration
         return twin
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -199,7 +214,7 @@ class Model(nn.Module):
     def _scales_by_history(self) -> bool:
         return self.features.scale == "history"
 
-    def _answer(self, inputs: Inputs) -> Tensor:
+    def _answer(self, inputs: Inputs, first_lead: int = 0) -> Tensor:
         if len(self.blocks) == 1:
             y = self._answer_at_once(inputs)
         else:
@@ -210,10 +225,15 @@ class Model(nn.Module):
             axis = 1 + self.lattice.time
             order = torch.cat(self.blocks).argsort().to(inputs.values.device)
             y = torch.cat(answers, axis).index_select(axis, order)
-        if self._scales_by_history and self.readout.answers == "values" and not self.training:
-            known = whole_history(inputs.values, inputs.history).count > 0
-            if not self._reads_values or not known.all():
-                y = from_neighbours(y, known, self.lines)
+        if self.training or self.readout.answers != "values":
+            return y
+        past = whole_history(inputs.values, inputs.history)
+        known = past.count > 0
+        if isinstance(self.readout, Forecasting):
+            floored = known & (past.deficit == 0) if self.features.floor_at_zero else None
+            y = finished(y, self.readout, floored, self.calibration, first_lead)
+        if self._scales_by_history and (not self._reads_values or not known.all()):
+            y = from_neighbours(y, known, self.lines)
         return y
 
     def _answer_at_once(self, inputs: Inputs) -> Tensor:

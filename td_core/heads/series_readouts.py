@@ -36,11 +36,14 @@ class Forecasting(Readout):
         horizon: The steps to forecast.
         quantiles: Rising levels, 0.5 among them. The answer gains a last axis for them, along
             which it never falls.
+        mean: Forecast the mean too, which adds up over series as medians do not. It is one more
+            entry on that last axis, after the quantiles or after the single point forecast.
     """
 
     input_len: int
     horizon: int
     quantiles: tuple[float, ...] = ()
+    mean: bool = False
 
     answers = "values"
 
@@ -64,9 +67,34 @@ class Forecasting(Readout):
                 f"input_len to at least {steps}, or {key} to at most {self.input_len}."
             )
 
+    @property
+    def n_levels(self) -> int:
+        """The number of quantiles, or 1 for a point forecast."""
+        return max(len(self.quantiles), 1)
+
+    def joined(self, levels: Tensor, mean: Tensor | None = None) -> Tensor:
+        """The answer, from the ``(..., n_levels)`` quantiles or point forecast and the mean."""
+        if mean is not None:
+            return torch.cat([levels, mean[..., None]], -1)
+        return levels if self.quantiles else levels[..., 0]
+
     def point(self, forecast: Tensor) -> Tensor:
         """``forecast`` as one number per value: with quantiles, the median."""
-        return forecast[..., self.quantiles.index(0.5)] if self.quantiles else forecast
+        if self.quantiles:
+            return forecast[..., self.quantiles.index(0.5)]
+        return forecast[..., 0] if self.mean else forecast
+
+    def quantiles_of(self, forecast: Tensor) -> Tensor:
+        """The quantiles alone, on the last axis."""
+        if not self.quantiles:
+            raise ValueError("This model forecasts no quantiles. Train it with some.")
+        return forecast[..., : self.n_levels]
+
+    def mean_of(self, forecast: Tensor) -> Tensor:
+        """The forecast of the mean."""
+        if not self.mean:
+            raise ValueError("This model does not forecast the mean. Train it with mean: true.")
+        return forecast[..., self.n_levels]
 
 
 @register("readout", "linear")
@@ -80,14 +108,16 @@ class LinearForecastReadout(Forecasting):
     def __post_init__(self) -> None:
         super().__post_init__()
         n_tokens = math.ceil(self.input_len / self.patches.steps)
-        per_cell = self.horizon * self.features.n_values * max(len(self.quantiles), 1)
+        per_cell = self.horizon * self.features.n_values * (self.n_levels + self.mean)
         self.head = nn.Linear(n_tokens * self.d_model, self.patches.cells * per_cell)
 
     def forward(self, hidden: Tensor, window: Window) -> Tensor:
         """``(B, horizon, N, F)``, or ``(B, horizon, N, F, quantiles)``."""
         y = self.patches.to_cells(self.head(self.norm(hidden).transpose(1, 2).flatten(2)))
         y = y.unflatten(-1, (self.horizon, self.features.n_values, -1)).transpose(1, 2)
-        return y.sort(-1).values if self.quantiles else y[..., 0]
+        levels = y[..., : self.n_levels]
+        levels = levels.sort(-1).values if self.quantiles else levels
+        return self.joined(levels, y[..., -1] if self.mean else None)
 
 
 @register("readout", "forecast")
@@ -131,7 +161,9 @@ class ForecastReadout(Forecasting):
             self.by_known = nn.Linear(2 * known, features.n_values * _STEP_WIDTH)
         self.linear = _near_zero_linear(self.input_len, self.horizon, bias=False)
         self.gates = _near_zero_linear(_STEP_WIDTH, n_pulls + 1)
-        self.offsets = _near_zero_linear(_STEP_WIDTH, max(len(self.quantiles), 1))
+        self.offsets = _near_zero_linear(_STEP_WIDTH, self.n_levels)
+        if self.mean:
+            self.to_mean = _near_zero_linear(_STEP_WIDTH, n_pulls + 2)
 
     def forward(self, hidden: Tensor, window: Window) -> Tensor:
         """``(B, horizon, N, F)``, or ``(B, horizon, N, F, quantiles)``."""
@@ -166,12 +198,18 @@ class ForecastReadout(Forecasting):
         free = linear + offsets[..., middle]
         opening = 2 * torch.sigmoid(_GATE_GAIN * gates[..., 0])
         point = start[..., 0] + (gates[..., 1:] * pulls).sum(-1) + opening * free
+        mean = None
+        if self.mean:
+            # The same pulls again, from the point forecast, which the mean's loss must not move.
+            base = point.detach()[..., None]
+            terms = F.pad(torch.cat([start, start + pulls], -1) - base, (0, 1), value=1.0)
+            mean = base[..., 0] + (self.to_mean(state).to(start.dtype) * terms).sum(-1)
         if not self.quantiles:
-            return point
+            return self.joined(point[..., None], mean)
         below = F.softplus(offsets[..., :middle]).flip(-1).cumsum(-1).flip(-1)
         above = F.softplus(offsets[..., middle + 1 :]).cumsum(-1)
         median = point[..., None]
-        return torch.cat([median - below, median, median + above], -1)
+        return self.joined(torch.cat([median - below, median, median + above], -1), mean)
 
 
 @register("readout", "impute")

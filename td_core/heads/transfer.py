@@ -110,7 +110,8 @@ def _readout_meanings(
     if isinstance(readout, PoolReadout | CrossAttentionReadout):
         return {"head": (outputs, None)}
     if isinstance(readout, LinearForecastReadout):
-        rows = _grid(patches.cells, readout.horizon, values, readout.quantiles or [0.5])
+        levels = [*(readout.quantiles or [0.5]), *["mean"] * readout.mean]
+        rows = _grid(patches.cells, readout.horizon, values, levels)
         return {"head": (rows, range(-readout.head.in_features, 0))}
     if isinstance(readout, ForecastReadout):
         by_value = _grid(values, readout.by_history.out_features)

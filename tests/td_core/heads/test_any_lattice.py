@@ -36,10 +36,11 @@ def test_a_history_is_the_mean_spread_and_last_value_however_it_is_split(unit):
     last = torch.zeros_like(std)
     for step in x.unbind(1):
         last = torch.where(step.isnan(), last, step)
+    deficit = (-x.double()).nan_to_num().relu().amax(1)
     for cut in (0, 5, 12):
         found = History.of(x[:, :cut]).then(History.of(x[:, cut:]))
         assert found.count.equal((x == x).sum(1).float())
-        for ours, plain in zip(found[1:], (mean[:, 0], std, last), strict=True):
+        for ours, plain in zip(found[1:], (mean[:, 0], std, last, deficit), strict=True):
             assert_close(ours.double() / unit, plain.nan_to_num() / unit, rtol=1e-4, atol=1e-5)
 
 
