@@ -26,7 +26,7 @@ from td_core.data import LatticeSource, LatticeWindow
 from td_core.data.source import read, take
 
 # With capped epochs, the most pairs of a series and a window in an epoch and in a validation.
-CAPS = {"train": 2**18, "val": 2**16}
+CAPS = {"train": 2**17, "val": 2**15}
 _FEWEST_ITEMS = 64  # below which no cap goes
 
 
