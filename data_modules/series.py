@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal, cast
+from typing import Any, Literal, Self, cast
 
 import torch
 from torch import Tensor
 
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice
+from data_modules.batching.origins import batch_at
+from data_modules.batching.ridge import Ridge, fit_ridge
 from data_modules.batching.samplers import Batch
 from data_modules.batching.serving import Serving
+from data_modules.batching.sizing import DEFAULT_SPLIT, default_split, window_for
 from data_modules.batching.splits import Splits, check_shares, unused
-from data_modules.batching.windows import Windows
+from data_modules.batching.windows import Windows, bounds_of
 from data_modules.reading.reader import Reader
+from data_modules.reading.scaling import per_cell
 from data_modules.sources.info import Source, info_of
 from data_modules.timelines.timeline import Timeline
 from td_core.checks import one_of, positive
@@ -35,9 +40,11 @@ class SeriesDataModule(LatticeDataModule):
     Args:
         source: A ``data_modules.TableSource`` or ``ArraySource``, or any object with ``lattice``,
             ``__len__`` and ``__getitem__(slice)``.
-        input_len: Steps that the model sees.
+        input_len: Steps that the model sees. By default as in training; for a new fit it follows
+            from the season, the horizon and the length of the training split.
         horizon: Steps to forecast; 0 gives plain windows, for filling gaps.
         split: Three fractions, three step counts, or the dates on which validation and test begin.
+            On a short series the default gives each split a horizon, or leaves the split out.
         season: Steps per season; by default it follows the time step.
         batch_size: Windows per batch on each device.
         stride: Steps from one window to the next, in every split.
@@ -56,9 +63,9 @@ class SeriesDataModule(LatticeDataModule):
     def __init__(
         self,
         source: Source,
-        input_len: int,
-        horizon: int,
-        split: Sequence[int | float | str] = (0.7, 0.1, 0.2),
+        input_len: int | None = None,
+        horizon: int | None = None,
+        split: Sequence[int | float | str] = DEFAULT_SPLIT,
         season: int | None = None,
         batch_size: int = 16,
         stride: int = 1,
@@ -70,12 +77,14 @@ class SeriesDataModule(LatticeDataModule):
         cap_epochs: bool | None = None,
     ) -> None:
         super().__init__(batch_size, scaling, new_cells, num_workers)
-        check_window(input_len, horizon, stride)
+        if horizon is None:
+            raise ValueError("data.horizon is missing. Give the steps to forecast, or 0 to impute.")
+        check_window(1 if input_len is None else input_len, horizon, stride)
         if season is not None:
             positive(season=season)
         if len(split) != 2 or any(isinstance(when, float) for when in split):
             check_shares(split, 3, _FORMS)
-        self.source, self.input_len, self.horizon = source, input_len, horizon
+        self.source, self._input_len, self.horizon = source, input_len, horizon
         self.split, self.stride, self._season = split, stride, season
         one_of("stopped_series", stopped_series, ("forecast", "omit"))
         self.stopped_series, self.cap_epochs = stopped_series, cap_epochs
@@ -97,8 +106,24 @@ class SeriesDataModule(LatticeDataModule):
     def _windows_of(self, reader: Reader) -> Windows:
         timeline, serving = cast(Timeline, reader.info.timeline), self.serving
         season = self._season or serving.season or timeline.season
-        sizes = self.input_len, self.horizon, self.stride, season
-        return Windows(reader, timeline, *sizes, self.split, serving)
+        n, horizon, split = len(reader), self.horizon, self.split
+        if tuple(split) == DEFAULT_SPLIT:
+            split = default_split(n, season, horizon)
+        input_len = self._input_len or serving.input_len
+        if input_len is None:
+            steps = [stop - start for start, stop in bounds_of(split, timeline, n).values()]
+            input_len = window_for(season, horizon, steps[0] or n)
+            if not horizon:  # Such a window lies within its split.
+                input_len = min(input_len, *filter(None, steps))
+        return Windows(reader, timeline, input_len, horizon, self.stride, season, split, serving)
+
+    def like(self, source: Source | None = None, split: Sequence[Any] | None = None) -> Self:
+        """A data module with these settings, on another source or with another split."""
+        other = copy.copy(self)
+        other.source = self.source if source is None else source
+        other.split, other.trainer = split or self.split, None
+        other._signature, other._reading, other._training, other._restored = None, None, None, {}
+        return other
 
     def _serve(self, serving: Serving) -> None:
         if serving != self.serving:
@@ -109,6 +134,15 @@ class SeriesDataModule(LatticeDataModule):
     @property
     def _series(self) -> Windows:
         return cast(Windows, self._served)
+
+    @property
+    def input_len(self) -> int:
+        """Steps that the model sees."""
+        return self._input_len or self._series.input_len
+
+    @input_len.setter
+    def input_len(self, steps: int | None) -> None:
+        self._input_len = steps
 
     @property
     def season(self) -> int:
@@ -125,8 +159,16 @@ class SeriesDataModule(LatticeDataModule):
         return self.size(split)
 
     def describe_batches(self) -> list[str]:
-        """Sentences on how large data is cut down for training, if it is."""
+        """Sentences on the sizes that were chosen, and on how large data is cut down."""
         blocks, lines = self._series.blocks, []
+        if self._input_len is None:
+            lines.append(f"The model reads {self.input_len:,} steps (data.input_len).")
+        if tuple(self._series.split) != tuple(self.split):
+            train, val, test = (f"{n:,}" if n else "none" for n in self._series.split)
+            lines.append(
+                f"The series is short for its horizon, so of its {len(self.rows):,} steps {train} "
+                f"train, {val} validate and {test} test (data.split)."
+            )
         if len(blocks) > 1:
             lines.append(
                 f"The {self.lattice.n_valid:,} series are run in {len(blocks):,} blocks of at most "
@@ -163,6 +205,27 @@ class SeriesDataModule(LatticeDataModule):
         if (alignment := self._series.reader.alignment) is not None:
             gone = gone | alignment.lacking
         return gone & (stopped | unseen).all(1)
+
+    def at_origins(self, origins: Sequence[int] | Tensor, steps: int, block: int = -1) -> Batch:
+        """A batch like a test's, whose ``steps`` targets begin at each of ``origins``.
+
+        It covers the whole lattice, or one ``block``. Steps outside the data are unobserved.
+        """
+        return batch_at(self._series, torch.as_tensor(origins), steps, block)
+
+    def ridge(self, stop: int | None = None, steps: int | None = None) -> Ridge | None:
+        """The ridge baseline, or None if the data holds no window to fit it on.
+
+        Args:
+            stop: It is fitted on the steps before this; by default, on the training split.
+            steps: How many steps it forecasts; by default, the horizon.
+        """
+        stop = self.bounds["train"][1] if stop is None else stop
+        if not stop:
+            return None
+        std = self._series.reader.scaling(per_cell, torch.arange(stop)).std
+        targets = len(self.info.targets)
+        return fit_ridge(self.rows, std[:, :targets], stop, self.input_len, steps or self.horizon)
 
     def future(self, n: int) -> Batch:
         """``times (n,)`` and, if any, ``covariates (n, N, C)`` of the steps past the end."""

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from td_lightning.forecasting.table_forecaster import TableForecaster
     from td_lightning.tasks import (
         CellRegressor,
         Classifier,
@@ -14,9 +15,21 @@ if TYPE_CHECKING:
     )
     from td_lightning.training.run import Run
 
-__all__ = ["CellRegressor", "Classifier", "Forecaster", "Imputer", "Run", "Segmenter", "Task"]
+__all__ = [
+    "CellRegressor",
+    "Classifier",
+    "Forecaster",
+    "Imputer",
+    "Run",
+    "Segmenter",
+    "TableForecaster",
+    "Task",
+]
 
-_MODULES = dict.fromkeys(__all__, "tasks") | {"Run": "training.run"}
+_MODULES = dict.fromkeys(__all__, "tasks") | {
+    "Run": "training.run",
+    "TableForecaster": "forecasting.table_forecaster",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -12,7 +12,7 @@ from td_core.data.source import read, runs
 
 def fill_forward(values: Tensor) -> Tensor:
     """Each NaN of ``(T, N, K)`` takes the latest value before it, if there is one."""
-    steps = torch.arange(len(values))[:, None, None]
+    steps = torch.arange(len(values), device=values.device)[:, None, None]
     return values.gather(0, torch.where(values.isnan(), 0, steps).cummax(0).values)
 
 

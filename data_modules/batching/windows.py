@@ -17,6 +17,7 @@ from data_modules.batching.bridges import window_ends
 from data_modules.batching.histories import Histories
 from data_modules.batching.samplers import Batch
 from data_modules.batching.serving import Serving
+from data_modules.batching.sizing import what_would_fit
 from data_modules.batching.splits import SPLITS, Splits, check_counts, ends_of
 from data_modules.reading.scaling import per_cell
 from data_modules.timelines.timeline import Timeline
@@ -133,7 +134,7 @@ class Windows(Splits):
                 f"The series is too short for its windows: split {list(self.split)} gives "
                 f"{split} {stop - start:,} of its {n:,} steps, and one window needs "
                 f"{reach + self.horizon:,} there (input_len={self.input_len}, horizon="
-                f"{self.horizon}). Lower those, change split, or give more data."
+                f"{self.horizon}). {what_would_fit(n, self.season, self.horizon)}"
             )
         first = max(start, self.input_len) if self.horizon else start
         chunks = self.reader.chunks(torch.arange(first, stop))
@@ -157,14 +158,16 @@ class Windows(Splits):
             parts.append(part | {"cells": self.blocks[number].expand(len(part["start"]), -1)})
         return blocks.joined(parts, max(map(len, self.blocks)))
 
+    def rows_of(self, block: int) -> tuple[LatticeSource, Tensor | slice]:
+        """The data of one block, or with -1 of the whole lattice, and which cells those are."""
+        if block < 0:
+            return self.reader.rows, slice(None)
+        return blocks.SomeCells(self.reader.rows, self.blocks[block]), self.blocks[block]
+
     def _batch(self, split: str, indices: Tensor, block: int) -> Batch:
         """Some windows of one block, or with -1 of the whole lattice."""
         info, length, k = self.reader.info, self.input_len, self.n_targets
-        rows: LatticeSource = self.reader.rows
-        cells: Tensor | slice = slice(None)
-        if block >= 0:
-            cells = self.blocks[block]
-            rows = blocks.SomeCells(rows, cells)
+        rows, cells = self.rows_of(block)
         start = self.starts[split][indices]
         steps = start[:, None] + torch.arange(length + self.horizon)
         if split == "predict":

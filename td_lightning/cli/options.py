@@ -25,7 +25,7 @@ _DEEP_FLAG = re.compile(
 )
 
 _LOADING = ("fit", "validate", "test", "predict")
-_ALL = (*_LOADING, "inspect")
+_ALL = (*_LOADING, "inspect", "backtest")
 
 # name: (the commands that use it, type, default, help)
 _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
@@ -37,8 +37,27 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
     ),
     "test_after_fit": (("fit",), bool, False, "Then test the best checkpoint."),
     "predict_after_fit": (("fit",), bool, False, "Then write the best checkpoint's predictions."),
+    "refit": (
+        ("fit", "backtest"),
+        bool,
+        False,
+        "Then train a forecaster on all the data, for as long as validation chose.",
+    ),
+    "origins": (("backtest",), PositiveInt, 3, "How many origins to forecast from."),
+    "spacing": (
+        ("backtest",),
+        PositiveInt | None,
+        None,
+        "The steps between two origins; by default, one horizon.",
+    ),
+    "refit_each_origin": (
+        ("backtest",),
+        bool,
+        False,
+        "Train anew at each origin, and not only before the first.",
+    ),
     "patience": (
-        ("fit",),
+        ("fit", "backtest"),
         PositiveInt | None,
         5,
         "Stop after this many validations with no better val/loss; null never stops early.",
@@ -56,13 +75,13 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
         "Within an epoch, also save last.ckpt at multiples of this step.",
     ),
     "output": (
-        ("fit", "predict"),
+        ("fit", "predict", "backtest"),
         str | None,
         None,
         "Where to put the predictions besides the run folder: .csv, .tsv, .parquet or .xlsx.",
     ),
     "horizon": (
-        ("fit", "predict"),
+        ("fit", "predict", "backtest"),
         PositiveInt | None,
         None,
         "How many steps to forecast. Past the trained horizon, forecasts are fed back as inputs.",

@@ -44,7 +44,7 @@ def prepare(command: str, arguments: Sequence[str], imports: Sequence[str]) -> R
     settings = {key: value for layer in layers for key, value in flatten(layer)}
 
     checkpoint = None
-    if command != "inspect":
+    if command not in ("inspect", "backtest"):
         root = seen.root or settings.get("trainer.default_root_dir")
         checkpoint = _checkpoint(
             command,

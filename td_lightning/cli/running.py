@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from lightning.pytorch import seed_everything
+
 from td_lightning.cli import portable
 from td_lightning.cli.parser import Parsed
 from td_lightning.outputs import folder
@@ -15,7 +17,7 @@ def make_run(parsed: Parsed) -> Run:
     ranks.tie_to_first_rank()
     parsed.require("model", "data")
     config, stored = parsed.config, parsed.stored
-    if config.horizon is not None and parsed.command in ("fit", "predict"):
+    if config.horizon is not None and parsed.command in ("fit", "predict", "backtest"):
         if "predict_horizon" not in config.model.get("init_args", {}):
             raise ValueError(
                 f"--horizon is for a Forecaster, and the task is {config.model.class_path}."
@@ -33,6 +35,15 @@ def make_run(parsed: Parsed) -> Run:
         wandb=stored["wandb"],
         config=stored,
     )
+
+
+def fresh_run(parsed: Parsed, root: Path | None) -> Run:
+    """Another such run, seeded as the first was, whose folder goes under ``root`` if given."""
+    parsed.stored  # noqa: B018 - taken before the root is changed.
+    if (seed := parsed.config.seed_everything) is not False:
+        seed_everything(seed, workers=True, verbose=False)
+    parsed.config.trainer.default_root_dir = str(root or parsed.root)
+    return make_run(parsed)
 
 
 def trained_checkpoint(parsed: Parsed) -> Path:

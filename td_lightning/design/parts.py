@@ -19,7 +19,7 @@ from td_lightning.training.sizes import MAX_LAYERS
 Spec = dict[str, Any]
 # For a task that names no kind. The studies in docs/results.md chose it.
 DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
-FEATURE_OPTIONS = ("calendar", "fill", "centre", "minimum", "block_cells")
+FEATURE_OPTIONS = ("calendar", "fill", "centre", "minimum", "block_cells", "floor_at_zero")
 BLOCK_CELLS = 512  # A table with more series than this is run in blocks.
 # By the number of dimensions of a batch's targets.
 _SAMPLE_TARGETS = {

@@ -28,7 +28,7 @@ _FREE = ("dropout", "checkpoint", "absent")
 # The backbone's options that a config may abbreviate, as in `plan: paired`.
 _SHORTHANDS = ("plan", "nd_method", "memory", "mixer")
 # The readout's options that follow from the new data.
-_FROM_THE_DATA = ("input_len", "horizon", "season", "quantiles")
+_FROM_THE_DATA = ("input_len", "horizon", "season", "quantiles", "mean")
 
 
 def read_weights(given: str) -> nn.Module:

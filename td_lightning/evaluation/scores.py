@@ -26,6 +26,8 @@ class Comparison:
         std: The training split's standard deviation, the unit of the ``scaled_`` scores.
         quantiles: A forecast for each of ``levels``, on one more axis.
         levels: The quantiles' levels, rising.
+        naive: Each series' mean absolute and mean squared change over a season, along a first
+            axis: the units of MASE and RMSSE.
     """
 
     point: Tensor
@@ -33,6 +35,7 @@ class Comparison:
     std: Tensor | float = 1.0
     quantiles: Tensor | None = None
     levels: Sequence[float] = ()
+    naive: Tensor | None = None
 
     @cached_property
     def error(self) -> Tensor:
@@ -45,10 +48,12 @@ class Comparison:
         assert self.quantiles is not None
         return pinball(self.quantiles, self.targets, self.levels)
 
-    def covered(self, low: int, high: int) -> Tensor:
+    def covered(self, low: int, high: int, strictly: bool = False) -> Tensor:
         """Whether each target lies between two of the quantiles, given by position, or on one."""
         assert self.quantiles is not None
         lower, upper = self.quantiles[..., low], self.quantiles[..., high]
+        if strictly:
+            return (lower < self.targets) & (self.targets < upper)
         return (lower <= self.targets) & (self.targets <= upper)
 
 
@@ -69,6 +74,15 @@ class Ratio:
 
 Statistic = Tensor | Ratio
 
+
+def _over_naive(compared: Comparison, power: int) -> Ratio:
+    """MASE for the power 1, and RMSSE for 2. A series that never changed has neither."""
+    assert compared.naive is not None
+    unit = compared.naive[power - 1]
+    scaled = torch.where(unit > 0, compared.error.abs() ** power / unit, 0)
+    return Ratio(scaled, unit > 0, root=power == 2, per_series=True)
+
+
 SCORES: dict[str, Callable[[Comparison], Statistic]] = {
     "mae": lambda c: c.error.abs(),
     "mse": lambda c: c.error.square(),
@@ -77,9 +91,15 @@ SCORES: dict[str, Callable[[Comparison], Statistic]] = {
     "pinball": lambda c: c.pinball,
     "scaled_pinball": lambda c: c.pinball / c.std,
     "coverage": lambda c: c.covered(0, -1),
+    "mase": lambda c: _over_naive(c, 1),
+    "rmsse": lambda c: _over_naive(c, 2),
+    "wape": lambda c: Ratio(c.error.abs(), c.targets.abs()),
+    "bias": lambda c: Ratio(c.error, c.targets.abs()),
+    "wql": lambda c: Ratio(2 * c.pinball, c.targets.abs()),
     "accuracy": lambda c: c.point == c.targets,
 }
 ERRORS = ("mae", "mse", "scaled_mae", "scaled_mse")
+OF_FORECASTS = ("mase", "rmsse", "wape", "bias")
 OF_QUANTILES = ("pinball", "scaled_pinball", "coverage")
 
 # These need a whole confusion matrix, so torchmetrics aggregates them.
@@ -89,6 +109,21 @@ _OF_CLASSES = {"macro_f1": MulticlassF1Score, "mean_iou": MulticlassJaccardIndex
 def measure(names: Iterable[str], compared: Comparison, under: str = "") -> dict[str, Statistic]:
     """The statistics of the named scores. ``under`` is a baseline's name, to put before each."""
     return {f"{under}/{name}".lstrip("/"): SCORES[name](compared) for name in names}
+
+
+def interval_scores(compared: Comparison) -> dict[str, Statistic]:
+    """The weighted quantile loss, and the coverage of each interval, from the outermost in."""
+    levels = compared.levels
+    scores = measure(["wql"] * bool(levels), compared)
+    lows = [i for i, level in enumerate(levels) if level < 0.5]
+    highs = [i for i, level in enumerate(levels) if level > 0.5]
+    # With quantiles on one side alone, the only interval ends at the median.
+    pairs = list(zip(lows, reversed(highs), strict=False)) or [(0, -1)] * (len(levels) > 1)
+    for low, high in pairs:
+        name = f"coverage_{100 * (levels[high] - levels[low]):g}"
+        scores[name] = Ratio(compared.covered(low, high))
+        scores[f"{name}_strict"] = Ratio(compared.covered(low, high, strictly=True))
+    return scores
 
 
 def class_metric(name: str, n_classes: int) -> dict[str, Metric]:

@@ -13,14 +13,37 @@ from td_lightning.evaluation.scores import Ratio, Statistic
 
 @dataclass
 class Sums:
-    """A score's summed numerator and denominator, as ``table[0]`` and ``table[1]``."""
+    """A score's summed numerator and denominator, along the first axis of each table.
 
-    table: Tensor
+    Attributes:
+        tables: The overall ``(2,)``. In a breakdown also ``(2, leads)`` and ``(2, cells, F)``.
+    """
+
+    tables: list[Tensor]
     root: bool
+    per_series: bool
 
     def score(self) -> Tensor:
-        """The ratio of the two sums."""
-        ratio = self.table[0] / self.table[1]
+        """The overall score."""
+        if self.per_series:
+            return self._ratio(self.tables[2]).nanmean()
+        return self._ratio(self.tables[0])
+
+    def by_lead(self) -> Tensor:
+        """The score at each lead, with all series pooled."""
+        return self._ratio(self.tables[1]).cpu()
+
+    def by_group(self, groups: Tensor, size: int) -> Tensor:
+        """The score of each of ``size`` groups, given each series' as ``(cells, F)``."""
+        table = self.tables[2].cpu().flatten(1)
+        if self.per_series:
+            scores = self._ratio(table)
+            table = torch.stack([scores.nan_to_num(0), ~scores.isnan()])
+        table = table.new_zeros(2, size).index_add_(1, groups.flatten(), table)
+        return table[0] / table[1] if self.per_series else self._ratio(table)
+
+    def _ratio(self, table: Tensor) -> Tensor:
+        ratio = torch.where(table[1] != 0, table[0] / table[1], torch.nan)
         return ratio.sqrt() if self.root else ratio
 
 
@@ -31,31 +54,69 @@ class Tally:
 
     Args:
         metrics: torchmetrics objects, which do their own summing.
+        n_cells: If given, targets are ``(B, leads, cells, F)``, and the sums are also kept by lead
+            and by series. Scores that are ``per_series`` need that.
     """
 
-    def __init__(self, metrics: Mapping[str, Metric], device: torch.device) -> None:
+    def __init__(
+        self, metrics: Mapping[str, Metric], device: torch.device, n_cells: int | None = None
+    ) -> None:
         self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
+        self.n_cells = n_cells
         self.sums: dict[str, Sums] = {}
         self.items = torch.zeros((), dtype=widest_dtype(device), device=device)
 
-    def add(self, statistics: Mapping[str, Statistic], targets: Tensor, index: Tensor) -> None:
-        """Add a batch. A filler, whose ``index`` is -1, has no observed target."""
-        mask = observed(targets)
+    def add(
+        self,
+        statistics: Mapping[str, Statistic],
+        targets: Tensor,
+        index: Tensor,
+        cells: Tensor | None = None,
+    ) -> None:
+        """Add a batch. A filler, whose ``index`` is -1, has no observed target.
+
+        ``cells``, ``(B, cells)``, are those of each item, unless all items hold all cells.
+        """
+        mask, dtype = observed(targets), self.items.dtype
         self.items += (index >= 0).sum()
         for name, statistic in statistics.items():
             ratio = statistic if isinstance(statistic, Ratio) else Ratio(statistic)
-            parts = (torch.where(mask, part, 0) for part in (ratio.numerator, ratio.denominator))
-            table = torch.stack([part.sum(dtype=self.items.dtype) for part in parts])
-            if name in self.sums:
-                self.sums[name].table += table
-            else:
-                self.sums[name] = Sums(table, ratio.root)
+            parts = [torch.where(mask, part, 0) for part in (ratio.numerator, ratio.denominator)]
+            if name not in self.sums:
+                self.sums[name] = self._empty(name, ratio, targets)
+            overall, *breakdown = self.sums[name].tables
+            overall += torch.stack([part.sum(dtype=dtype) for part in parts])
+            if breakdown:
+                by_lead, by_series = breakdown
+                by_lead += torch.stack([part.sum((0, 2, 3), dtype=dtype) for part in parts])
+                by_item = torch.stack([part.sum(1, dtype=dtype) for part in parts])
+                if cells is None:
+                    by_series += by_item.sum(1)
+                else:
+                    by_series.index_add_(1, cells.flatten(), by_item.flatten(1, 2))
+
+    def _empty(self, name: str, ratio: Ratio, targets: Tensor) -> Sums:
+        shapes: list[tuple[int, ...]] = [()]
+        if self.n_cells is not None:
+            shapes += [(targets.shape[1],), (self.n_cells, targets.shape[3])]
+        elif ratio.per_series:
+            raise ValueError(f"The score {name!r} is per series, so its Tally needs n_cells.")
+        tables = [self.items.new_zeros(2, *shape) for shape in shapes]
+        return Sums(tables, ratio.root, ratio.per_series)
+
+    def by_lead(self) -> dict[str, Tensor]:
+        """Each score at each lead, once finished."""
+        return {name: sums.by_lead() for name, sums in self.sums.items()}
+
+    def by_group(self, groups: Tensor, size: int) -> dict[str, Tensor]:
+        """Each score for each of ``size`` groups of series, once finished."""
+        return {name: sums.by_group(groups, size) for name, sums in self.sums.items()}
 
     def finish(self, sum_over_ranks: Callable[[Tensor], Tensor]) -> dict[str, Tensor]:
         """The scores over all ranks. ``items`` is then their number of windows or samples."""
         self.items = sum_over_ranks(self.items)
         for sums in self.sums.values():
-            sums.table = sum_over_ranks(sums.table)
+            sums.tables = [sum_over_ranks(table) for table in sums.tables]
         scores = {name: sums.score() for name, sums in self.sums.items()}
         for name, metric in self.metrics.items():
             scores |= _single_numbers(name, metric.compute())

@@ -1,17 +1,32 @@
 """What the command prints. Users' text is printed as it is, never as markup."""
 
 import logging
+import math
 import sys
 import warnings
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 _warned: set[str] = set()  # The warnings shown since `quiet` began.
+_omitted: list[str] = []
+# The errors by which a baseline can win, the most telling first.
+_ERRORS = {"mase": "MASE", "wape": "WAPE", "mae": "MAE", "mse": "MSE"}
 
 
 def say(text: str) -> None:
     """Print ``text`` at once, as a cluster's log file is otherwise buffered for minutes."""
-    print(text, flush=True)
+    if not any(part in text for part in _omitted):
+        print(text, flush=True)
+
+
+@contextmanager
+def omitting(part: str) -> Iterator[None]:
+    """Do not ``say`` what has ``part`` in it, such as the name of a temporary folder."""
+    _omitted.append(part)
+    try:
+        yield
+    finally:
+        _omitted.pop()
 
 
 def complain(text: str) -> None:
@@ -34,10 +49,33 @@ def score_table(scores: Mapping[str, float]) -> str:
     columns: dict[str, dict[str, str]] = {"model": {}}
     for key, value in scores.items():
         split, *middle, metric = key.split("/")
-        columns.setdefault("/".join(middle) or "model", {})[f"{split}/{metric}"] = _figure(value)
+        columns.setdefault("/".join(middle) or "model", {})[f"{split}/{metric}"] = figure(value)
     names = list(dict.fromkeys(name for column in columns.values() for name in column))
     rows = [["", *(title.replace("_", " ") for title in columns)]]
     rows += [[name, *(column.get(name, "") for column in columns.values())] for name in names]
+    return aligned(rows)
+
+
+def score_report(scores: Mapping[str, float]) -> str:
+    """``score_table``, and a sentence on each baseline that beats the model."""
+    found = {key.partition("/")[2]: value for key, value in scores.items()}
+    errors = [name for name in _ERRORS if name in found and not (name == "mae" and "wape" in found)]
+    lines = [score_table(scores)]
+    for baseline in dict.fromkeys(key.rpartition("/")[0] for key in found if "/" in key):
+        wins = [
+            f"{_ERRORS[name]} ({figure(theirs)} against {figure(found[name])})"
+            for name in errors
+            if (theirs := found.get(f"{baseline}/{name}", math.inf)) < found[name]
+        ]
+        if wins:
+            name = baseline.replace("_", " ")
+            lines += [""] * (len(lines) == 1)
+            lines.append(f"The {name} baseline beats the model on {' and on '.join(wins)}.")
+    return "\n".join(lines)
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    """Rows as lines, with the first column set to the left and the others to the right."""
     widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
     return "\n".join(
         "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
@@ -45,7 +83,7 @@ def score_table(scores: Mapping[str, float]) -> str:
     )
 
 
-def _figure(value: float) -> str:
+def figure(value: float) -> str:
     """A score in any units, with enough digits to compare and few enough to read."""
     if 0 < abs(value) < 1e-3 or abs(value) >= 1e9:
         return f"{value:.3e}"

@@ -1,7 +1,8 @@
 """The picture that each task draws of its predictions. The user's words are never markup."""
 
+import io
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -23,6 +24,14 @@ from td_core.lattice import Lattice
 Batch = dict[str, Tensor]
 _TRUTH, _MODEL, _BASELINE = "#30343f", "#d1495b", "#3a86b5"
 _PANELS, _CLASSES, _PIXELS = 6, 20, 512
+
+
+class Picture(Figure):
+    """A figure that a notebook shows even though pyplot was never imported."""
+
+    def _repr_png_(self) -> bytes:
+        self.savefig(buffer := io.BytesIO(), format="png")
+        return buffer.getvalue()
 
 
 def forecast_picture(
@@ -51,6 +60,44 @@ def forecast_picture(
     return _finished(
         figure, f"Forecast for the last {split} window, {_span(data, batch, len(truth))}"
     )
+
+
+def origins_picture(
+    data: SeriesDataModule,
+    series: Mapping[tuple[int, int], str],
+    forecasts: Mapping[int, Tensor],
+    levels: Sequence[float],
+    title: str,
+) -> Figure:
+    """Some series, with the forecasts from one or more origins and the history before those.
+
+    Args:
+        series: Each panel's cell and target, and what to add to its title.
+        forecasts: By origin, ``(steps, N, F, levels)`` quantiles, or with no levels one forecast.
+    """
+    steps = len(next(iter(forecasts.values())))
+    first = max(0, min(forecasts) - max(3 * steps, 3 * data.season, 24))
+    stop = min(len(data.rows), max(forecasts) + steps)
+    truth = data.rows[first:stop]
+    when = _stamps(data, {"start": torch.tensor([first])}, max(forecasts) + steps - first)
+    middle = list(levels).index(0.5) if levels else 0
+    figure = Picture(layout="constrained")
+    for axes, at in _panels(figure, data, list(series)):
+        axes.set_title(
+            axes.get_title("left") + series[at[1:]], loc="left", size=10, parse_math=False
+        )
+        axes.plot(when[: len(truth)], truth[at], ".-", color=_TRUTH, lw=1, ms=3, label="observed")
+        for origin, forecast in forecasts.items():
+            ahead, ours = when[origin - first :][:steps], forecast[at]
+            named = "_" * (origin != min(forecasts))  # Matplotlib's legend skips such names.
+            line = ours[:, middle]
+            axes.plot(ahead, line, ".-", color=_MODEL, lw=1.8, ms=4, label=f"{named}forecast")
+            for i in range(max(min(middle, len(levels) - 1 - middle), len(levels) > 1)):
+                label = f"{named}quantiles {levels[i]} to {levels[-1 - i]}"
+                band = ours[:, i], ours[:, -1 - i]
+                axes.fill_between(ahead, *band, color=_MODEL, alpha=0.2, lw=0, label=label)
+            axes.axvline(ahead[0], color="0.8", lw=1, zorder=0)
+    return _finished(figure, title)
 
 
 def imputation_picture(data: SeriesDataModule, split: str, batch: Batch, filled: Tensor) -> Figure:
@@ -160,6 +207,13 @@ def _series_panels(
     variation = (truth - truth.nanmean(0)).abs().nansum(0)  # (N, F)
     cells = variation.argsort(dim=0, descending=True, stable=True)[:_PANELS].tolist()
     series = [(cell, target) for row in cells for target, cell in enumerate(row)][:_PANELS]
+    return _panels(figure, data, series)
+
+
+def _panels(
+    figure: Figure, data: SeriesDataModule, series: Sequence[tuple[int, int]]
+) -> Iterator[tuple[Axes, tuple[slice, int, int]]]:
+    """A titled panel for each cell and target."""
     columns = min(len(series), 2)
     rows = math.ceil(len(series) / columns)
     figure.set_size_inches(11, 1 + 2.4 * rows)

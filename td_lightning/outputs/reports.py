@@ -5,10 +5,10 @@ import math
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from td_lightning.outputs import folder
-from td_lightning.outputs.console import say, score_table
+from td_lightning.outputs.console import say, score_report
 from td_lightning.outputs.spreadsheet import write_table
 
 if TYPE_CHECKING:
@@ -20,7 +20,14 @@ def report_scores(run: Path, split: str, scores: Mapping[str, float]) -> None:
     # JSON has no NaN.
     stored = {key: value if math.isfinite(value) else None for key, value in scores.items()}
     (run / f"{split}_metrics.json").write_text(json.dumps(stored, indent=2) + "\n")
-    say(f"\n{score_table(scores)}\n")
+    say(f"\n{score_report(scores)}\n")
+
+
+def report_breakdown(run: Path, split: str, tables: Any) -> None:
+    """Write the ``by_lead``, ``by_label`` and ``by_series`` of ``tables`` to the run folder."""
+    for name in ("by_lead", "by_label", "by_series"):
+        write_table(getattr(tables, name), run / f"{split}_{name}.csv")
+    say(f"Scores by lead, label and series: {run / split}_by_*.csv")
 
 
 def report_table(title: str, table: "DataFrame", path: Path, output: Path | None) -> None:

@@ -20,6 +20,7 @@ def series_table(
     steps: Tensor,
     parts: Mapping[str, Tensor],
     omitted: Tensor | None = None,
+    totals: Sequence[Sequence[str]] = (),
 ) -> pd.DataFrame:
     """A row per cell and step, and a column per target and part.
 
@@ -28,6 +29,8 @@ def series_table(
         steps: ``(T,)`` step numbers.
         parts: ``(T, N, F)`` tensors, by what their columns add to a target's name.
         omitted: ``(N,)``: the cells to leave out.
+        totals: For each total, the axes that it keeps. Its rows follow the cells'. They hold the
+            sums of the ``_mean`` and ``_actual`` parts, and are null in the other columns.
     """
     lattice, info = data.lattice, data.info
     axes, coords = list(lattice.names), lattice.coords
@@ -46,14 +49,36 @@ def series_table(
         }
 
     timeline = info.timeline or Timeline.steps()
-    columns = _cell_columns(lattice, axes, coords.repeat_interleave(len(steps), 0))
+    columns = cell_columns(lattice, axes, coords.repeat_interleave(len(steps), 0))
     columns += timeline.columns(steps.repeat(len(coords)).numpy()).items()
     targets = [
         (f"{name}{suffix}", part[..., i].T.flatten().numpy())
         for i, name in enumerate(names)
         for suffix, part in parts.items()
     ]
-    return _frame(columns + targets)
+    table = frame_of(columns + targets)
+    if not totals:
+        return table
+    keys, values = list(table.columns[: len(columns)]), table.columns[len(columns) :]
+    adds_up = [suffix in ("_mean", "_actual") for _ in names for suffix in parts]
+    return _with_totals(table, keys[: len(axes)], keys[len(axes) :], list(values[adds_up]), totals)
+
+
+def _with_totals(
+    table: pd.DataFrame,
+    axes: list[str],
+    times: list[str],
+    summed: list[str],
+    totals: Sequence[Sequence[str]],
+) -> pd.DataFrame:
+    # In float32 a total would be rounded, and whole-number labels could not be null.
+    kinds = {axis: "Int64" for axis in axes if table[axis].dtype.kind in "iu"}
+    table = table.astype(kinds | dict.fromkeys(summed, "float64"))
+    sums = [
+        table.groupby([*kept, *times], sort=False)[summed].sum(min_count=1).reset_index()
+        for kept in totals
+    ]
+    return pd.concat([table, *sums], ignore_index=True).astype(table.dtypes)
 
 
 def sample_table(
@@ -61,10 +86,10 @@ def sample_table(
 ) -> pd.DataFrame:
     """``columns`` after each row's sample number and, given a lattice, its cell."""
     if lattice is None:
-        return _frame([("sample", index.numpy()), *columns.items()])
-    cells = _cell_columns(lattice, lattice.names, lattice.coords.repeat(len(index), 1))
+        return frame_of([("sample", index.numpy()), *columns.items()])
+    cells = cell_columns(lattice, lattice.names, lattice.coords.repeat(len(index), 1))
     samples = index.repeat_interleave(lattice.n_valid).numpy()
-    return _frame([("sample", samples), *cells, *columns.items()])
+    return frame_of([("sample", samples), *cells, *columns.items()])
 
 
 def words(vocabulary: Sequence[object], codes: Tensor) -> Any:
@@ -78,7 +103,8 @@ def _widened(part: Tensor, row: Tensor, column: Tensor, shape: tuple[int, int]) 
     return wide
 
 
-def _cell_columns(lattice: Lattice, axes: Iterable[str], coords: Tensor) -> list[Column]:
+def cell_columns(lattice: Lattice, axes: Iterable[str], coords: Tensor) -> list[Column]:
+    """For each axis, the labels at ``coords``."""
     labels = lattice.labels
     return [
         (axis, words(labels[axis], at) if axis in labels else at.numpy())
@@ -86,7 +112,7 @@ def _cell_columns(lattice: Lattice, axes: Iterable[str], coords: Tensor) -> list
     ]
 
 
-def _frame(columns: Iterable[Column]) -> pd.DataFrame:
+def frame_of(columns: Iterable[Column]) -> pd.DataFrame:
     """A name that is taken, as by an axis called ``class``, gains an underscore."""
     named: dict[str, Any] = {}
     for name, values in columns:

@@ -2,7 +2,8 @@
 
 import os
 from abc import abstractmethod
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
@@ -154,7 +155,9 @@ class Task(ModelHolder[Data]):
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Add a batch to the scores."""
         batch = self.pose(batch)
-        prediction = self.answer(batch)
+        self._score(self.answer(batch), batch)
+
+    def _score(self, prediction: Tensor, batch: Batch) -> None:
         statistics: dict[str, Statistic] = {"loss": self.losses(prediction, batch)}
         statistics |= self.scores(prediction, batch, self.data)
         targets = batch["targets"]
@@ -219,10 +222,16 @@ class Task(ModelHolder[Data]):
         """Log the scores under ``test/``."""
         self._log_scores("test")
 
+    def _finished_scores(self, tally: Tally) -> dict[str, Tensor]:
+        return tally.finish(self._sum_over_ranks)
+
+    def _sum_over_ranks(self, x: Tensor) -> Tensor:
+        return self.trainer.strategy.reduce(x, reduce_op="sum")
+
     def _log_scores(self, split: str) -> None:
         if self._tally is None:
             return
-        scores = self._tally.finish(lambda x: self.trainer.strategy.reduce(x, reduce_op="sum"))
+        scores = self._finished_scores(self._tally)
         if split == "test":
             scores["windows" if self.model.lattice.time else "samples"] = self._tally.items
         self._tally = None
@@ -230,6 +239,15 @@ class Task(ModelHolder[Data]):
             shown = (split, name) == ("val", "loss")
             # Every rank has the same score by now; the maximum leaves it unrounded.
             self.log(f"{split}/{name}", score, prog_bar=shown, sync_dist=True, reduce_fx="max")
+
+    @contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        was_training = self.training
+        self.eval()
+        try:
+            yield
+        finally:
+            self.train(was_training)
 
     def examples(
         self, data: Data, count: int, drop: Collection[str] = ()
@@ -242,15 +260,12 @@ class Task(ModelHolder[Data]):
         split = next(name for name in ("test", "val", "train") if data.size(name))
         last = data.size(split) - 1
         chosen = torch.linspace(last, 0, min(count, last + 1), dtype=torch.float64).long().flip(0)
-        batches, answers, was_training = [], [], self.training
-        self.eval()
-        try:
+        batches, answers = [], []
+        with self._evaluating():
             for part in chosen.split(data.batch_size):
                 batch = self.pose(data.batch(split, part))
                 with torch.no_grad():
                     answers.append(self.answer({k: v.to(self.device) for k, v in batch.items()}))
                 batches.append({key: batch[key] for key in batch if key not in drop})
-        finally:
-            self.train(was_training)
         joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
         return split, joined, torch.cat(answers).cpu()

@@ -1,24 +1,44 @@
 """Forecasting the next steps of every series."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.nn import functional as F
 
 from data_modules import SeriesDataModule
+from data_modules.batching.ridge import Ridge
+from data_modules.chunks import chunk_rows
+from data_modules.timelines.timeline import Timeline
 from data_modules.wording import some_cells
+from td_core import schema
 from td_core.checks import positive
+from td_core.heads.calibration import Calibration
+from td_core.heads.channels import whole_history
+from td_core.heads.history import nonzero
 from td_core.heads.series_readouts import Forecasting
 from td_lightning.design.parts import Design, Spec, series_features
+from td_lightning.design.weights import RECORD_KEY
+from td_lightning.evaluation.masking import errors
+from td_lightning.evaluation.scorecard import Forecast, Scorecard
 from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
+from td_lightning.evaluation.tally import Tally
+from td_lightning.evaluation.totals import checked_totals, totals_of
+from td_lightning.internals import trainer_of
+from td_lightning.outputs.breakdown import Breakdown
+from td_lightning.outputs.console import say
 from td_lightning.outputs.tables import series_table
 from td_lightning.tasks.base import Batch
+from td_lightning.tasks.held_out import calibration_on, forecasts_at
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
 from td_lightning.tasks.series import SeriesTask, history_of, of_cells
+from td_lightning.training.checkpoints import amend_checkpoint
 from td_lightning.training.sizes import memory_limit, require_room
 
 if TYPE_CHECKING:
@@ -28,17 +48,39 @@ if TYPE_CHECKING:
 MAX_HORIZON = 100_000
 _LONGEST_PATCH = 12
 _BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and value, at the least
+# The mean is trained on squared errors, in each series' spread. This weight makes that loss a
+# fraction of the other, and an error past this size counts linearly, so that it cannot swamp it.
+_MEAN_WEIGHT, _MEAN_DELTA = 0.2, 20.0
+_ORIGINS_DRAWN = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Refit:
+    """What a refit takes over from the fit before it. Its checkpoints store this.
+
+    Args:
+        steps: How long to train.
+        first_run: The folder of that fit, which has the test scores.
+        calibration: That model's, as plain values.
+        trained_before: The label of the step after the last one trained on.
+    """
+
+    steps: int
+    first_run: str
+    calibration: dict[str, Any] | None
+    trained_before: str = ""
 
 
 class Forecaster(SeriesTask):
-    """Forecasts ``horizon`` steps, and is scored beside the last value and the last season.
+    """Forecasts ``horizon`` steps, and is scored beside the last value, last season and ridge.
 
     Args:
         backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
             options laid over the default model.
         encoder: Options laid over the default, time patches that divide the season.
         readout: Options laid over the ``forecast`` readout, or ``linear`` for a plain head.
-        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum`` and ``block_cells``.
+        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum``, ``floor_at_zero``
+            and ``block_cells``.
         quantiles: Levels to forecast, such as ``[0.1, 0.9]``. The median is always added.
         loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
             ``scale``; or a function or module of your own, as an object or by class path.
@@ -49,10 +91,18 @@ class Forecaster(SeriesTask):
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        mean: Also forecast the mean, as ``units_mean``. Means add up, as medians do not.
+        totals: Sums to forecast and score, each as the axes that it keeps: ``[[store], []]`` gives
+            the sums by store and overall. They imply ``mean``.
+        calibrate: After a ``Run``'s fit, adjust the quantiles to hold on the validation split.
+
+    Attributes:
+        breakdown: The scores of the latest validation or test, by lead, label and series.
     """
 
     kind = "forecaster"
     predictions_name = "forecast.csv"
+    baselines: ClassVar[tuple[str, ...]] = ("last_value", "seasonal", "ridge")
 
     def __init__(
         self,
@@ -70,6 +120,9 @@ class Forecaster(SeriesTask):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        mean: bool = False,
+        totals: Sequence[Sequence[str]] = (),
+        calibrate: bool = True,
     ) -> None:
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
@@ -80,6 +133,12 @@ class Forecaster(SeriesTask):
         self.quantiles = sorted({*quantiles, 0.5}) if quantiles else []
         if self.quantiles:
             self._asked["readout"]["quantiles"] = self.quantiles
+        self.totals, self._calibrates = checked_totals(totals), calibrate
+        self._wants_mean = mean or bool(self.totals)
+        self.refit: Refit | None = None
+        self.breakdown: Breakdown | None = None
+        self._scorecard: Scorecard | None = None
+        self._ridge: Ridge | None = None
         self.loss = Loss(loss, self.quantiles)
         self._own_loss = self.loss.own
         if predict_horizon is not None:
@@ -91,16 +150,70 @@ class Forecaster(SeriesTask):
                 )
         self.predict_horizon = predict_horizon
 
+    def build(self, data: SeriesDataModule) -> None:
+        """Make a new ``.model`` for ``data``: untrained, or started from ``weights``."""
+        super().build(data)
+        self._set_calibration(self.refit.calibration if self.refit else None)
+
     def _restore(self, stored: dict[str, Any]) -> None:
+        if self._wants_mean and not stored["config"]["readout"].get("mean"):
+            raise ValueError(
+                "model.totals and model.mean need a forecast of the mean, and this checkpoint was "
+                "trained without one. Train again with either set."
+            )
         super()._restore(stored)
-        if not self.quantiles and self._readout.quantiles:  # Unset, they are the checkpoint's.
-            self.quantiles = list(self._readout.quantiles)
+        self.refit = Refit(**stored["refit"]) if "refit" in stored else None
+        self._set_calibration(stored.get("calibration"))
+        if not self.quantiles and self.readout.quantiles:  # Unset, they are the checkpoint's.
+            self.quantiles = list(self.readout.quantiles)
             self.loss = Loss(self.hparams.get("loss"), self.quantiles)
             self.hparams["quantiles"] = self.quantiles
 
     @property
-    def _readout(self) -> Forecasting:
+    def readout(self) -> Forecasting:
+        """The model's readout, which takes its answers apart."""
         return cast(Forecasting, self.model.readout)
+
+    @property
+    def stored_calibration(self) -> dict[str, Any] | None:
+        """The model's calibration, as plain values."""
+        return self._record.get("calibration")
+
+    def _set_calibration(self, plain: dict[str, Any] | None) -> None:
+        # It lies beside the model's config, so that a change of it rebuilds no model.
+        self._record = self._record | {"calibration": plain}
+        self.model.calibration = schema.parse(Calibration | None, plain, "calibration")
+        self._aligned.pop("made for", None)
+
+    def calibrate(self, data: SeriesDataModule, start: int, stop: int) -> None:
+        """Make the quantiles hold on the steps from ``start`` to ``stop``, which are held out."""
+        if not (self._calibrates and self.readout.quantiles):
+            return
+        self._set_calibration(None)
+        self._align(data)
+        with self._evaluating():
+            self._set_calibration(schema.dump(calibration_on(self._running, data, start, stop)))
+
+    def after_fit(self, data: SeriesDataModule, checkpoint: Path | None) -> None:
+        """Calibrate on the validation split, and store that in this model's ``checkpoint``."""
+        if self.refit or not (self._calibrates and self.readout.quantiles):
+            return
+        if not data.size("val"):
+            say("There is no validation split, so the quantiles are not calibrated.")
+            return
+        self.calibrate(data, *data.bounds["val"])
+        if checkpoint is not None:
+            amend_checkpoint(checkpoint, {RECORD_KEY: self._record})
+
+    def on_fit_start(self) -> None:
+        """Drop a calibration that further training outdates. A refit notes where its data ends."""
+        super().on_fit_start()
+        if self.refit is None:
+            self._set_calibration(None)
+            return
+        end = cast(Timeline, self.data.info.timeline).label(self.data.bounds["train"][1])
+        self.refit = replace(self.refit, trained_before=end)
+        self._record = self._record | {"refit": asdict(self.refit)}
 
     def design(self, data: SeriesDataModule) -> Design:
         """Time patches, and a head that starts from the seasonal forecast."""
@@ -110,16 +223,20 @@ class Forecaster(SeriesTask):
         window = {"input_len": data.input_len, "horizon": data.horizon}
         for key in window.keys() & self._asked["readout"]:
             raise ValueError(f"readout.{key} follows from the data module; remove it.")
+        # A model with a stored scale sees no history, and a window alone may well be positive.
+        floor = data.scaling_choice is None or not _has_negatives(data)
+        mean = {"mean": True} if self._wants_mean else {}
         return Design(
             encoder={"kind": "patch", "size": {"time": patch}},
-            readout={"kind": "forecast", **window, "season": season},
-            features={**series_features(data), "fill": "forward"},
+            readout={"kind": "forecast", **window, "season": season, **mean},
+            features={**series_features(data), "fill": "forward", "floor_at_zero": floor},
         )
 
     def check(self, data: SeriesDataModule) -> None:
         """Refuse windows with no horizon, or of other lengths than the model's."""
         if not data.horizon:
             raise ValueError("A Forecaster needs a horizon of at least 1 in its data module.")
+        totals_of(self.totals, data.lattice, data.info.targets_axis)
         rows = (self.predict_horizon or 0) * data.lattice.n_valid
         require_room(
             rows * _BYTES_PER_ROW,
@@ -130,34 +247,97 @@ class Forecaster(SeriesTask):
         if not hasattr(self, "model"):
             return
         for name in ("input_len", "horizon"):
-            given, trained = getattr(data, name), getattr(self._readout, name)
+            given, trained = getattr(data, name), getattr(self.readout, name)
             if given != trained:
                 raise ValueError(
                     f"The data module's {name} is {given}, and the model's is {trained}. Set it "
                     "back. To predict further ahead, set the Forecaster's predict_horizon."
                 )
 
+    def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        """The chosen loss, in units of each series' spread, and the mean's squared error."""
+        readout = self.readout
+        if not readout.mean:
+            return super().losses(prediction, batch)
+        if self._by_history:
+            spread = whole_history(batch["values"], history_of(batch.get("history"))).std[:, None]
+        else:
+            spread = of_cells(self._running.scale.std[:, : readout.features.n_values], batch)
+        error = errors(readout.mean_of(prediction), batch["targets"]) / nonzero(spread)
+        error = torch.where(spread > 0, error, 0)
+        squares = F.huber_loss(error, torch.zeros_like(error), "none", _MEAN_DELTA)
+        others = readout.joined(prediction[..., : readout.n_levels])
+        return super().losses(others, batch) + _MEAN_WEIGHT * squares
+
     def scores(
         self, prediction: Tensor, batch: Batch, data: SeriesDataModule
     ) -> dict[str, Statistic]:
-        """Errors of the forecast and of both baselines; with quantiles, pinball and coverage."""
+        """Errors of the forecast and of the baselines; with quantiles, pinball and coverage."""
         targets, std = batch["targets"], of_cells(self._z_std, batch)
-        ours = Comparison(self.point(prediction), targets, std, prediction, self.quantiles)
+        forecast = Forecast.of(prediction, self.readout)
+        ours = Comparison(forecast.point, targets, std, forecast.quantiles, self.quantiles)
         scores = measure(ERRORS + OF_QUANTILES * bool(self.quantiles), ours)
-        for baseline in ("last_value", "seasonal"):
+        for baseline in filter(batch.__contains__, self.baselines):
             scores |= measure(ERRORS, Comparison(batch[baseline], targets, std), baseline)
+        return scores
+
+    def _start_evaluating(self) -> None:
+        """A fit's own validations go without ridge and the scorecard, which take extra passes."""
+        super()._start_evaluating()
+        self._scorecard = self._ridge = self.breakdown = None
+        data, split = self.data, "test" if self.trainer.testing else "val"
+        self._refuse_steps_trained_on(data, split)
+        if self.trainer.state.fn != "fit":
+            stops = torch.full((data.size(split),), max(data.bounds[split][0], data.input_len))
+            self._scorecard = Scorecard(data, stops, self.totals, self.device)
+            self._ridge = data.ridge()
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        """Take the checkpoint's model. A refitted one is refused here, before a folder is made."""
+        super().on_load_checkpoint(checkpoint)
+        if (trainer := trainer_of(self)) is not None and trainer.state.fn in ("validate", "test"):
+            self._refuse_steps_trained_on(self.data, "test" if trainer.testing else "val")
+
+    def _refuse_steps_trained_on(self, data: SeriesDataModule, split: str) -> None:
+        if self.refit is None or not data.size(split):
+            return
+        timeline, end = cast(Timeline, data.info.timeline), self.refit.trained_before
+        if (first := max(data.bounds[split][0], data.input_len)) < timeline.index(end):
+            earlier = self.refit.first_run
+            where = f", in {earlier}," if Path(earlier).is_dir() else ""
+            raise ValueError(
+                f"This model was refitted on all the steps before {end}, and the {split} split "
+                f"starts at {timeline.label(first)}, so its scores would flatter it. Score the "
+                f"model from before the refit{where} or run `td backtest`. "
+                f'With newer data, test with data.split: ["{end}", "{end}"].'
+            )
+
+    def _score(self, prediction: Tensor, batch: Batch) -> None:
+        batch = with_ridge(batch, self._ridge)
+        super()._score(prediction, batch)
+        if self._scorecard is not None:
+            baselines = {name: batch[name] for name in self.baselines if name in batch}
+            where = batch["targets"], batch["index"], batch.get("cells")
+            self._scorecard.add(Forecast.of(prediction, self.readout), baselines, *where)
+
+    def _finished_scores(self, tally: Tally) -> dict[str, Tensor]:
+        scores, card = super()._finished_scores(tally), self._scorecard
+        if card is not None:
+            scores |= card.finish(self._sum_over_ranks)
+            self.breakdown = Breakdown.of(self.data, card.tally.by_lead(), card.tally.by_group)
+        self._scorecard = self._ridge = None
         return scores
 
     def point(self, prediction: Tensor) -> Tensor:
         """One number for each target: with quantiles, the median."""
-        return self._readout.point(prediction)
+        return self.readout.point(prediction)
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start`` and ``prediction``, ``(B, steps, N, F, [quantiles])``."""
         self._warn_of_silent_series()
         if self.predict_horizon is None:
             return {**super().predict_step(batch), "start": batch["start"]}
-        length = self._readout.input_len
+        length = self.readout.input_len
         context = {
             key: torch.cat([batch[key][:, :length], later[None].to(batch[key])], 1)
             for key, later in self.data.future(self.predict_horizon).items()
@@ -183,18 +363,74 @@ class Forecaster(SeriesTask):
 
     def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
         """A row per cell and future step. Quantiles follow their target, as ``units_q0.9``."""
-        forecast = outputs["prediction"][-1]
-        columns = {"": self._readout.point(forecast)}
+        first = int(outputs["start"][-1]) + self.readout.input_len
+        return self.table_of(outputs["prediction"][-1], datamodule, first)
+
+    def table_of(self, forecast: Tensor, data: SeriesDataModule, first: int) -> "DataFrame":
+        """The table of a ``(steps, N, F, ...)`` forecast that starts at the step ``first``."""
+        steps, columns = torch.arange(first, first + len(forecast)), self.columns_of(forecast)
+        return series_table(data, steps, columns, data.omitted_series(), self.totals)
+
+    def columns_of(self, forecast: Tensor) -> dict[str, Tensor]:
+        """The parts of a forecast, by what their columns add to a target's name."""
+        readout = self.readout
+        columns = {"": readout.point(forecast)}
         columns |= {f"_q{q}": forecast[..., i] for i, q in enumerate(self.quantiles) if q != 0.5}
-        first = int(outputs["start"][-1]) + self._readout.input_len
-        steps = torch.arange(first, first + len(forecast))
-        return series_table(datamodule, steps, columns, datamodule.omitted_series())
+        return columns | ({"_mean": readout.mean_of(forecast)} if readout.mean else {})
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
         """The last test window of the series that vary most in it."""
         from td_lightning.outputs.pictures import forecast_picture
 
         split, batch, forecast = self.examples(datamodule, 1)
-        band = (forecast[0, ..., 0], forecast[0, ..., -1]) if self.quantiles else None
-        point = self._readout.point(forecast)[0]
+        top = len(self.quantiles) - 1
+        band = (forecast[0, ..., 0], forecast[0, ..., top]) if self.quantiles else None
+        point = self.readout.point(forecast)[0]
         return forecast_picture(datamodule, split, batch, point, band, self.quantiles)
+
+    def worst_picture(
+        self,
+        data: SeriesDataModule,
+        breakdown: Breakdown,
+        forecasts: Mapping[int, Tensor] | None = None,
+    ) -> "Figure":
+        """The series with the highest MASE. By default it forecasts the end of the test split."""
+        if forecasts is None:
+            start, stop = data.bounds["test"]
+            origins = torch.arange(stop - data.horizon, start - 1, -data.horizon)[:_ORIGINS_DRAWN]
+            self._align(data)
+            with self._evaluating():
+                answers, _ = forecasts_at(self._running, data, origins, data.horizon)
+            forecasts = dict(zip(origins.tolist(), answers, strict=True))
+        series = {(cell, target): f": MASE {mase:.2f}" for cell, target, mase in breakdown.worst}
+        return self.picture_of(data, series, forecasts, "The series with the highest MASE")
+
+    def picture_of(
+        self,
+        data: SeriesDataModule,
+        series: Mapping[tuple[int, int], str],
+        forecasts: Mapping[int, Tensor],
+        title: str,
+    ) -> "Figure":
+        """Forecasts by origin, for each cell and target in ``series``, which adds to its title."""
+        from td_lightning.outputs.pictures import origins_picture
+
+        drawn = {
+            origin: answer.reshape(*answer.shape[:3], -1)[..., : self.readout.n_levels]
+            for origin, answer in forecasts.items()
+        }
+        return origins_picture(data, series, drawn, self.quantiles, title)
+
+
+def with_ridge(batch: Batch, ridge: Ridge | None) -> Batch:
+    """``batch`` with that baseline too. For an empty window it is the last value."""
+    if ridge is None:
+        return batch
+    forecast = ridge(batch["values"])
+    return batch | {"ridge": torch.where(forecast.isnan(), batch["last_value"], forecast)}
+
+
+def _has_negatives(data: SeriesDataModule) -> bool:
+    stop, size = data.bounds["train"][1], chunk_rows(data.lattice.n_valid * len(data.info.features))
+    chunks = (data.rows[first : min(first + size, stop)] for first in range(0, stop, size))
+    return any((chunk[..., : len(data.info.targets)] < 0).any() for chunk in chunks)

@@ -48,6 +48,12 @@ def read_checkpoint(path: Path) -> dict[str, Any]:
     return checkpoint
 
 
+def amend_checkpoint(path: Path, entries: Mapping[str, Any]) -> None:
+    """Replace some top-level entries of the checkpoint at ``path``."""
+    checkpoint = torch.load(path, map_location="cpu", weights_only=True)
+    AtomicCheckpointIO().save_checkpoint(checkpoint | dict(entries), path)
+
+
 class Checkpoints(Checkpoint):
     """Saves ``last`` when training starts and after each epoch, and ``best`` by validation loss.
 

@@ -13,7 +13,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 
 from data_modules import LatticeDataModule
 from td_core.checkpoint import save
-from td_lightning.outputs import reports
+from td_lightning.outputs import fingerprint, reports
 from td_lightning.outputs.console import complain, quiet, say
 from td_lightning.training import ranks
 from td_lightning.training.checkpoints import MONITOR, Checkpoints
@@ -86,6 +86,26 @@ class Run:
         if self._trainer is None:
             self._trainer = build_trainer(self._arguments, [self._folder], [], None)
         return self._trainer
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """The trainer's arguments. They may be changed until a stage starts."""
+        return self._arguments
+
+    @property
+    def best(self) -> Path | None:
+        """The fit's best checkpoint, if there has been a fit that kept one."""
+        return self._best
+
+    def best_task(self) -> Any:
+        """A copy of the task on the CPU with the best weights, or without checkpoints the task."""
+        return self.task if self._best is None else _on_cpu(self.task, self._best)
+
+    def start_over(self, other: "Run") -> None:
+        """Go on as ``other``, which has not started, in a new folder and on the same ranks."""
+        if self._folder.tracker:
+            self._folder.tracker.finish(0)
+        vars(self).update(vars(other))
 
     def fit(self, ckpt_path: PathLike | None = None, then: Sequence[str] = ()) -> Self:
         """Train, from the start or from a checkpoint, and write model.safetensors.
@@ -175,7 +195,9 @@ class Run:
         }
 
     def _export(self) -> None:
-        task = self.task if self._best is None else _on_cpu(self.task, self._best)
+        task = self.best_task()
+        if hasattr(task, "after_fit"):
+            task.to(self.trainer.strategy.root_device).after_fit(self.data, self._best)
         path = self.folder / "model.safetensors"
         save(task.model, path)
         say(f"Model: {path}")
@@ -186,6 +208,9 @@ class Run:
         scores = {key: value for result in results for key, value in result.items()}
         if self.trainer.is_global_zero:
             reports.report_scores(self.folder, split, scores)
+            fingerprint.store(fingerprint.of_split(self.data, split), self.folder, split)
+            if breakdown := getattr(self.task, "breakdown", None):
+                reports.report_breakdown(self.folder, split, breakdown)
         return scores
 
     def _draw(self) -> None:
@@ -197,6 +222,9 @@ class Run:
         say(f"Picture: {path}")
         if self._folder.tracker:
             self._folder.tracker.add_picture("test/picture", path)
+        if breakdown := getattr(self.task, "breakdown", None):
+            task.worst_picture(self.data, breakdown).savefig(path := self.folder / "worst.png")
+            say(f"Worst series: {path}")
 
 
 class _CheckData(Callback):
@@ -231,7 +259,7 @@ def _say_how_it_ended(trainer: Trainer, kept: Checkpoints | None, resumed_step: 
         )
     if kept is not None and math.isfinite(kept.best_score):
         say(f"Best {MONITOR}: {kept.best_score:.4f}, at step {kept.best_step}.")
-    elif kept is not None:
+    elif kept is not None and trainer.limit_val_batches:
         say("Training ended before any validation, so the last weights serve as the best.")
 
 

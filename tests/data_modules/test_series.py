@@ -129,7 +129,10 @@ def test_no_validation_loader_when_the_split_asks_for_none():
     ("options", "message"),
     [
         ({"input_len": 27}, "gives train 28 of its 40 steps, and one window needs 29"),
-        ({"horizon": 5}, "gives val 4 of its 40 steps, and one window needs 5"),
+        (
+            {"horizon": 5, "split": (0.7, 0.1001, 0.1999)},
+            "gives val 4 of its 40 steps, and one window needs 5",
+        ),
         ({"split": (30, 10, 10)}, "asks for 50 steps, and the data has 40"),
         ({"split": (0.7, 0.2, 0.2)}, "sum to 1"),
         ({"split": (0.8, 0.2)}, "three fractions"),

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from data_modules.sources.table.labels import words_of
 from data_modules.sources.table.options import Options, check_fields
 from data_modules.sources.table.part import Part, find_columns
 
@@ -75,11 +76,23 @@ def _positions(name: str, header: Sequence[str], n_rows: int, options: Options) 
     return positions
 
 
-def _read_pandas(frame: pd.DataFrame, options: Options) -> Part:
+def flat_pandas(frame: pd.DataFrame, options: Options) -> pd.DataFrame:
+    """``frame`` with its named index levels, or its index of times, as columns."""
     if isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex) and frame.index.name is None:
         frame = frame.rename_axis(options.time[0])
     named = [name for name in frame.index.names if name is not None and name not in frame]
-    frame = frame.reset_index(named) if named else frame
+    return frame.reset_index(named) if named else frame
+
+
+def labels_of(values: pd.Series) -> dict[str, Any]:
+    """A column's distinct ``values``, by the label that each is read as."""
+    part = of_cells("The DataFrame", ["labels"], {"labels": values}, 0)
+    words, codes = words_of([part], "labels")
+    return dict(zip((words[code] for code in codes), values.iloc[part.positions], strict=True))
+
+
+def _read_pandas(frame: pd.DataFrame, options: Options) -> Part:
+    frame = flat_pandas(frame, options)
     name, header = "The DataFrame", [str(column) for column in frame.columns]
     positions = _positions(name, header, len(frame), options)
     return of_cells(name, header, {c: frame.iloc[:, i] for c, i in positions.items()}, 0)

@@ -45,7 +45,7 @@ def without_excluded(part: Part, options: Options) -> Part:
     """The part, once the rows whose labels ``exclude`` lists are dropped from it."""
     dropped = np.zeros(len(part), bool)
     for axis in options.exclude.keys() & set(options.axes) if len(part) else ():
-        words, codes = _words([part], axis)
+        words, codes = words_of([part], axis)
         unwanted = {_evened(label): label for label in options.exclude[axis]}
         if options.blank_label in unwanted:
             unwanted[""] = unwanted[options.blank_label]
@@ -70,7 +70,7 @@ def unmatched_exclusions(parts: Sequence[Part], options: Options) -> list[str]:
 
 def read_axis(parts: Sequence[Part], column: str, options: Options) -> Axis:
     """An axis's labels, and where the rows lie on it."""
-    words, codes = _words(parts, column)
+    words, codes = words_of(parts, column)
     for i, word in enumerate(words):
         if not word and options.blank_label is None:
             problem = (
@@ -117,7 +117,7 @@ def read_categories(
     parts: Sequence[Part], column: str, options: Options
 ) -> tuple[tuple[str, ...], np.ndarray]:
     """A text covariate's words in their order, and each row's index as a float, or NaN."""
-    words, codes = _words(parts, column)
+    words, codes = words_of(parts, column)
     if len(words) > MAX_WORDS:
         raise ValueError(
             f"{parts[0].name}, column {column!r}: it has {len(words):,} different texts, and a "
@@ -129,7 +129,8 @@ def read_categories(
     return categories, np.where(index < 0, np.nan, index).astype(np.float32)[codes]
 
 
-def _words(parts: Sequence[Part], column: str) -> tuple[list[str], np.ndarray]:
+def words_of(parts: Sequence[Part], column: str) -> tuple[list[str], np.ndarray]:
+    """A column's distinct words, as labels are spelt, and each row's position among them."""
     texts, codes = distinct(parts, column)
     return list(map(_evened, texts.to_pylist())), codes
 

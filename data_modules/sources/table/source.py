@@ -122,6 +122,11 @@ class TableSource:
         self._table: Table | None = None
 
     @property
+    def options(self) -> Options:
+        """The arguments, less the path."""
+        return self._options
+
+    @property
     def lattice(self) -> Lattice:
         """The axes, their labels and the combinations that occur, with ``time=True``."""
         return self._read().lattice
@@ -153,6 +158,10 @@ class TableSource:
     def ahead(self, n: int) -> Tensor:
         """``(n, n_valid, F)``: the steps past the end, NaN where the table has nothing."""
         return torch.from_numpy(self._read().steps(len(self), len(self) + n))
+
+    def first_observed(self) -> Tensor:
+        """``(n_valid,)``: the first step at which a row of each series has a target."""
+        return torch.from_numpy(self._read().first_observed())
 
     def describe(self) -> dict[str, str]:
         """What was read and how, as rows for ``td inspect``."""

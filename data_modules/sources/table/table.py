@@ -36,6 +36,14 @@ class Table:
         """The steps from the last observed target to the last row."""
         return int(self.keys[-1]) // self.lattice.n_valid + 1 - self.length
 
+    def first_observed(self) -> np.ndarray:
+        """``(n_valid,)``: the first step at which a row of each cell has a target."""
+        has_target = ~np.isnan(self.values[:, : len(self.info.targets)]).all(1)
+        steps, cells = np.divmod(self.keys[has_target], self.lattice.n_valid)
+        first = np.full(self.lattice.n_valid, self.length)
+        np.minimum.at(first, cells, steps)
+        return first
+
     def steps(self, start: int, stop: int) -> np.ndarray:
         """``(stop - start, n_valid, F)``, a new array."""
         n_valid, n_features = self.lattice.n_valid, self.values.shape[1]

@@ -1,12 +1,15 @@
 """`td fit`: train, and then test and predict if the config asks."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from lightning.pytorch.utilities import rank_zero_only
 
 from td_lightning.cli.parser import Parsed
-from td_lightning.cli.running import checked_output, make_run
+from td_lightning.cli.running import checked_output, fresh_run, make_run
+from td_lightning.forecasting.fitting import fit
 from td_lightning.outputs.console import say
+from td_lightning.tasks import Forecaster
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
@@ -21,9 +24,14 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
         if config.ckpt_path == "last" and checkpoint is None:
             afresh = f"No run under {parsed.root} has a last.ckpt, so training starts afresh."
             rank_zero_only(say)(afresh)
-        run.fit(checkpoint, then)
-        if "test" in then:
-            run.test()
+        if isinstance(run.task, Forecaster):
+            fit(run, partial(fresh_run, parsed), config.refit, checkpoint, then)
+        elif config.refit:
+            raise ValueError(f"refit is for a Forecaster, and the task is a {run.task.kind}.")
+        else:
+            run.fit(checkpoint, then)
+            if "test" in then:
+                run.test()
         if "predict" in then:
             run.predict(output=output)
     return 0

@@ -33,6 +33,8 @@ from tests.td_lightning.cli.support import (
 )
 
 FIT = "fit --config sales.yaml"
+TESTED = ["test_metrics.json", "test_data.json", "forecast.png", "worst.png"]
+TESTED += [f"test_by_{what}.csv" for what in ("lead", "label", "series")]
 
 
 def test_a_fit_leaves_its_files_and_exports_the_best_weights(trained):
@@ -43,8 +45,7 @@ def test_a_fit_leaves_its_files_and_exports_the_best_weights(trained):
         "checkpoints/best.ckpt",
         "checkpoints/last.ckpt",
         "model.safetensors",
-        "test_metrics.json",
-        "forecast.png",
+        *TESTED,
         "forecast.csv",
     }
     losses = logged(run, "val/loss")
@@ -58,8 +59,9 @@ def test_the_output_is_brief_and_has_the_scores_beside_the_baselines(trained):
     run, outcome = trained
     assert outcome.err == ""
     lines = [line.split() for line in outcome.out.splitlines()]
-    assert ["model", "last", "value", "seasonal"] in lines
-    row = [f"{scores(run)[f'test/{name}mae']:.4f}" for name in ("", "last_value/", "seasonal/")]
+    assert ["model", "last", "value", "seasonal", "ridge"] in lines
+    columns = ("", "last_value/", "seasonal/", "ridge/")
+    row = [f"{scores(run)[f'test/{name}mae']:.4f}" for name in columns]
     assert ["test/mae", *row] in lines
     assert [line[1] for line in lines if line[:1] == ["epoch"]] == ["1/2", "2/2"]
     assert len(lines) < 30
@@ -184,7 +186,7 @@ def test_without_checkpoints_the_final_weights_are_tested_and_exported():
     outcome = td(f"{FIT} {BRIEF} {off} --trainer.logger false --test_after_fit true").ok()
     assert "epoch" not in outcome.out
     left = {path.name for path in FIRST.iterdir()}
-    assert left == {"config.yaml", "model.safetensors", "test_metrics.json", "forecast.png"}
+    assert left == {"config.yaml", "model.safetensors", *TESTED}
 
 
 OWN_CODE = """

@@ -42,7 +42,7 @@ def test_scores_are_plain_means_over_the_observed_targets():
     so_far = [np.nanstd(data.rows[: start + 14].numpy(), 0) for start in batch["start"].tolist()]
     expected["loss"] = np.nanmean(pinball / np.stack(so_far)[:, None])
     expected["coverage"] = ((under[..., 0] >= 0) & (under[..., 2] <= 0))[truth == truth].mean()
-    assert got == pytest.approx({f"test/{k}": v for k, v in expected.items()}, rel=1e-5)
+    assert {key: got[f"test/{key}"] for key in expected} == pytest.approx(expected, rel=1e-5)
 
 
 def test_it_learns_from_numeric_and_text_covariates_known_ahead():

@@ -1,0 +1,50 @@
+"""The window and the split of a series, where the user leaves them to the data."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from data_modules.batching.splits import ends_of
+
+DEFAULT_SPLIT = (0.7, 0.1, 0.2)
+_SHORTEST_WINDOW = 28
+
+
+def window_for(season: int, horizon: int, train_steps: int) -> int:
+    """The default ``input_len``: three seasons or two horizons, in whole seasons.
+
+    It takes at most half the room that the training steps leave, so that as many windows remain.
+    """
+    wanted = season * math.ceil(max(3 * season, 2 * horizon, _SHORTEST_WINDOW) / season)
+    room = train_steps - horizon
+    if room <= season:
+        return max(1, min(wanted, room // 2))
+    return min(wanted, season * max(1, room // 2 // season))
+
+
+def default_split(n: int, season: int, horizon: int) -> Sequence[Any]:
+    """The default shares or, if those leave a split without a horizon of ``n`` steps, counts.
+
+    A series that cannot spare that many steps goes without a test, and then without validation.
+    """
+    train, val_end, _ = ends_of(DEFAULT_SPLIT, n)
+    val, test = val_end - train, n - val_end
+    if min(val, test) >= horizon:
+        return DEFAULT_SPLIT
+    val, test = max(val, horizon), max(test, horizon)
+    if n - val - test < 2 * horizon + season:
+        test = 0
+    if n - val - test < horizon + max(2, min(season, horizon)):
+        val = 0
+    return n - val - test, val, test
+
+
+def what_would_fit(n: int, season: int, horizon: int) -> str:
+    """Advice for a series of ``n`` steps that is too short for its settings."""
+    if not horizon:
+        return "Lower input_len to the steps of the shortest split, or change split."
+    split = default_split(n, season, horizon)
+    if (train := ends_of(split, n)[0]) <= horizon:
+        return f"Lower horizon to about {max(1, n // 4)}, or give more data."
+    advice = f"Set input_len: {window_for(season, horizon, train)} and split: {list(split)}"
+    return advice + ("." if split[2] else "; for a test too, lower horizon or give more data.")

@@ -1,0 +1,74 @@
+"""Finding the factors that make a forecast's quantiles hold on held-out origins."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from torch import Tensor
+
+from td_core.heads.calibration import Calibration
+
+# A lead borrows from its neighbours until its factor rests on this many expected misses, and on
+# this many pairs of an origin and a lead: series that share an origin also share its surprises.
+_ENOUGH_MISSES = 50
+_ENOUGH_FORECASTS = 24
+_LEAST_FACTOR, _MOST_FACTOR = 0.2, 10.0
+_LEAST_GROWTH_UNSEEN = 0.25  # if no rollout could be measured
+
+
+def fit_calibration(
+    quantiles: Tensor, targets: Tensor, origins: Tensor, levels: Sequence[float], horizon: int
+) -> Calibration:
+    """The calibration under which each quantile is passed as often as its level says.
+
+    Args:
+        quantiles: ``(forecasts, leads, levels)``, not calibrated; leads in whole horizons.
+        targets: ``(forecasts, leads)``, NaN where there is no truth.
+        origins: ``(forecasts,)``.
+    """
+    forecast, truth = quantiles.double().numpy(), targets.double().numpy()
+    median = forecast[..., list(levels).index(0.5)]
+    error, observed = truth - median, ~np.isnan(truth)
+    n_origins = np.array([len(np.unique(origins.numpy()[seen])) for seen in observed.T])
+    stretch = np.ones((truth.shape[1], len(levels)))
+    for column, level in enumerate(levels):
+        reach = forecast[..., column] - median
+        # No factor moves a quantile that lies on the median or on the floor at zero.
+        usable = observed & (reach != 0) & (forecast[..., column] != 0)
+        needed = np.divide(error, reach, out=np.full_like(error, np.nan), where=usable)
+        for first in range(0, len(stretch), horizon) if level != 0.5 else ():
+            leads = slice(first, first + horizon)
+            tail = min(level, 1 - level)
+            stretch[leads, column] = _factors(needed[:, leads], n_origins[leads], tail)
+    growth = _growth(error, (forecast[:, :horizon, -1] - forecast[:, :horizon, 0]).mean(1))
+    if len(stretch) == horizon:
+        growth = max(growth, _LEAST_GROWTH_UNSEEN)
+    rows = tuple(map(tuple, stretch.round(4).tolist()))
+    return Calibration(stretch=rows, growth=round(growth, 4))
+
+
+def _factors(needed: np.ndarray, n_origins: np.ndarray, tail: float) -> list[float]:
+    """For each lead, the factor that all but a ``tail`` of the values need at most."""
+    counts, factors = (~np.isnan(needed)).sum(0), []
+    for lead in range(len(counts)):
+        for radius in range(len(counts)):
+            near = slice(max(0, lead - radius), lead + radius + 1)
+            misses, forecasts = tail * counts[near].sum(), n_origins[near].sum()
+            if misses >= _ENOUGH_MISSES and forecasts >= _ENOUGH_FORECASTS:
+                break
+        values = needed[:, near][~np.isnan(needed[:, near])]
+        rank = math.ceil((len(values) + 1) * (1 - tail)) - 1  # that of split conformal prediction
+        factor = np.partition(values, rank)[rank] if rank < len(values) else 1.0
+        factors.append(float(np.clip(factor, _LEAST_FACTOR, _MOST_FACTOR)))
+    return factors
+
+
+def _growth(error: np.ndarray, width: np.ndarray) -> float:
+    """The slope of the log error against the log lead, with each forecast in its own unit."""
+    scaled = np.minimum(np.abs(error[width > 0]) / width[width > 0, None], _MOST_FACTOR)
+    sums, counts = np.nansum(scaled, 0), (~np.isnan(scaled)).sum(0)
+    (leads,) = np.nonzero(sums)
+    if len(leads) < 2:
+        return 0.5
+    size = np.log(sums[leads] / counts[leads])
+    return float(np.clip(np.polyfit(np.log(leads + 1), size, 1, w=counts[leads] ** 0.5)[0], 0, 1))

@@ -1,0 +1,139 @@
+"""The scores that forecasters go by: overall, by lead, by series, and of totals."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from data_modules.chunks import chunk_rows
+from td_core.data.source import read
+from td_core.heads.series_readouts import Forecasting
+from td_lightning.evaluation.masking import errors, observed, widest_dtype
+from td_lightning.evaluation.scores import OF_FORECASTS, Comparison, interval_scores, measure
+from td_lightning.evaluation.tally import Tally
+from td_lightning.evaluation.totals import Total, totals_of
+
+_OF_TOTALS = ("mase", "wape", "bias")
+
+
+class Forecast(NamedTuple):
+    """``(B, leads, N, F)`` forecasts. The quantiles have one more axis, for their ``levels``."""
+
+    point: Tensor
+    quantiles: Tensor | None = None
+    levels: Sequence[float] = ()
+    mean: Tensor | None = None
+
+    @classmethod
+    def of(cls, answer: Tensor, readout: Forecasting) -> "Forecast":
+        """A model's answer, taken apart."""
+        quantiles = readout.quantiles_of(answer) if readout.quantiles else None
+        mean = readout.mean_of(answer) if readout.mean else None
+        return cls(readout.point(answer), quantiles, readout.quantiles, mean)
+
+
+class Scorecard:
+    """Scores the forecasts of some windows of ``data``, and their baselines.
+
+    Args:
+        scaled_before: For each window, the step before which MASE's and RMSSE's scale is measured.
+        totals: For each total, the axes that it keeps.
+
+    Attributes:
+        tally: The sums, from which scores by lead and by series follow once it has finished.
+    """
+
+    def __init__(
+        self,
+        data: SeriesDataModule,
+        scaled_before: Tensor,
+        totals: Sequence[Sequence[str]],
+        device: torch.device,
+    ) -> None:
+        self.totals = totals_of(totals, data.lattice, data.info.targets_axis)
+        self.tally = Tally({}, device, data.lattice.n_valid)
+        stops, which = scaled_before.unique(return_inverse=True)
+        self._which = which.to(device)
+        changes = zip(*(_changes(data, stop, self.totals) for stop in stops.tolist()), strict=True)
+        # For the series and then for each total: (stops, cells, 2, F).
+        self._naive = [torch.stack(each).to(device, widest_dtype(device)) for each in changes]
+        # A window's blocks come in any batch and on any rank, so totals are scored at the end.
+        self._summed: list[Tensor] = []
+        self._names: list[str] = []
+
+    def add(
+        self,
+        forecast: Forecast,
+        baselines: Mapping[str, Tensor],
+        targets: Tensor,
+        windows: Tensor,
+        cells: Tensor | None = None,
+    ) -> None:
+        """Add a batch of the given ``windows``. If its items are blocks, ``cells`` are theirs."""
+        windows = windows.clamp(min=0)  # A filler, like a padded cell, has no observed target.
+        if cells is None:
+            cells = torch.arange(targets.shape[2], device=targets.device).expand(len(targets), -1)
+        cells = cells.clamp(min=0)
+        naive = self._naive[0][self._which[windows, None], cells].movedim(2, 0)[:, :, None]
+        ours = Comparison(forecast.point, targets, 1.0, forecast.quantiles, forecast.levels, naive)
+        scores = measure(OF_FORECASTS, ours) | interval_scores(ours)
+        if forecast.mean is not None:
+            of_mean = measure(("rmsse", "bias"), Comparison(forecast.mean, targets, naive=naive))
+            scores |= {f"{name}_of_mean": statistic for name, statistic in of_mean.items()}
+        for name, baseline in baselines.items():
+            scores |= measure(OF_FORECASTS, Comparison(baseline, targets, naive=naive), name)
+        self.tally.add(scores, targets, windows, cells)
+        if self.totals:
+            assert forecast.mean is not None
+            self._add_to_totals({"": forecast.mean, **baselines}, targets, windows, cells)
+
+    def _add_to_totals(
+        self, guesses: Mapping[str, Tensor], targets: Tensor, windows: Tensor, cells: Tensor
+    ) -> None:
+        self._names = list(guesses)
+        parts = [observed(targets).to(targets.dtype), targets.nan_to_num(0)]
+        parts += [errors(guess, targets) for guess in guesses.values()]
+        by_cell = torch.stack(parts, -1).movedim(2, 1).flatten(0, 1)  # (B * N, leads, F, parts)
+        self._summed = self._summed or [
+            by_cell.new_zeros(len(self._which) * total.size, *by_cell.shape[1:])
+            for total in self.totals
+        ]
+        for total, summed in zip(self.totals, self._summed, strict=True):
+            rows = windows[:, None] * total.size + total.groups.to(cells.device)[cells]
+            summed.index_add_(0, rows.flatten(), by_cell)
+
+    def finish(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda x: x) -> dict[str, Tensor]:
+        """The overall scores. A total counts, at each step, the series that were observed."""
+        scores = self.tally.finish(sum_over_ranks)
+        for total, summed, naive in zip(self.totals, self._summed, self._naive[1:], strict=True):
+            parts = sum_over_ranks(summed).unflatten(0, (-1, total.size)).movedim(1, 2)
+            count, truth, *misses = parts.to(naive.dtype).unbind(-1)
+            truth = truth.where(count > 0, torch.nan)
+            naive = naive[self._which].movedim(2, 0)[:, :, None]
+            tally = Tally({}, truth.device, total.size)
+            for name, miss in zip(self._names, misses, strict=True):
+                statistics = measure(_OF_TOTALS, Comparison(truth + miss, truth, naive=naive))
+                under = f"{name}/{total.name}".lstrip("/")
+                tally.add({f"{under}_{k}": v for k, v in statistics.items()}, truth, self._which)
+            scores |= tally.finish(lambda x: x)
+        return scores
+
+
+def _changes(data: SeriesDataModule, stop: int, totals: Sequence[Total]) -> list[Tensor]:
+    """The mean absolute and squared change over a season, before ``stop``; NaN if there is none.
+
+    They are ``(cells, 2, F)``, for the series and then for each total.
+    """
+    season, k = data.season, len(data.info.targets)
+    sizes = [data.lattice.n_valid, *(total.size for total in totals)]
+    sums = [torch.zeros(3, size, k, dtype=torch.float64) for size in sizes]
+    size = max(season, chunk_rows(sizes[0] * len(data.info.features)))
+    for start in range(season, stop, size):
+        rows = read(data.rows, start - season, min(start + size, stop))[..., :k].double()
+        change = rows[season:] - rows[:-season]
+        for summed, each in zip(sums, [change, *(t.of(change) for t in totals)], strict=True):
+            parts = observed(each).sum(0), each.abs().nansum(0), each.square().nansum(0)
+            summed += torch.stack(parts)
+    return [(summed[1:] / summed[0]).movedim(0, 1) for summed in sums]

@@ -1,0 +1,1 @@
+"""A forecaster's whole job, on the tasks and the ``Run`` of `td fit`: refits and backtests."""

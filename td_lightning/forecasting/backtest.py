@@ -1,0 +1,207 @@
+"""Backtests: the forecasts that would have been made at earlier origins, and their scores."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, cast
+
+import numpy as np
+import pandas as pd
+import torch
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from data_modules.batching.splits import are_fractions
+from data_modules.sources.before import Before
+from data_modules.timelines.timeline import Timeline
+from td_core.checks import positive
+from td_core.heads.matching import find_cells
+from td_lightning.evaluation.scorecard import Forecast, Scorecard
+from td_lightning.evaluation.scores import Comparison, measure
+from td_lightning.evaluation.tally import Tally
+from td_lightning.forecasting.fitting import NewRun, fit, forecast_of
+from td_lightning.outputs import fingerprint
+from td_lightning.outputs.breakdown import Breakdown
+from td_lightning.outputs.console import not_yet_shown, omitting, say, score_report
+from td_lightning.outputs.tables import frame_of, series_table
+from td_lightning.tasks.forecaster import Forecaster, with_ridge
+from td_lightning.training import ranks
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Backtest:
+    """The outcome of a backtest. Printed, it is the table of scores and who won.
+
+    Attributes:
+        forecasts: The forecasts' columns, ``origin``, ``lead``, and the truth, as ``units_actual``.
+        scores: The overall scores by name, as in ``mase`` and ``seasonal/mase``.
+        by_lead: The scores at each lead. Lead 1 is the origin.
+        by_label: The scores of each label of each axis.
+        by_series: The scores of each series, from the highest MASE down.
+    """
+
+    forecasts: Any
+    scores: dict[str, float]
+    by_lead: Any
+    by_label: Any
+    by_series: Any
+    fingerprint: dict[str, str]
+    _picture: Figure = field(kw_only=True)
+
+    def plot(self) -> Figure:
+        """The series with the highest MASE, with their forecasts from each origin."""
+        return self._picture
+
+    def __repr__(self) -> str:
+        return score_report({f"backtest/{name}": x for name, x in self.scores.items()})
+
+
+def backtest(
+    new_run: NewRun,
+    origins: int = 3,
+    spacing: int | None = None,
+    refit_each_origin: bool = False,
+    refit: bool = False,
+) -> Backtest:
+    """Forecast from the last few origins, each time from only what was known before it.
+
+    Args:
+        origins: How many. The last one's forecast ends with the data.
+        spacing: The steps between two; by default, the length of a forecast.
+        refit_each_origin: Train anew at each origin, and not only at the first.
+        refit: Whether each training ends with a refit on all the steps before its origin.
+    """
+    positive(origins=origins, spacing=1 if spacing is None else spacing)
+    run = new_run(None)
+    if not (isinstance(run.task, Forecaster) and isinstance(run.data, SeriesDataModule)):
+        raise ValueError(f"A backtest needs a Forecaster, not a {type(run.task).__name__}.")
+    require_one_device(run.arguments)
+    whole = run.data
+    whole.prepare_data()
+    run.task.check(whole)
+    steps, n = run.task.predict_horizon or whole.horizon, len(whole.source)
+    spacing = spacing or steps
+    starts = [n - steps - spacing * back for back in reversed(range(origins))]
+    if starts[0] <= whole.horizon:
+        most = max(0, (n // 2 - steps) // spacing + 1)
+        raise ValueError(
+            f"{origins} origin(s), {spacing} steps apart, leave {max(0, starts[0])} of the {n:,} "
+            "steps to train on before the first. "
+            + (f"Lower origins to {most}, or lower spacing." if most else "Lower horizon.")
+        )
+    for note in not_yet_shown(whole.info.notes):
+        say(f"Note: {note}")
+    made = list(_forecasts(new_run, whole, starts, refit_each_origin, refit))
+    return _scored(whole, starts, spacing, made)
+
+
+def require_one_device(arguments: dict[str, Any]) -> None:
+    """Refuse trainer arguments that start other processes."""
+    layout = ranks.layout(arguments["devices"], arguments.get("num_nodes", 1))
+    devices = layout["devices"]
+    count = len(devices) if isinstance(devices, list) else devices
+    if layout["num_nodes"] > 1 or str(count) != "1":
+        raise ValueError(
+            f"This runs on one device, and trainer.devices is {devices}. Set it to 1, and start "
+            "it without a launcher. `td fit` trains on several."
+        )
+
+
+@dataclass(frozen=True)
+class _Made:
+    """One origin's forecast on the whole data's lattice, NaN for the series that have none."""
+
+    task: Forecaster
+    answer: Tensor
+    lacking: Tensor
+
+
+def _forecasts(
+    new_run: NewRun, whole: SeriesDataModule, starts: list[int], anew: bool, refit: bool
+) -> Iterator[_Made]:
+    task, timeline = None, cast(Timeline, whole.info.timeline)
+    for number, origin in enumerate(starts, 1):
+        say(f"Origin {number} of {len(starts)}: {timeline.label(origin)}")
+        data = whole.like(Before(whole.source, origin), _split_before(whole, origin))
+        if task is None or anew:
+            try:
+                data.setup("fit")
+            except ValueError as error:
+                when = timeline.label(origin)
+                raise ValueError(f"Before {when}: {error} Or use fewer origins.") from None
+            with TemporaryDirectory() as root, omitting(root), new_run(Path(root)) as run:
+                run.data = data
+                task, arguments = fit(run, new_run, refit), run.arguments
+        elif not data.new_cells_choice or data.new_cells == "error":
+            # A series that began since the model was trained is no mistake in the data.
+            data.new_cells = "keep" if task.model.scale.is_shared else "drop"
+        own = forecast_of(task, data, arguments)
+        kept = ~data.omitted_series()
+        cells = find_cells(whole.lattice, data.lattice)[kept]
+        answer = own.new_full((len(own), whole.lattice.n_valid, *own.shape[2:]), torch.nan)
+        answer[:, cells] = own[:, kept]
+        lacking = torch.ones(whole.lattice.n_valid, dtype=torch.bool).index_fill(0, cells, False)
+        yield _Made(task, answer, lacking)
+
+
+def _split_before(whole: SeriesDataModule, origin: int) -> Sequence[Any]:
+    """Shares stay shares. With counts or dates, validation and test keep their lengths."""
+    if len(whole.split) == 3 and are_fractions(whole.split):
+        return whole.split
+    val, test = (stop - start for start, stop in map(whole.bounds.get, ("val", "test")))  # type: ignore[misc]
+    return max(0, origin - val - test), val, test
+
+
+def _scored(
+    whole: SeriesDataModule, starts: list[int], spacing: int, made: list[_Made]
+) -> Backtest:
+    task, steps, cpu = made[-1].task, len(made[0].answer), torch.device("cpu")
+    card, plain = Scorecard(whole, torch.tensor(starts), task.totals, cpu), Tally({}, cpu)
+    ridges = [whole.ridge(origin, steps) for origin in starts]
+    tables, unscored = [], 0
+    for window, (origin, each) in enumerate(zip(starts, made, strict=True)):
+        batch, index = whole.at_origins([origin], steps), torch.tensor([window])
+        batch = with_ridge(batch, ridges[window] if all(ridges) else None)
+        unscored += int((batch["targets"][0][:, each.lacking].nan_to_num() != 0).sum())
+        targets = batch["targets"].masked_fill(each.lacking[:, None], torch.nan)
+        forecast = Forecast.of(each.answer[None], each.task.readout)
+        baselines = {name: batch[name] for name in task.baselines if name in batch}
+        card.add(forecast, baselines, targets, index)
+        for name, guess in ({"": forecast.point} | baselines).items():
+            plain.add(measure(("mae", "mse"), Comparison(guess, targets), name), targets, index)
+        tables.append(_table(whole, origin, each, targets[0]))
+    if unscored:
+        say(
+            f"Note: {unscored:,} values are not scored, as their series had no forecast: they had "
+            "not begun at the origin, or were left out."
+        )
+    scores = {name: float(x) for name, x in (card.finish() | plain.finish(lambda x: x)).items()}
+    parts = Breakdown.of(whole, card.tally.by_lead(), card.tally.by_group)
+    answers = {origin: each.answer for origin, each in zip(starts, made, strict=True)}
+    return Backtest(
+        pd.concat(tables, ignore_index=True),
+        scores,
+        parts.by_lead,
+        parts.by_label,
+        parts.by_series,
+        fingerprint.of_steps(whole, starts[0], starts[-1] + steps, steps, spacing),
+        _picture=task.worst_picture(whole, parts, answers),
+    )
+
+
+def _table(whole: SeriesDataModule, origin: int, made: _Made, actual: Tensor) -> pd.DataFrame:
+    steps, task = len(actual), made.task
+    parts = task.columns_of(made.answer) | {"_actual": actual}
+    table = series_table(whole, origin + torch.arange(steps), parts, made.lacking, task.totals)
+    timeline = cast(Timeline, whole.info.timeline)
+    stamps = list(timeline.columns(np.full(len(table), origin)).values())
+    when = stamps[0] if len(stamps) == 1 else timeline.stamps(np.full(len(table), origin))
+    # Each target's columns lie together at the end, and the truth is the last of them.
+    axis = whole.info.targets_axis
+    n_targets = whole.lattice.shape[whole.lattice.names.index(axis)] if axis else actual.shape[-1]
+    truth = list(table.columns[: -len(parts) * n_targets - 1 : -len(parts)][::-1])
+    columns = [(name, table[name]) for name in table if name not in truth]
+    columns += [("origin", when), ("lead", np.arange(len(table)) % steps + 1)]
+    return frame_of([*columns, *((name, table[name]) for name in truth)])

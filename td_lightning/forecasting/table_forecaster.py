@@ -1,0 +1,271 @@
+"""Forecasting a table from Python, with DataFrames in and out."""
+
+import io
+import json
+import math
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self, cast
+
+import pandas as pd
+import torch
+from lightning.pytorch.utilities.seed import isolate_rng
+from matplotlib.figure import Figure
+from torch import Tensor
+
+from data_modules import SeriesDataModule, TableSource
+from data_modules.sources.table.frames import is_frame
+from td_core.checks import one_of
+from td_core.config import read_yaml
+from td_core.heads.model import Model
+from td_lightning.forecasting import saving
+from td_lightning.forecasting.backtest import Backtest, backtest
+from td_lightning.forecasting.dtypes import CallersTypes
+from td_lightning.forecasting.fitting import fit, forecast_of
+from td_lightning.forecasting.settings import Settings, options_in
+from td_lightning.outputs import config_file
+from td_lightning.outputs.console import omitting, quiet
+from td_lightning.tasks.forecaster import Forecaster
+from td_lightning.training.checkpoints import read_checkpoint
+
+Names = str | Sequence[str]
+_PANELS = 6
+_SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
+
+
+class TableForecaster:
+    """Fits, forecasts and backtests a table: a pandas or polars DataFrame, or a path.
+
+    Args:
+        axes: The columns whose labels name a series.
+        time: The column of time stamps, or several.
+        targets: The columns to forecast.
+        horizon: The steps to forecast.
+        refit: End a fit by training on all the data, for as long as validation chose.
+        trainer: Arguments of Lightning's ``Trainer``. With a ``default_root_dir``, a fit keeps its
+            run folders there; otherwise it leaves none.
+        patience: Stop after this many validations with no better loss; None never does.
+        seed: Seeds the weights and the order of the data. The caller's random state is kept.
+        progress: Whether to print the progress and the scores.
+        **options: Any other argument of ``TableSource``, ``SeriesDataModule`` or ``Forecaster``,
+            such as ``known_covariates``, ``input_len``, ``quantiles`` or ``totals``.
+    """
+
+    def __init__(
+        self,
+        axes: Names = (),
+        time: Names = (),
+        targets: Names = (),
+        horizon: int | None = None,
+        *,
+        refit: bool = True,
+        trainer: Mapping[str, Any] | None = None,
+        patience: int | None = 5,
+        seed: int = 0,
+        progress: bool = True,
+        **options: Any,
+    ) -> None:
+        if not horizon:
+            raise ValueError("Give horizon, the number of steps to forecast, as in horizon=14.")
+        named = {"axes": axes, "time": time, "targets": targets, "horizon": horizon}
+        run = {"refit": refit, "trainer": dict(trainer or {}), "patience": patience, "seed": seed}
+        self._settings, self.progress = Settings.of(named | options, **run), progress
+        self._table: Any = None  # the one that was fitted on
+        self._files: dict[str, bytes] = {}  # what is kept of the run folder
+
+    def fit(self, table: Any) -> Self:
+        """Train on ``table``, score the test split, and refit. Any earlier fit is forgotten."""
+        settings, table = self._settings, _own_copy(table)
+        data, kept = settings.new_data(table), settings.trainer.get("default_root_dir")
+        new_run = partial(settings.new_run, data)
+        with self._working(), TemporaryDirectory() as scratch, omitting(scratch):
+            with new_run(Path(kept or scratch)) as run:
+                run.arguments["enable_checkpointing"] = True
+                data.setup("fit")
+                fit(run, new_run, settings.refit, then=["test"] * bool(data.size("test")))
+            self._table, self._files = table, saving.read_files(run.folder)
+            if kept:
+                self._write_config(run.folder)
+        return self
+
+    def predict(self, table: Any = None, horizon: int | None = None) -> Any:
+        """The forecast of the steps after the last target, as a frame of the table's own kind.
+
+        Args:
+            table: Newer data, which may have new series. By default, the table that was fitted on.
+            horizon: The steps to forecast, if not as many as in training.
+        """
+        table = self._given(table)
+        task, data, forecast = self._forecast(table, horizon)
+        return self._types(table, data).restore(task.table_of(forecast, data, len(data.rows)))
+
+    def backtest(
+        self,
+        table: Any = None,
+        origins: int = 3,
+        spacing: int | None = None,
+        refit_each_origin: bool = False,
+    ) -> Backtest:
+        """Forecast from earlier origins, with models that never saw what came after them.
+
+        It needs no fit, and leaves a fitted model as it is.
+
+        Args:
+            table: By default, the one that was fitted on.
+            origins: How many. The last one's forecast ends with the data.
+            spacing: The steps between two; by default, one horizon.
+            refit_each_origin: Train anew at each origin, and not only before the first.
+        """
+        settings, table = self._settings, self._given(table)
+        data = settings.new_data(table)
+        with self._working():
+            how = origins, spacing, refit_each_origin, settings.refit
+            result = backtest(partial(settings.new_run, data), *how)
+        restore = self._types(table, data).restore
+        tables = ("forecasts", "by_lead", "by_label", "by_series")
+        return replace(result, **{name: restore(getattr(result, name)) for name in tables})
+
+    def plot(
+        self,
+        table: Any = None,
+        horizon: int | None = None,
+        series: Mapping[str, Any] | None = None,
+    ) -> Figure:
+        """What ``predict`` gives, after the latest history, for the six largest series.
+
+        Args:
+            series: Choose only among those with these labels, as in ``{"store": ["a", "b"]}``.
+        """
+        task, data, forecast = self._forecast(self._given(table), horizon)
+        lattice, size = data.lattice, task.point(forecast).abs().mean(0)
+        chosen = ~data.omitted_series()
+        for axis, labels in (series or {}).items():
+            one_of("axis in series", axis, lattice.names)
+            known = list(map(str, lattice.labels[axis]))
+            wanted = labels if isinstance(labels, list | tuple | set) else [labels]
+            for label in wanted:
+                one_of(f"label of {axis!r}", str(label), known)
+            at = torch.tensor([known.index(str(label)) for label in wanted], dtype=torch.long)
+            chosen &= torch.isin(lattice.coords[:, lattice.names.index(axis)], at)
+        if not chosen.any():
+            raise ValueError(f"No series has all the labels {series}.")
+        cells = chosen.nonzero()[:, 0]
+        largest = cells[size[cells].argsort(dim=0, descending=True, stable=True)[:_PANELS]]
+        panels = [(cell, target) for row in largest.tolist() for target, cell in enumerate(row)]
+        title = f"Forecast from {data.info.timeline.label(len(data.rows))}"  # type: ignore[union-attr]
+        drawn = dict.fromkeys(panels[:_PANELS], "")
+        return task.picture_of(data, drawn, {len(data.rows): forecast}, title)
+
+    @property
+    def model(self) -> Model:
+        """A copy of the trained ``td_core.Model``, which needs torch alone."""
+        return self._task(None).model.eval()
+
+    @property
+    def scores(self) -> dict[str, float]:
+        """The test scores by name, as in ``mase`` and ``seasonal/mase``, from before any refit."""
+        self._require_fit()
+        stored = json.loads(self._files.get("test_metrics.json", "{}")).items()
+        return {key.removeprefix("test/"): math.nan if x is None else x for key, x in stored}
+
+    def to_yaml(self) -> str:
+        """The config with which `td fit` does the same. A frame is named ``table.parquet``."""
+        return config_file.as_yaml(self._settings.config(saving.path_of(self._table)))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Write a run folder, which `td` and ``load`` open.
+
+        If the table is a frame, the columns in use are saved with it.
+        """
+        self._require_fit()
+        self.to_yaml()  # It refuses what a config cannot hold, before anything is written.
+        saving.write_files(self._files, run := Path(folder).expanduser())
+        self._write_config(run)
+
+    @classmethod
+    def load(cls, folder: str | os.PathLike[str]) -> Self:
+        """The forecaster in a folder that ``save`` or `td fit` wrote."""
+        run = Path(folder).expanduser()
+        for name in ("config.yaml", saving.BEST):
+            if not (run / name).is_file():
+                raise FileNotFoundError(
+                    f"{run} has no {name}. Give a folder that `td fit` or `save` made."
+                )
+        read_checkpoint(run / saving.BEST)
+        options, table = options_in(read_yaml(run / "config.yaml"), run)
+        options.pop("path", None)
+        loaded = cls(**options)
+        if Path(str(table)).name == saving.TABLE and (run / saving.TABLE).is_file():
+            table = pd.read_parquet(run / saving.TABLE)  # wherever the folder has been moved to
+        loaded._table, loaded._files = table, saving.read_files(run)
+        return loaded
+
+    def __repr__(self) -> str:
+        settings = self._settings
+        options = settings.source | settings.data | settings.model
+        listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
+        return f"TableForecaster({listed}), {'fitted' if self._files else 'not fitted'}"
+
+    def _write_config(self, run: Path) -> None:
+        path = saving.path_of(self._table)
+        if is_frame(self._table):
+            options = TableSource(self._table, **self._settings.source).options
+            saving.write_frame(self._table, options, run / saving.TABLE)
+            path = saving.path_of(run / saving.TABLE)
+        config_file.store(self._settings.config(path), run)
+
+    def _require_fit(self) -> None:
+        if not self._files:
+            raise ValueError("This TableForecaster has not been fitted. Call fit(table) first.")
+
+    def _given(self, table: Any) -> Any:
+        if table is None and self._table is None:
+            raise ValueError("There is no table yet. Pass one, or call fit(table) first.")
+        return self._table if table is None else table
+
+    def _task(self, horizon: int | None) -> Forecaster:
+        self._require_fit()
+        ahead: dict[str, Any] = {} if horizon is None else {"predict_horizon": horizon}
+        task = Forecaster(**self._settings.model | ahead)
+        checkpoint = torch.load(io.BytesIO(self._files[saving.BEST]), "cpu", weights_only=True)
+        task.on_load_checkpoint(checkpoint)
+        task.load_state_dict(checkpoint["state_dict"])
+        return task
+
+    def _forecast(
+        self, table: Any, horizon: int | None
+    ) -> tuple[Forecaster, SeriesDataModule, Tensor]:
+        task, data = self._task(horizon), self._settings.new_data(table)
+        with self._working():
+            return task, data, forecast_of(task, data, self._settings.trainer)
+
+    def _types(self, table: Any, data: SeriesDataModule) -> CallersTypes:
+        has_totals = bool(self._settings.model.get("totals"))
+        return CallersTypes(table, cast(TableSource, data.source), has_totals)
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Print only what was asked for, and leave the caller's random state and seeds alone."""
+        before = {name: os.environ.get(name) for name in _SEED_VARIABLES}
+        try:
+            with isolate_rng(), quiet(), nullcontext() if self.progress else omitting(""):
+                yield
+        finally:
+            for name, value in before.items():
+                os.environ.pop(name, None)
+                os.environ.update({} if value is None else {name: value})
+
+
+def _own_copy(table: Any) -> Any:
+    """What later edits by the caller do not reach. pandas copies a column once it is written to."""
+    if isinstance(table, pd.DataFrame):
+        return table.copy(deep=False)
+    if is_frame(table):
+        return table.clone() if hasattr(table, "clone") else table
+    TableSource(table, time="any")  # It refuses what is neither a frame nor a path.
+    return saving.path_of(table)

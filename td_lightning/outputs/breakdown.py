@@ -1,0 +1,70 @@
+"""A forecast's scores by lead, by label and by series, as tables."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from td_lightning.outputs.tables import Column, cell_columns, frame_of, words
+
+_WORST = 6
+Scores = Mapping[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Breakdown:
+    """A column for each score of the model, and of each baseline, as in ``seasonal_mase``.
+
+    Attributes:
+        by_lead: A row for each lead. Lead 1 is the origin.
+        by_label: A row for each label of each axis and, if there are several, for each target.
+        by_series: A row for each series that was scored, from the highest MASE down.
+        worst: The cell, the target and the MASE of the first few of those.
+    """
+
+    by_lead: pd.DataFrame
+    by_label: pd.DataFrame
+    by_series: pd.DataFrame
+    worst: list[tuple[int, int, float]]
+
+    @classmethod
+    def of(
+        cls, data: SeriesDataModule, by_lead: Scores, by_group: Callable[[Tensor, int], Scores]
+    ) -> "Breakdown":
+        """``by_group`` takes each series' group, as ``(N, F)``, and the number of groups."""
+        lattice, names = data.lattice, data.info.targets
+        n, k = lattice.n_valid, len(names)
+        leads = frame_of([("lead", np.arange(len(by_lead["mase"])) + 1), *_columns(by_lead)])
+
+        axes = [
+            (axis, lattice.labels.get(axis, range(size)), at[:, None])
+            for axis, size, at in zip(lattice.names, lattice.shape, lattice.coords.T, strict=True)
+        ]
+        if k > 1 or not axes:
+            axes.append(("target", names, torch.arange(k)))
+        parts = []
+        for axis, labels, at in axes:
+            scores = by_group(at.expand(n, k), len(labels))
+            named = [("axis", axis), ("label", list(map(str, labels))), *_columns(scores)]
+            parts.append(frame_of(named)[_scored(scores).numpy()])
+
+        scores = by_group(torch.arange(n * k).view(n, k), n * k)
+        order = scores["mase"].nan_to_num(-1).argsort(descending=True, stable=True)
+        order = order[_scored(scores)[order]]
+        keys = cell_columns(lattice, lattice.names, lattice.coords[order // k])
+        keys += [("target", words(names, order % k))] * (k > 1)
+        series = frame_of([*keys, *_columns({name: x[order] for name, x in scores.items()})])
+        worst = [(i // k, i % k, float(scores["mase"][i])) for i in order[:_WORST].tolist()]
+        return cls(leads, pd.concat(parts, ignore_index=True), series, worst)
+
+
+def _columns(scores: Scores) -> list[Column]:
+    return [(name.replace("/", "_"), x.float().numpy()) for name, x in scores.items()]
+
+
+def _scored(scores: Scores) -> Tensor:
+    return ~torch.stack(list(scores.values())).isnan().all(0)

@@ -1,0 +1,53 @@
+"""What a run was scored on, in a few words and a checksum, so that two runs can be compared."""
+
+import json
+import zlib
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from data_modules import LatticeDataModule, SeriesDataModule
+from data_modules.chunks import chunk_rows
+from data_modules.timelines.timeline import Timeline
+
+
+def of_split(data: LatticeDataModule, split: str) -> dict[str, str]:
+    """The fingerprint of ``val`` or ``test``."""
+    if isinstance(data, SeriesDataModule):
+        start, stop = data.bounds[split]
+        start = max(start, data.input_len) if data.horizon else start
+        return of_steps(data, start, stop, data.horizon, data.stride)
+    checksum = 0
+    size = chunk_rows(data.lattice.n_valid * len(data.info.features))
+    for items in torch.arange(data.size(split)).split(size):
+        checksum = _added(checksum, data.batch(split, items)["targets"])
+    return {"samples": f"{data.size(split):,}", "checksum of the targets": f"{checksum:08x}"}
+
+
+def of_steps(
+    data: SeriesDataModule, start: int, stop: int, horizon: int, spacing: int
+) -> dict[str, str]:
+    """The fingerprint of forecasts that cover the steps from ``start`` to ``stop``."""
+    timeline, checksum = data.info.timeline or Timeline.steps(), 0
+    size = chunk_rows(data.lattice.n_valid * len(data.info.features))
+    for first in range(start, stop, size):
+        rows = data.rows[first : min(first + size, stop)]
+        checksum = _added(checksum, rows[..., : len(data.info.targets)])
+    return {
+        "steps": f"{timeline.label(start)} to {timeline.label(stop - 1)}",
+        "series": f"{data.lattice.n_valid * len(data.info.targets):,}",
+        "horizon": str(horizon),
+        "steps between origins": str(spacing),
+        "checksum of the targets": f"{checksum:08x}",
+    }
+
+
+def store(fingerprint: dict[str, str], run: Path, split: str) -> None:
+    """Write it beside the split's scores."""
+    (run / f"{split}_data.json").write_text(json.dumps(fingerprint, indent=2) + "\n")
+
+
+def _added(checksum: int, values: Tensor) -> int:
+    # NaNs differ in their bits, and no observed value is infinite.
+    return zlib.crc32(values.float().nan_to_num(torch.inf).numpy().tobytes(), checksum)

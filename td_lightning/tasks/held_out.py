@@ -1,0 +1,58 @@
+"""Forecasts from chosen origins, outside any trainer, and the calibration that they give."""
+
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from data_modules.batching.samplers import epoch_order
+from td_core.heads.calibration import Calibration
+from td_core.heads.model import Model
+from td_core.heads.series_readouts import Forecasting
+from td_lightning.evaluation.calibrating import fit_calibration
+from td_lightning.tasks.series import history_of
+
+_MOST_HORIZONS = 3  # A rollout is measured this far, and extrapolated from there.
+_MOST_FORECASTS = 2**15  # pairs of a series and an origin
+_FEWEST_ITEMS = 32
+
+
+@torch.no_grad()
+def forecasts_at(
+    model: Model, data: SeriesDataModule, origins: Tensor, steps: int, block: int = -1
+) -> tuple[Tensor, Tensor]:
+    """``model``'s forecasts from each of ``origins``, and the truth, on the CPU.
+
+    ``model`` is on the lattice of ``data``. With a ``block``, only its series are forecast.
+    """
+    model, device = model if block < 0 else model.block(block), model.scale.mean.device
+    forecasts, targets = [], []
+    for part in origins.split(data.batch_size):
+        batch = data.at_origins(part, steps, block)
+        targets.append(batch["targets"])
+        given = {key: x.to(device) for key, x in batch.items()}
+        context = given["times"], given.get("covariates"), history_of(given.get("history"))
+        forecasts.append(model.rollout(given["values"], steps, *context).float().cpu())
+    return torch.cat(forecasts), torch.cat(targets)
+
+
+def calibration_on(model: Model, data: SeriesDataModule, start: int, stop: int) -> Calibration:
+    """What makes ``model``'s quantiles hold on the steps from ``start`` to ``stop``.
+
+    ``model`` is in evaluation mode, and has no calibration. No target from ``stop`` on is used.
+    """
+    readout = model.readout
+    assert isinstance(readout, Forecasting)
+    n_origins, n_blocks = stop - start, len(model.blocks)
+    steps = readout.horizon * max(1, min(_MOST_HORIZONS, n_origins // readout.horizon))
+    n_items = max(_FEWEST_ITEMS, _MOST_FORECASTS * n_blocks // model.lattice.n_valid)
+    items = epoch_order(n_origins * n_blocks, 0, 0)[:n_items].sort().values
+    quantiles, truths, origins = [], [], []
+    for block in (items // n_origins).unique().tolist():
+        chosen = start + items[items // n_origins == block] % n_origins
+        forecast, truth = forecasts_at(model, data, chosen, steps, block if n_blocks > 1 else -1)
+        truth[chosen[:, None] + torch.arange(steps) >= stop] = torch.nan
+        quantiles.append(readout.quantiles_of(forecast).movedim(1, 3).flatten(0, 2))
+        truths.append(truth.movedim(1, 3).flatten(0, 2))
+        origins.append(chosen.repeat_interleave(truth[0, 0].numel()))
+    gathered = torch.cat(quantiles), torch.cat(truths), torch.cat(origins)
+    return fit_calibration(*gathered, readout.quantiles, readout.horizon)
