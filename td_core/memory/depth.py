@@ -103,7 +103,7 @@ class Memory(nn.Module):
             raise ValueError(f"The input is {x.dtype} and the memory {self.w1.dtype}: convert one.")
         backend = "reference"
         if options.reversible:
-            backend = depth_window.select(weights.norm, weights.w2)
+            backend = depth_window.backend_for(weights, options.rule, options.window)
         return depth_window.run(backend, x, sublayers, weights, options.rule, options.window)
 
     def optimizer_settings(self) -> dict[str, dict[str, float]]:

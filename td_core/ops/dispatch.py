@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from td_core.checks import one_of
-from td_core.ops.trial import Shapes, Trial
+from td_core.ops.trial import Options, Shapes, Trial
 
 PORTABLE = ("reference", "torch")
 BACKENDS = (*PORTABLE, "numba", "triton", "mamba_ssm")
@@ -73,7 +73,9 @@ class Dispatcher:
         self._warned: set[str] = set()
         OPS[name] = self
 
-    def trials(self, shapes: Shapes, dtypes: tuple[torch.dtype, ...]) -> list[Trial]:
+    def trials(
+        self, shapes: Shapes, dtypes: tuple[torch.dtype, ...], options: Options
+    ) -> list[Trial]:
         """Tiny inputs that start the same Triton kernels as these do, if there are any."""
         raise NotImplementedError
 
@@ -86,36 +88,49 @@ class Dispatcher:
         file = "reference" if backend == "reference" else f"{backend}_backend"
         return importlib.import_module(f"td_core.ops.{self.name}.{file}")
 
-    def select(self, *inputs: Tensor) -> str:
+    def select(self, *inputs: Tensor, options: Options = ()) -> str:
         """The name of the backend to run on ``inputs``."""
-        if _request.backend in PORTABLE:
-            return _request.backend
+        request = _request.backend
+        if request in PORTABLE:
+            return request
         device, dtypes = inputs[0].device, tuple([x.dtype for x in inputs])
         if torch.compiler.is_compiling():
             from td_core.ops.traced import chosen_once, static_shapes
 
             shapes = static_shapes(inputs)
-            return chosen_once(_choose, self.name, _request.backend, device, dtypes, shapes)
-        return self.choose(_request.backend, device, dtypes, tuple([x.shape for x in inputs]))
+            return chosen_once(_choose, self.name, request, device, dtypes, shapes, options)
+        return self.choose(request, device, dtypes, tuple([x.shape for x in inputs]), options)
 
-    def choose(self, request: str, device: torch.device, dtype: Dtypes, shapes: Shapes) -> str:
+    def choose(
+        self,
+        request: str,
+        device: torch.device,
+        dtype: Dtypes,
+        shapes: Shapes,
+        options: Options = (),
+    ) -> str:
         """Resolve ``auto``, or check a backend that was asked for by name."""
         if request != "auto":
-            reason = self.declines(request, device, dtype, shapes)
+            reason = self.declines(request, device, dtype, shapes, options)
             if reason:
                 raise RuntimeError(f"The {request} backend cannot run {self.name}: {reason}.")
             return request if request in self.backends else "torch"
         backend = {"cpu": "numba", "cuda": "triton"}.get(device.type)
         if backend not in self.backends:
             return "torch"
-        reason = self.declines(backend, device, dtype, shapes)
+        reason = self.declines(backend, device, dtype, shapes, options)
         if reason and backend not in self._warned and reason in self._faults.values():
             self._warned.add(backend)
             warnings.warn(f"{self.name} uses torch instead of {backend}: {reason}.", stacklevel=2)
         return "torch" if reason else backend
 
     def declines(
-        self, backend: str, device: torch.device, dtype: Dtypes, shapes: Shapes = ()
+        self,
+        backend: str,
+        device: torch.device,
+        dtype: Dtypes,
+        shapes: Shapes = (),
+        options: Options = (),
     ) -> str | None:
         """Why ``backend`` cannot compute this op here, or None if it can."""
         if backend in PORTABLE:
@@ -130,7 +145,7 @@ class Dispatcher:
         if shapes and hasattr(module, "declines") and (reason := module.declines(shapes)):
             return reason
         # Triton compiles a kernel anew for each set of widths and dtypes, so each is tried.
-        trials = self.trials(shapes, dtypes) if shapes and backend == "triton" else []
+        trials = self.trials(shapes, dtypes, options) if shapes and backend == "triton" else []
         for trial in trials or (None,):
             if reason := self._once(self._self_check, backend, device, trial):
                 return reason

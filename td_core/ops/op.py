@@ -8,7 +8,7 @@ from torch import Tensor
 
 from td_core.ops.dispatch import PORTABLE, Dispatcher
 from td_core.ops.precision import no_autocast, widen
-from td_core.ops.trial import Shapes, Trial, few_lines, takes_tf32
+from td_core.ops.trial import Options, Shapes, Trial, few_lines, takes_tf32
 
 Draw = Callable[..., Tensor]
 
@@ -62,8 +62,10 @@ class Op(Dispatcher):
         """The op as a function of the example's tensors."""
         return self.run(backend, *inputs)
 
-    def trials(self, shapes: Shapes, dtypes: tuple[torch.dtype, ...]) -> list[Trial]:
-        return few_lines(shapes, dtypes, takes_tf32())
+    def trials(
+        self, shapes: Shapes, dtypes: tuple[torch.dtype, ...], options: Options
+    ) -> list[Trial]:
+        return few_lines(shapes, dtypes, (*options, takes_tf32()))
 
     def probe(self, backend: str, device: torch.device, trial: Trial | None = None) -> list[Tensor]:
         generator = torch.Generator().manual_seed(0)

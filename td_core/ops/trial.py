@@ -1,12 +1,14 @@
 """The tiny inputs on which a Triton kernel is compared with torch before it is trusted."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 # The inputs' shapes. A size that a compiled graph leaves open is -1.
 Shapes = tuple[tuple[int, ...], ...]
+# Whatever else decides which kernels an op starts, as plain values.
+Options = tuple[Any, ...]
 
 # Lines up to this long are tried at their own length.
 LONGEST_SHORT = 64
@@ -17,11 +19,11 @@ LEAST_STEPS = 96
 
 
 class Trial(NamedTuple):
-    """The inputs' shapes and dtypes, and whether torch was allowed TF32 products."""
+    """All that describes a tiny input but its values. Each is compared once on a device."""
 
     shapes: Shapes
     dtypes: tuple[torch.dtype, ...]
-    tf32: bool = False
+    options: Options
 
     def __str__(self) -> str:
         return f"a {self.dtypes[0]} input of shape {self.shapes[0]}"
@@ -33,7 +35,7 @@ def takes_tf32() -> bool:
 
 
 @functools.lru_cache(1024)
-def few_lines(shapes: Shapes, dtypes: tuple[torch.dtype, ...], tf32: bool) -> list[Trial]:
+def few_lines(shapes: Shapes, dtypes: tuple[torch.dtype, ...], options: Options) -> list[Trial]:
     """Trials with the widths of ``shapes``. Those with three axes or more are (M, L, ...)."""
     widths = [tuple(shape[2:] if len(shape) > 2 else shape) for shape in shapes]
     if any(-1 in sizes for sizes in widths):
@@ -48,5 +50,5 @@ def few_lines(shapes: Shapes, dtypes: tuple[torch.dtype, ...], tf32: bool) -> li
         lines = (max(2, -(-LEAST_STEPS // L)), L)
         pairs = zip(shapes, widths, strict=True)
         tiny = tuple(lines + sizes if len(shape) > 2 else sizes for shape, sizes in pairs)
-        trials.append(Trial(tiny, dtypes, tf32))
+        trials.append(Trial(tiny, dtypes, options))
     return trials

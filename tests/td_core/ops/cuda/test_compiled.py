@@ -21,7 +21,7 @@ LARGEST = [
     ("ssd", (1, 2048, 2, 64, 1, 128)),
     ("depth_window", (999, 1, 300, 64)),
 ]
-# Heads, channels, groups and states: the least, ragged ones, and two small Mambas'.
+# Heads, channels, groups and states: the least, ragged ones, the quick start's, a Mamba-3's.
 SSD_WIDTHS = [(1, 1, 1, 1), (3, 19, 1, 37), (1, 32, 1, 8), (4, 64, 4, 16)]
 OTHERS = [
     *[("causal_conv", (9, 7, E, K)) for E, K in [(1, 1), (19, 4), (128, 4)]],

@@ -49,11 +49,15 @@ def test_more_programs_than_a_second_grid_dimension_takes(cells):
 
 
 @pytest.mark.parametrize(
-    ("d", "G", "K"), [pytest.param(*sizes, marks=slow) for sizes in [(6, 1, 1), (512, 8, 16)]]
+    ("writes", "d", "G", "K", "rule"),
+    [
+        pytest.param(*case, marks=slow)
+        for case in [(3, 6, 1, 1, "rls"), (6, 512, 8, 16, "rls"), (2, 16, 1, 8, "delta")]
+    ],
 )
-def test_real_widths_pass_the_first_use_comparison(d, G, K):
-    shapes = ((3, 2, d), (3, 2, G, K, 32))
-    assert depth_window.declines("triton", DEVICE, torch.float32, shapes) is None
+def test_real_stacks_pass_the_first_use_comparison(writes, d, G, K, rule):
+    shapes = ((writes, 2, d), (writes, 2, G, K, 32))
+    assert depth_window.declines("triton", DEVICE, torch.float32, shapes, (rule, 4)) is None
 
 
 def test_a_longer_key_is_declined_by_name():

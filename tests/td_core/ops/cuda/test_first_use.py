@@ -1,14 +1,17 @@
 """A Triton kernel is trusted only after the very kernel that will run has matched torch."""
 
 import warnings
+from functools import partial
 from types import SimpleNamespace
 
 import pytest
 import torch
 from torch.utils._pytree import tree_map_only
 
+import td_core as td
 from td_core.ops import dispatch
 from td_core.ops.dispatch import OPS
+from td_core.ops.mamba_ssm_common import gradients
 from td_core.ops.ssd import ssd
 from tests.td_core.ops.cuda.cases import inputs_of
 
@@ -27,15 +30,23 @@ def signature(inputs):
     return tuple(x.shape for x in inputs), tuple(x.dtype for x in inputs)
 
 
-def kernels_started(name, shapes, dtypes, monkeypatch):
-    """What each launch is compiled for: its constants, and its tensors' dtypes."""
-    backend, started = OPS[name].module("triton"), set()
+def record_launches(name, monkeypatch):
+    """A set that gains what each launch is compiled for. No kernel runs."""
+    started = set()
 
     def note(kernel, programs, like, *arguments, **constants):
-        types = tree_map_only(int, type, tree_map_only(torch.Tensor, lambda x: x.dtype, arguments))
-        started.add((kernel, types, str(constants)))
+        pairs = zip(kernel.arg_names, arguments, strict=False)
+        # Triton also compiles for an integer's value, unless it is told not to.
+        fixed = [x for name, x in pairs if name not in kernel.do_not_specialize]
+        types = tree_map_only(float, type, tree_map_only(torch.Tensor, lambda x: x.dtype, fixed))
+        started.add((kernel, str(types), str(constants)))
 
-    monkeypatch.setattr(backend, "launch", note)
+    monkeypatch.setattr(OPS[name].module("triton"), "launch", note)
+    return started
+
+
+def kernels_started(name, shapes, dtypes, monkeypatch):
+    backend, started = OPS[name].module("triton"), record_launches(name, monkeypatch)
     pairs = zip(shapes, dtypes, strict=True)
     inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in pairs]
     backend.backward(backend.forward(*inputs), *inputs)
@@ -46,7 +57,7 @@ def kernels_started(name, shapes, dtypes, monkeypatch):
 @pytest.mark.parametrize("name", WIDTHS)
 def test_the_trials_start_every_kernel_that_the_real_input_does(name, dtype, monkeypatch):
     def tried(shapes, dtypes):
-        trials = OPS[name].trials(shapes, dtypes)
+        trials = OPS[name].trials(shapes, dtypes, ())
         assert all(trial.shapes[0][0] * trial.shapes[0][1] <= 600 for trial in trials)
         return set().union(*[kernels_started(name, *trial[:2], monkeypatch) for trial in trials])
 
@@ -59,19 +70,74 @@ def test_the_trials_start_every_kernel_that_the_real_input_does(name, dtype, mon
 
 def test_allowing_tf32_asks_for_new_trials():
     real = signature(inputs_of("ssd", (2, 7, 2, 3, 1, 5), device="meta"))
-    before, matmul = ssd.trials(*real), torch.backends.cuda.matmul
+    before, matmul = ssd.trials(*real, ()), torch.backends.cuda.matmul
     setting, matmul.fp32_precision = matmul.fp32_precision, "tf32"
     try:
-        assert ssd.trials(*real) != before
+        assert ssd.trials(*real, ()) != before
     finally:
         matmul.fp32_precision = setting
 
 
-def test_the_depth_memory_is_tried_at_its_own_widths():
-    op = OPS["depth_window"]
-    (trial,) = op.trials(((9, 2, 12), (9, 2, 3, 5, 32)), (torch.float32,) * 2)
-    y, *grads = op.probe("torch", CPU, trial)
-    assert y.shape[-1] == 12 and grads[4].shape[2:] == (3, 5, 32)
+@pytest.mark.parametrize(
+    ("depth", "window", "rule"),
+    [
+        (1, 4, "rls"),
+        (7, 4, "delta"),
+        (16, 4, "rls"),
+        (17, 4, "rls"),
+        (9, 1, "rls"),
+        (20, 99, "rls"),
+    ],
+)
+def test_the_depth_memory_is_tried_with_every_kernel_of_its_stack(depth, window, rule, monkeypatch):
+    op, tried = OPS["depth_window"], set()
+
+    def probe_only(backend, device, against, trial):
+        assert trial.shapes[0][0] <= 3 * window + 1
+        op.probe(backend, device, trial)
+        tried.update(started)
+        started.clear()
+        return 0.0
+
+    started = record_launches("depth_window", monkeypatch)
+    monkeypatch.setattr(op, "_faults", {})
+    monkeypatch.setattr(op, "error", probe_only)
+    monkeypatch.setattr(dispatch, "_unusable", lambda *_: None)
+    memory = td.DepthMemory(key_dim=5, groups=3, window=window, rule=rule).build(12, depth)
+    with td.use_backend("triton"):
+        memory(torch.randn(99, 12, requires_grad=True), [torch.tanh] * depth).sum().backward()
+    assert set() < started == tried
+
+
+def test_a_compiled_graph_asks_for_the_trial_of_its_own_window(monkeypatch):
+    op, tried = OPS["depth_window"], []
+
+    class Choosing(torch.nn.Module):
+        def __init__(self, window):
+            super().__init__()
+            self.memory = td.DepthMemory(window=window).build(12, 6)
+
+        def forward(self, x):
+            options = self.memory.options
+            return x + len(op.backend_for(self.memory.weights(), options.rule, options.window))
+
+    monkeypatch.setattr(op, "_faults", {})
+    monkeypatch.setattr(op, "error", lambda *arguments: tried.append(arguments[-1]) or 0.0)
+    monkeypatch.setattr(dispatch, "_unusable", lambda *_: None)
+    with td.use_backend("triton"):
+        for window in (2, 3):
+            compiled = torch.compile(
+                Choosing(window), backend="eager", fullgraph=True, dynamic=True
+            )
+            compiled(torch.ones(5))
+    assert [trial.options for trial in tried] == [("rls", 2), ("rls", 3)]
+
+
+@pytest.mark.full
+def test_a_right_backend_passes_the_trial_of_a_deep_stack():
+    op, shapes = OPS["depth_window"], ((97, 2, 64), (97, 2, 1, 2, 32))
+    (trial,) = op.trials(shapes, (torch.float32,) * 2, ("delta", 99))
+    assert op.error("numba", CPU, "torch", trial) < 1e-4
 
 
 @pytest.fixture
@@ -95,7 +161,7 @@ def test_a_fault_in_one_kernel_costs_only_that_kernel(miscompiled, unverified, m
         return ssd.run("torch", *inputs) * (1.03 if miscompiled(inputs[0]) else 1)
 
     def backward(grad, *inputs):
-        return OPS["ssd"].module("numba").backward(grad, *inputs)
+        return gradients(partial(ssd.run, "torch"), grad, *inputs)
 
     def declines(L, P, dtype):
         shapes, dtypes = signature(inputs_of("ssd", (500, L, 2, P, 1, 4), dtype, "meta"))

@@ -69,9 +69,9 @@ def test_float32(name, monkeypatch):
     want, ran = exact(model, x, grad), set()
     for op in OPS.values():
 
-        def noting(*inputs, op=op, select=op.select):
-            ran.add((op.name, select(*inputs)))
-            return select(*inputs)
+        def noting(*inputs, op=op, select=op.select, **named):
+            ran.add((op.name, select(*inputs, **named)))
+            return select(*inputs, **named)
 
         monkeypatch.setattr(op, "select", noting)
     cases.assert_agree(results(model, x, grad, fused()), want, 5e-4)
