@@ -209,7 +209,23 @@ class ForecastReadout(Forecasting):
         below = F.softplus(offsets[..., :middle]).flip(-1).cumsum(-1).flip(-1)
         above = F.softplus(offsets[..., middle + 1 :]).cumsum(-1)
         median = point[..., None]
+        if self.features.scale == "history" and 1 < self.season < self.input_len:
+            noise = self._noise(window)[..., None]
+            below, above = noise * below, noise * above
         return self.joined(torch.cat([median - below, median, median + above], -1), mean)
+
+    def _noise(self, window: Window) -> Tensor:
+        """``(B, 1, N, F)``: the mean change from one season to the next, or 1 if there is none.
+
+        Intervals are measured in this. In units of a series' spread, which includes its seasons,
+        a model trained on regular series would give a new, noisy one far too narrow an interval.
+        """
+        values, observed, lag = window.values, window.observed, self.season
+        pairs = observed[:, lag:] & observed[:, :-lag]
+        changes = torch.where(pairs, values[:, lag:] - values[:, :-lag], 0)
+        total = changes.abs().sum(1, keepdim=True)
+        # One more change, of a whole spread, keeps a few small ones from closing the interval.
+        return torch.where(total > 0, (total + 1) / (pairs.sum(1, keepdim=True) + 1), 1)
 
 
 @register("readout", "impute")

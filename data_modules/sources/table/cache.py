@@ -18,6 +18,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from data_modules import rounding
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table.options import Options
 from data_modules.sources.table.table import Table
@@ -29,6 +30,7 @@ VERSION = 1
 _KEPT_SECONDS = 30 * 24 * 3600  # since an entry's last use
 _READER = (
     *sorted(Path(__file__).parent.glob("*.py")),
+    Path(rounding.__file__),
     Path(timeline.__file__),
     Path(time_units.__file__),
 )

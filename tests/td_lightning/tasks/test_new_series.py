@@ -63,18 +63,19 @@ def test_late_constant_and_stopped_series_keep_to_their_own_past():
 @pytest.mark.parametrize("quantiles", [(), (0.1, 0.9)])
 def test_small_series_that_begin_after_training_borrow_nothing_from_large_ones(quantiles):
     trial = [3, 5, 1, 2, 7, 3, 4, 2, 3, 4, 3, *[None] * 15]
-    frame = rows(bread=counts(5000), milk=counts(20_000), new=counts(3, 20), trial=trial)
+    week = 1 + 0.3 * np.sin(np.arange(80) * 2 * np.pi / 7)
+    frame = rows(bread=counts(5000 * week), milk=counts(2e4 * week), new=counts(3, 20), trial=trial)
     task = Forecaster(GRU, quantiles=quantiles)
     with warnings.catch_warnings(record=True, action="always") as caught:
-        fitted(task, module(frame, split=(50, 10, 20)), max_epochs=3)
+        fitted(task, module(frame, split=(50, 10, 20)), max_epochs=10)
     assert not [warning for warning in caught if "overridden" in str(warning.message)]
     forecast = table(task, module(frame)).query("item in ('new', 'trial')")
     means = forecast.groupby("item").mean(numeric_only=True)
     assert means["units"].between(2, 4).all()
     if quantiles:
-        assert (
-            means["units_q0.1"].between(0, 2.5).all() and means["units_q0.9"].between(3.5, 6).all()
-        )
+        assert means["units_q0.1"].between(0, 2.5).all()
+        assert means["units_q0.9"].between(3.5, 6).all()
+        assert (means["units_q0.9"] - means["units_q0.1"] > 2).all()
 
 
 def test_each_silent_target_of_a_cell_is_named():
