@@ -21,3 +21,4 @@ data:
     horizon: 3
     split: [36, 8, 10]
     batch_size: 1
+    scaling: cell  # On validation, a stored scale beats scaling by so short a history.

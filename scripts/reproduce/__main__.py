@@ -23,6 +23,7 @@ def main() -> int:
     )
     for name in dict.fromkeys(DATA.values()):
         parser.add_argument(f"--{name}", metavar="PATH", help=f"see `td configs {name}`")
+    parser.add_argument("--seeds", type=int, help="run only this many seeds of each experiment")
     parser.add_argument("--jobs", type=int, default=1, help="runs at once, which share the cores")
     parser.add_argument("--root", type=Path, default=Path("runs/reproduce"), help="for the runs")
     parser.add_argument("--page", type=Path, default=report.PAGE, help="the page to rewrite")
@@ -39,9 +40,10 @@ def main() -> int:
     try:
         fits = [
             pool.submit(runs.fit, each, seed, arguments.root, _path(arguments, each), threads)
+            # Every experiment's first seed comes before any second one.
+            for seed in sorted({seed for each in chosen for seed in each.seeds})
             for each in chosen
-            for seed in each.seeds
-            if not runs.find(each, seed, arguments.root)
+            if seed in each.seeds[: arguments.seeds] and not runs.find(each, seed, arguments.root)
         ]
         failures = sum(not fit.result() for fit in fits)
     finally:

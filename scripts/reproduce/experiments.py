@@ -1,7 +1,7 @@
 """What is run: the shipped reproductions, and the studies that chose the defaults."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from td_lightning.cli import configs
@@ -57,6 +57,12 @@ def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
     return Experiment(name, "beijing", tuple(flags))
 
 
+def _memory_study(name: str, **backbone: Any) -> Experiment:
+    """A study of Mamba-2 with the usual head and a stored scale."""
+    study = _study(name, False, **_MAMBA, **backbone)
+    return replace(study, flags=(*study.flags, "--data.scaling", "cell"))
+
+
 def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:
     """One run on a config's data, with all else set back to its default."""
     unset = ("backbone", "encoder", "readout", "features", "loss")
@@ -79,11 +85,17 @@ TABLES = {
             "`quickstart`": Experiment("quickstart", "quickstart", metrics=_IN_UNITS),
             "`etth1`": Experiment("etth1", "etth1"),
             "`beijing`": Experiment("beijing", "beijing"),
-            "`mnist`": Experiment("mnist", "mnist", metrics=_ACCURACY),
-            "`smnist`, one short run": Experiment("smnist", "smnist", _SHORT, _ACCURACY, (0,)),
             "`ostia`": Experiment("ostia", "ostia", metrics=_IN_UNITS),
         },
         baselines=True,
+    ),
+    "images": Table(
+        "Config",
+        "test",
+        {
+            "`mnist`": Experiment("mnist", "mnist", metrics=_ACCURACY),
+            "`smnist`, one short run": Experiment("smnist", "smnist", _SHORT, _ACCURACY, (0,)),
+        },
     ),
     "lattice": Table(
         "Sweeps",
@@ -123,9 +135,9 @@ TABLES = {
         "Model",
         "val",
         {
-            "Mamba-2": _BASE,
-            "With the depth memory": _study("with_memory", **_MAMBA, memory={}),
-            "As many parameters, as width": _study("wider", **_MAMBA, d_model=35),
+            "Mamba-2": _memory_study("without_memory"),
+            "With the depth memory": _memory_study("with_memory", memory={}),
+            "As many parameters, as width": _memory_study("wider", d_model=35),
         },
     ),
     "untuned": Table(

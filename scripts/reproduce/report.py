@@ -14,28 +14,35 @@ PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 
 
 def rewrite(page: Path, root: Path) -> None:
-    """Replace each table of ``page`` whose runs under ``root`` have all finished."""
+    """Replace each row of the tables in ``page`` that has a finished run under ``root``."""
     text = page.read_text(encoding="utf-8")
     for name, table in TABLES.items():
         folders = {
-            label: [runs.find(each, seed, root) for seed in each.seeds]
+            label: [folder for seed in each.seeds if (folder := runs.find(each, seed, root))]
             for label, each in table.rows.items()
         }
-        if missing := sum(found.count(None) for found in folders.values()):
-            print(f"The table {name!r} lacks {missing} runs, and is left as it is.")
+        finished = {label: list(map(runs.read, found)) for label, found in folders.items() if found}
+        if missing := len(table.rows) - len(finished):
+            print(f"In the table {name!r}, {missing} row(s) have no run and are left as they are.")
+        if not finished:
             continue
-        finished = {label: [runs.read(f) for f in found if f] for label, found in folders.items()}
         place = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL)
         if place is None:
             raise ValueError(f"{page} has no `<!-- {name} -->` and `<!-- end -->` lines.")
-        text = text[: place.start(1)] + markdown(table, finished) + text[place.end(1) :]
+        text = text[: place.start(1)] + markdown(table, finished, place[1]) + text[place.end(1) :]
     page.write_text(text, encoding="utf-8")
 
 
-def markdown(table: Table, finished: dict[str, list[Run]]) -> str:
-    """The table of each row's runs, and the hardware that they ran on."""
-    rows = [_row(label, table.rows[label], own, table) for label, own in finished.items()]
-    lines = [rows[0].keys(), ["---"] * len(rows[0]), *(row.values() for row in rows)]
+def markdown(table: Table, finished: dict[str, list[Run]], before: str) -> str:
+    """The table of each row's runs, and their hardware. Other rows are taken from ``before``."""
+    rows = {label: _row(label, table.rows[label], own, table) for label, own in finished.items()}
+    header = list(next(iter(rows.values())))
+    old = [line[2:-2].split(" | ") for line in before.splitlines() if line.startswith("| ")]
+    cells = {label: [label, "Not run", *[""] * (len(header) - 2)] for label in table.rows}
+    if old[:1] == [header]:
+        cells |= {line[0]: line for line in old[2:] if line[0] in cells}
+    cells |= {label: list(row.values()) for label, row in rows.items()}
+    lines = [header, ["---"] * len(header), *cells.values()]
     hardware = sorted({run.hardware for own in finished.values() for run in own})
     body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     return f"\n{body}\nHardware: {'; '.join(hardware)}.\n\n"
@@ -67,6 +74,7 @@ def _row(label: str, experiment: Experiment, own: list[Run], table: Table) -> di
             row[title] = "<br>".join(score(metric, of) for metric in metrics)
     else:
         row |= {f"`{metric}`": score(metric) for metric in metrics}
+    row["Seeds"] = str(len(own))
     row["Parameters"] = f"{own[0].parameters:,}"
     row["CPU minutes"] = f"{statistics.mean(run.seconds for run in own) / 60:.1f}"
     if table.split == "test":

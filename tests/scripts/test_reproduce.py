@@ -20,12 +20,12 @@ SALES = Experiment("sales", "sales.yaml", ("--test_after_fit", "true"), ("mse",)
 
 @pytest.fixture
 def reproduce(monkeypatch):
-    def reproduce(experiment):
+    def reproduce(experiment, *flags):
         rows = {"Sales": experiment}
         tables = {"tested": Table("Config", "test", rows, True), "study": Table("Row", "val", rows)}
         for module in (script, report):
             monkeypatch.setattr(module, "TABLES", tables)
-        monkeypatch.setattr(sys, "argv", ["reproduce", "--root", "all", "--page", "page.md"])
+        monkeypatch.setattr(sys, "argv", ["reproduce", "--root=all", "--page=page.md", *flags])
         return script.main()
 
     monkeypatch.setenv("PYTHONPATH", str(REPO))
@@ -34,6 +34,8 @@ def reproduce(monkeypatch):
 
 
 def test_tables_come_from_the_runs_own_files_and_no_run_is_repeated(reproduce):
+    assert reproduce(SALES, "--seeds=1") == 0
+    assert re.search(r"^\| Sales \| [\d.]+ \| 1 \|", Path("page.md").read_text(), re.MULTILINE)
     assert reproduce(SALES) == 0
     folders = sorted(Path("all").glob("sales/seed_*/version_*"))
     assert [read_wandb(run).config["seed_everything"] for run in folders] == [0, 1]
@@ -63,6 +65,15 @@ def test_a_failed_run_leaves_its_tables_alone(reproduce):
     assert reproduce(replace(SALES, flags=("--model.lr", "-1"), seeds=(0,))) == 1
     assert "lr must be a positive" in Path("all/sales/seed_0/output.txt").read_text()
     assert Path("page.md").read_text() == PAGE
+
+
+def test_a_row_with_no_run_keeps_its_figures():
+    table = Table("Row", "val", dict.fromkeys("abc", SALES))
+    first, second = ([runs.Run({"val/mse": mse}, 10, 60, "a CPU")] for mse in (1, 2))
+    before = report.markdown(table, {"a": first, "b": first}, "")
+    after = report.markdown(table, {"b": second}, before)
+    found = re.findall(r"^\| ([abc]) \| (.*?) \|", after, re.MULTILINE)
+    assert found == [("a", "1.0000"), ("b", "2.0000"), ("c", "Not run")]
 
 
 @pytest.mark.parametrize("name", TABLES)
