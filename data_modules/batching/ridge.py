@@ -33,9 +33,11 @@ class Ridge:
 
     def __call__(self, values: Tensor) -> Tensor:
         """``(B, T, N, K)`` to ``(B, horizon, N, K)``, which is NaN for an empty window."""
-        window, level = _centred(values[:, -len(self.matrix) :], len(self.matrix))
-        with torch.autocast(values.device.type, enabled=False):
-            return level + torch.einsum("btnk,th->bhnk", window, self.matrix.to(window))
+        # In float32 the product's rounding would depend on the batch size. Apple's GPUs lack more.
+        latest = values[:, -len(self.matrix) :]
+        window, level = _centred(latest if latest.is_mps else latest.double(), len(self.matrix))
+        change = torch.einsum("btnk,th->bhnk", window, self.matrix.to(window))
+        return (level + change).to(values.dtype)
 
 
 def fit_ridge(

@@ -1,6 +1,7 @@
 """What is done to a finished forecast: the floor at zero, and calibrated quantiles."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -44,15 +45,15 @@ class Calibration:
 
     def factors(self, first: int, horizon: int) -> list[list[float]]:
         """The rows for the ``horizon`` leads that follow the ``first`` steps of a rollout."""
-        rows = []
-        for lead in range(first, first + horizon):
-            # A rollout's own intervals start narrow again with each pass, so a lead past the last
-            # row follows the latest measured one at the same place in its pass.
-            passes = max(0, math.ceil((lead + 1 - len(self.stretch)) / horizon))
-            measured = lead - passes * horizon
-            grown = ((lead + 1) / (measured + 1)) ** self.growth
-            rows.append([grown * factor for factor in self.stretch[measured]])
-        return rows
+        followed = (self.followed_by(lead, horizon) for lead in range(first, first + horizon))
+        return [[grown * factor for factor in self.stretch[row]] for row, grown in followed]
+
+    def followed_by(self, lead: int, horizon: int) -> tuple[int, float]:
+        """The row that a lead, counted from 0, follows, and how much errors have grown since."""
+        # A rollout's own intervals start narrow again with each pass, so a lead past the last row
+        # follows the latest measured one at the same place in its pass.
+        row = lead - horizon * max(0, math.ceil((lead + 1 - len(self.stretch)) / horizon))
+        return row, ((lead + 1) / (row + 1)) ** self.growth
 
 
 def finished(
@@ -60,13 +61,13 @@ def finished(
     readout: Forecasting,
     floored: Tensor | None,
     calibration: Calibration | None,
-    first: int,
+    earlier: Sequence[Tensor],
 ) -> Tensor:
     """A readout's ``(B, horizon, N, F, ...)`` answer, in the data's units, as it is given out.
 
     Args:
         floored: ``(B, N, F)``: the series that get no negative forecast.
-        first: How many steps of a rollout came before this forecast.
+        earlier: The finished passes of a rollout that came before this one.
     """
     floor = forecast.new_full((), -math.inf)
     if floored is not None:
@@ -76,8 +77,18 @@ def finished(
     if calibration is None:
         return forecast
     quantiles, median = readout.quantiles_of(forecast), readout.point(forecast)[..., None]
-    factors = forecast.new_tensor(calibration.factors(first, readout.horizon))[:, None, None]
-    moved = (median + factors * (quantiles - median)).clamp(floor)
+    horizon = readout.horizon
+    first = len(earlier) * horizon
+    reach = forecast.new_tensor(calibration.factors(first, horizon))[:, None, None]
+    reach = reach * (quantiles - median)
+    # A window that fills with forecasts looks ever calmer, and the model's own intervals shrink.
+    # Where no row makes up for that, they are at least those of the followed lead, grown.
+    for lead in range(max(first, len(calibration.stretch)), first + horizon):
+        row, grown = calibration.followed_by(lead, horizon)
+        then, own = earlier[row // horizon][:, row % horizon], reach[:, lead - first]
+        least = grown * (readout.quantiles_of(then) - readout.point(then)[..., None])
+        reach[:, lead - first] = torch.where(least.abs() > own.abs(), least, own)
+    moved = (median + reach).clamp(floor)
     if readout.features.minimum is not None:
         moved = moved.clamp(readout.features.minimum)
     # A quantile on the floor says that zero is likely, and narrower intervals do not change that.

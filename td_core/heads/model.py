@@ -1,7 +1,7 @@
 """A whole model: scaling, an encoder, a backbone and a readout."""
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -126,11 +126,12 @@ class Model(nn.Module):
         self, inputs: Inputs, steps: int, readout: Forecasting, fed: Callable[[Tensor], Tensor]
     ) -> Tensor:
         window, times, covariates, older = inputs
-        length, horizon, parts = readout.input_len, readout.horizon, []
+        length, horizon = readout.input_len, readout.horizon
+        parts: list[Tensor] = []
         for start in range(0, steps, horizon):
             span = slice(start, start + length + horizon)
             when, others = (None if x is None else x[:, span] for x in (times, covariates))
-            parts.append(self._answer(Inputs(window, when, others, older), start))
+            parts.append(self._answer(Inputs(window, when, others, older), parts))
             left, window = torch.cat([window, fed(parts[-1])], 1).split([horizon, length], 1)
             if self._scales_by_history:
                 left = left if others is None else torch.cat([left, others[:, :horizon]], -1)
@@ -214,7 +215,7 @@ class Model(nn.Module):
     def _scales_by_history(self) -> bool:
         return self.features.scale == "history"
 
-    def _answer(self, inputs: Inputs, first_lead: int = 0) -> Tensor:
+    def _answer(self, inputs: Inputs, earlier: Sequence[Tensor] = ()) -> Tensor:
         if len(self.blocks) == 1:
             y = self._answer_at_once(inputs)
         else:
@@ -231,7 +232,7 @@ class Model(nn.Module):
         known = past.count > 0
         if isinstance(self.readout, Forecasting):
             floored = known & (past.deficit == 0) if self.features.floor_at_zero else None
-            y = finished(y, self.readout, floored, self.calibration, first_lead)
+            y = finished(y, self.readout, floored, self.calibration, earlier)
         if self._scales_by_history and (not self._reads_values or not known.all()):
             y = from_neighbours(y, known, self.lines)
         return y

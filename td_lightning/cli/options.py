@@ -99,6 +99,11 @@ def add_options(parser: LightningArgumentParser, command: str) -> None:
     parser.add_class_arguments(WandbSettings, "wandb", instantiate=False)
 
 
+def option_defaults() -> dict[str, Any]:
+    """The value of each option in a config that leaves it out."""
+    return {name: option[2] for name, option in _OPTIONS.items()} | {"seed_everything": 0}
+
+
 def stored_options(config: Namespace) -> dict[str, Any]:
     """The options that a stored config keeps, as plain values; the parser dumps no hidden one."""
     return json.loads(

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.batching.ridge import Ridge
 from data_modules.chunks import chunk_rows
 from td_core.data.source import read
 from td_core.heads.series_readouts import Forecasting
@@ -119,6 +120,14 @@ class Scorecard:
                 tally.add({f"{under}_{k}": v for k, v in statistics.items()}, truth, self._which)
             scores |= tally.finish(lambda x: x)
         return scores
+
+
+def with_ridge(batch: dict[str, Tensor], ridge: Ridge | None) -> dict[str, Tensor]:
+    """``batch`` with that baseline too. For an empty window it is the last value."""
+    if ridge is None:
+        return batch
+    forecast = ridge(batch["values"])
+    return batch | {"ridge": torch.where(forecast.isnan(), batch["last_value"], forecast)}
 
 
 def _changes(data: SeriesDataModule, stop: int, totals: Sequence[Total]) -> list[Tensor]:

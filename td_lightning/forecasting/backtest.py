@@ -18,7 +18,7 @@ from data_modules.sources.before import Before
 from data_modules.timelines.timeline import Timeline
 from td_core.checks import positive
 from td_core.heads.matching import find_cells
-from td_lightning.evaluation.scorecard import Forecast, Scorecard
+from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_ridge
 from td_lightning.evaluation.scores import Comparison, measure
 from td_lightning.evaluation.tally import Tally
 from td_lightning.forecasting.fitting import NewRun, fit, forecast_of
@@ -26,7 +26,7 @@ from td_lightning.outputs import fingerprint
 from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.console import not_yet_shown, omitting, say, score_report
 from td_lightning.outputs.tables import frame_of, series_table
-from td_lightning.tasks.forecaster import Forecaster, with_ridge
+from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.training import ranks
 
 

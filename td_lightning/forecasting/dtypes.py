@@ -55,7 +55,8 @@ class CallersTypes:
             if name in table and own is not None:
                 distinct = _distinct(given[own])
                 convert = self._labels if model in options.axes else self._times
-                table[name], found[name] = convert(table[name], distinct, model), own
+                values, found[name] = convert(table[name], distinct, model), own
+                table[name] = _column(values, table.index)
         targets = [theirs.get(name) for name in options.targets]
         single = all(t is not None and _distinct(given[t][:1]).dtype == "float32" for t in targets)
         if not (targets and single):
@@ -103,6 +104,11 @@ class CallersTypes:
             )
             return ours
         return found.array.take(codes)
+
+
+def _column(values: Any, index: pd.Index) -> pd.Series:
+    """Left to itself, pandas would turn a column of objects that are text into one of ``str``."""
+    return pd.Series(values, index, object if values.dtype.name == "object" else None)
 
 
 def _distinct(column: Any) -> pd.Series:

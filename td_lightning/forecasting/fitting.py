@@ -4,6 +4,7 @@ import math
 import shutil
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import cast
 
 from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
@@ -11,7 +12,8 @@ from torch import Tensor
 from data_modules import SeriesDataModule
 from td_lightning.design.weights import RECORD_KEY
 from td_lightning.outputs.console import quiet, say
-from td_lightning.tasks.forecaster import Forecaster, Refit
+from td_lightning.tasks.forecaster import Forecaster
+from td_lightning.tasks.refit import Refit
 from td_lightning.training.checkpoints import read_checkpoint
 from td_lightning.training.run import Run
 from td_lightning.training.trainer import build_trainer
@@ -24,9 +26,13 @@ NewRun = Callable[[Path | None], Run]
 def fit_once(run: Run, checkpoint: Path | None = None, then: Sequence[str] = ()) -> Forecaster:
     """Fit on the splits of ``run.data``, and return the best model's task, calibrated.
 
-    Every fit of a forecaster comes through here, and leaves that model as ``run.best``.
+    Every fit of a forecaster comes through here, and leaves that model as ``run.best``. Ranks
+    other than the first, which may not see its files, get the task as training left it.
     """
-    return run.fit(checkpoint, then).best_task()
+    run.fit(checkpoint, then)
+    task = run.best_task() if run.trainer.is_global_zero else run.task
+    task.predict_horizon = run.task.predict_horizon  # No checkpoint stores it.
+    return task
 
 
 def fit(
@@ -51,19 +57,23 @@ def fit(
         run.test()
     data = run.data
     assert isinstance(data, SeriesDataModule)
-    trained, n = data.bounds["train"][1], len(data.rows)
-    if not refit or trained == n:
+    if not refit or data.bounds["train"][1] == len(data.rows):
         return task
+    plan = _plan(run, task, data) if run.trainer.is_global_zero else None
+    return _refit(run, new_run, cast(Refit, run.trainer.strategy.broadcast(plan)), None)
+
+
+def _plan(run: Run, task: Forecaster, data: SeriesDataModule) -> Refit:
     # The test has been scored, so its origins may now serve too. They are the most recent ones.
-    task.calibrate(data, trained, n)
+    task.to(run.trainer.strategy.root_device)
+    task.calibrate(data, data.bounds["train"][1], len(data.rows))
     steps = run.trainer.global_step if run.best is None else _step_of(run.best)
     before, after = (d.n_items("train", fitting=True) for d in (data, _all_training(data)))
     steps = math.ceil(steps * after / before)  # As many epochs, each of which is now longer.
     if run.trainer.max_steps >= 0:
         steps = min(steps, run.trainer.max_steps)
     first_run = str(run.folder.absolute())
-    plan = Refit(steps=steps, first_run=first_run, calibration=task.stored_calibration)
-    return _refit(run, new_run, plan, None)
+    return Refit(steps=steps, first_run=first_run, calibration=task.stored_calibration)
 
 
 def _refit(run: Run, new_run: NewRun, plan: Refit, checkpoint: Path | None) -> Forecaster:

@@ -45,10 +45,10 @@ def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
 def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tuple[Any, Any]]:
     """The settings that differ between two configs, each with its old and its new value.
 
-    A key that a later release added to one of our classes is not a change.
+    A key that a later release added to the command or to one of our classes is not a change.
     """
     old, new = dict(flatten(before)), dict(flatten(after))
-    added = {key for key in new.keys() - old.keys() if new[key] == _default(key, new)}
+    added = {k for k in new.keys() - old.keys() if "." not in k or new[k] == _default(k, new)}
     return {
         key: (old.get(key), new.get(key))
         for key in old | new

@@ -11,6 +11,8 @@ from data_modules import LatticeDataModule, SeriesDataModule
 from data_modules.chunks import chunk_rows
 from data_modules.timelines.timeline import Timeline
 
+_SAMPLES_READ = 256
+
 
 def of_split(data: LatticeDataModule, split: str) -> dict[str, str]:
     """The fingerprint of ``val`` or ``test``."""
@@ -18,11 +20,11 @@ def of_split(data: LatticeDataModule, split: str) -> dict[str, str]:
         start, stop = data.bounds[split]
         start = max(start, data.input_len) if data.horizon else start
         return of_steps(data, start, stop, data.horizon, data.stride)
-    checksum = 0
-    size = chunk_rows(data.lattice.n_valid * len(data.info.features))
-    for items in torch.arange(data.size(split)).split(size):
+    checksum, n = 0, data.size(split)
+    # Reading a sample's targets may mean decoding an image, so only some are read.
+    for items in torch.arange(0, n, max(1, n // _SAMPLES_READ)).split(data.batch_size):
         checksum = _added(checksum, data.batch(split, items)["targets"])
-    return {"samples": f"{data.size(split):,}", "checksum of the targets": f"{checksum:08x}"}
+    return {"samples": f"{n:,}", "checksum of the targets": f"{checksum:08x}"}
 
 
 def of_steps(

@@ -1,7 +1,7 @@
 """Forecasting the next steps of every series."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -24,7 +24,7 @@ from td_core.heads.series_readouts import Forecasting
 from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.design.weights import RECORD_KEY
 from td_lightning.evaluation.masking import errors
-from td_lightning.evaluation.scorecard import Forecast, Scorecard
+from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_ridge
 from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
 from td_lightning.evaluation.tally import Tally
 from td_lightning.evaluation.totals import checked_totals, totals_of
@@ -37,6 +37,7 @@ from td_lightning.tasks.held_out import calibration_on, forecasts_at
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
+from td_lightning.tasks.refit import Refit
 from td_lightning.tasks.series import SeriesTask, history_of, of_cells
 from td_lightning.training.checkpoints import amend_checkpoint
 from td_lightning.training.sizes import memory_limit, require_room
@@ -52,23 +53,6 @@ _BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and valu
 # fraction of the other, and an error past this size counts linearly, so that it cannot swamp it.
 _MEAN_WEIGHT, _MEAN_DELTA = 0.2, 20.0
 _ORIGINS_DRAWN = 4
-
-
-@dataclass(frozen=True, kw_only=True)
-class Refit:
-    """What a refit takes over from the fit before it. Its checkpoints store this.
-
-    Args:
-        steps: How long to train.
-        first_run: The folder of that fit, which has the test scores.
-        calibration: That model's, as plain values.
-        trained_before: The label of the step after the last one trained on.
-    """
-
-    steps: int
-    first_run: str
-    calibration: dict[str, Any] | None
-    trained_before: str = ""
 
 
 class Forecaster(SeriesTask):
@@ -286,7 +270,8 @@ class Forecaster(SeriesTask):
         super()._start_evaluating()
         self._scorecard = self._ridge = self.breakdown = None
         data, split = self.data, "test" if self.trainer.testing else "val"
-        self._refuse_steps_trained_on(data, split)
+        if self.refit:
+            self.refit.refuse_steps_trained_on(data, split)
         if self.trainer.state.fn != "fit":
             stops = torch.full((data.size(split),), max(data.bounds[split][0], data.input_len))
             self._scorecard = Scorecard(data, stops, self.totals, self.device)
@@ -295,22 +280,9 @@ class Forecaster(SeriesTask):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take the checkpoint's model. A refitted one is refused here, before a folder is made."""
         super().on_load_checkpoint(checkpoint)
-        if (trainer := trainer_of(self)) is not None and trainer.state.fn in ("validate", "test"):
-            self._refuse_steps_trained_on(self.data, "test" if trainer.testing else "val")
-
-    def _refuse_steps_trained_on(self, data: SeriesDataModule, split: str) -> None:
-        if self.refit is None or not data.size(split):
-            return
-        timeline, end = cast(Timeline, data.info.timeline), self.refit.trained_before
-        if (first := max(data.bounds[split][0], data.input_len)) < timeline.index(end):
-            earlier = self.refit.first_run
-            where = f", in {earlier}," if Path(earlier).is_dir() else ""
-            raise ValueError(
-                f"This model was refitted on all the steps before {end}, and the {split} split "
-                f"starts at {timeline.label(first)}, so its scores would flatter it. Score the "
-                f"model from before the refit{where} or run `td backtest`. "
-                f'With newer data, test with data.split: ["{end}", "{end}"].'
-            )
+        trainer = trainer_of(self)
+        if self.refit and trainer and trainer.state.fn in ("validate", "test"):
+            self.refit.refuse_steps_trained_on(self.data, "test" if trainer.testing else "val")
 
     def _score(self, prediction: Tensor, batch: Batch) -> None:
         batch = with_ridge(batch, self._ridge)
@@ -403,7 +375,9 @@ class Forecaster(SeriesTask):
                 answers, _ = forecasts_at(self._running, data, origins, data.horizon)
             forecasts = dict(zip(origins.tolist(), answers, strict=True))
         series = {(cell, target): f": MASE {mase:.2f}" for cell, target, mase in breakdown.worst}
-        return self.picture_of(data, series, forecasts, "The series with the highest MASE")
+        first = cast(Timeline, data.info.timeline).label(min(forecasts))
+        title = f"The series with the highest MASE, and their forecasts from {first} on"
+        return self.picture_of(data, series, forecasts, title)
 
     def picture_of(
         self,
@@ -420,14 +394,6 @@ class Forecaster(SeriesTask):
             for origin, answer in forecasts.items()
         }
         return origins_picture(data, series, drawn, self.quantiles, title)
-
-
-def with_ridge(batch: Batch, ridge: Ridge | None) -> Batch:
-    """``batch`` with that baseline too. For an empty window it is the last value."""
-    if ridge is None:
-        return batch
-    forecast = ridge(batch["values"])
-    return batch | {"ridge": torch.where(forecast.isnan(), batch["last_value"], forecast)}
 
 
 def _has_negatives(data: SeriesDataModule) -> bool:

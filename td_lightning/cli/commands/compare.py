@@ -1,16 +1,23 @@
 """`td compare`: runs' scores side by side, with the settings that differ."""
 
 import argparse
+import inspect
 import json
 import math
+import pkgutil
 from collections.abc import Mapping, Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any
 
+from lightning.pytorch import Trainer
+
 from td_lightning.cli import configs
+from td_lightning.cli.options import option_defaults
 from td_lightning.cli.summaries import COMMANDS
 from td_lightning.outputs.config_file import flatten
 from td_lightning.outputs.console import aligned, complain, figure, say
+from td_lightning.training.trainer import TRAINER_DEFAULTS
 
 _KINDS = ("backtest", "test", "val")
 # These say where a run was put or what it wrote, and change no score.
@@ -44,8 +51,7 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     rows = [[n, *(figure(c[n]) if n in c else "" for c in columns.values())] for n in names]
     say(aligned([["", *columns], *rows]))
 
-    settings = {name: _settings(run) for name, run in runs.items()}
-    if differing := _differing(settings):
+    if differing := _differing(_settings(runs)):
         say(f"\n{aligned([['Settings that differ', *runs], *differing])}")
     elif len(runs) > 1:
         say("\nNo setting differs.")
@@ -115,14 +121,35 @@ def _data_differences(
     return _differing(facts)
 
 
-def _settings(run: Path) -> dict[str, str]:
-    path = run / "config.yaml"
-    stored = flatten(configs.read(path)) if path.is_file() else ()
-    return {
-        key: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for key, value in stored
-        if value is not None and not key.startswith(_UNIMPORTANT)
-    }
+def _settings(runs: Mapping[str, Path]) -> dict[str, dict[str, str]]:
+    """Each run's settings, as text. A saved forecaster's config leaves out the defaults."""
+    paths = {name: run / "config.yaml" for name, run in runs.items()}
+    stored = {n: dict(flatten(configs.read(p))) if p.is_file() else {} for n, p in paths.items()}
+    keys = dict.fromkeys(k for each in stored.values() for k in each)
+    settings: dict[str, dict[str, str]] = {name: {} for name in runs}
+    for key, (name, own) in product(keys, stored.items()):
+        value = own[key] if key in own else _default(key, own)
+        if value is not None and not key.startswith(_UNIMPORTANT):
+            text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+            settings[name][key] = text
+    return settings
+
+
+def _default(key: str, settings: Mapping[str, Any]) -> Any:
+    owner, _, name = key.rpartition(".")
+    if not owner:
+        return option_defaults().get(key)
+    if owner == "trainer":
+        return TRAINER_DEFAULTS.get(name, _default_of(Trainer, name))
+    path = settings.get(f"{owner}.class_path", "")
+    # Comparing runs imports no code that they name.
+    ours = path.startswith(("td_lightning.", "data_modules."))
+    return _default_of(pkgutil.resolve_name(path), name) if ours else None
+
+
+def _default_of(part: type, name: str) -> Any:
+    default = getattr(inspect.signature(part).parameters.get(name), "default", None)
+    return default if isinstance(default, str | int | float | tuple) else None
 
 
 def _differing(facts: Mapping[str, Mapping[str, str]]) -> list[list[str]]:

@@ -48,7 +48,10 @@ def test_calibration_stretches_each_lead_and_grows_past_its_last_row():
     followed = [0, 1, 2, 3, 4, 5, 2, 3, 4, 5, 2]
     grown = (torch.arange(1, 12) / (torch.tensor(followed) + 1)).sqrt()[:, None]
     factors = (torch.tensor(ROWS)[followed] * grown)[:, None, None]
-    expected = plain[..., 1:2] + factors * (plain[..., :3] - plain[..., 1:2])
+    own = plain[..., :3] - plain[..., 1:2]
+    wider = torch.where(own[:, followed].abs() > own.abs(), own[:, followed], own)
+    assert not wider.equal(own) and not wider.equal(own[:, followed])
+    expected = plain[..., 1:2] + factors * wider
     assert_close(model.rollout(x, 11), torch.cat([expected, plain[..., 3:]], -1))
     assert_close(model.train()(x), plain[:, :4])
 
