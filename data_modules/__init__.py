@@ -7,7 +7,9 @@ from data_modules.series import SeriesDataModule
 from data_modules.sources.arrays.source import ArraySource
 from data_modules.sources.hub.source import HubSource
 from data_modules.sources.info import SourceInfo
+from data_modules.sources.synthetic.source import SyntheticSource
 from data_modules.sources.table import TableSource
+from data_modules.synthetic import SyntheticDataModule
 from data_modules.timelines.timeline import Timeline
 from td_core.moved import redirect
 
@@ -19,6 +21,8 @@ __all__ = [
     "Scaling",
     "SeriesDataModule",
     "SourceInfo",
+    "SyntheticDataModule",
+    "SyntheticSource",
     "TableSource",
     "Timeline",
 ]

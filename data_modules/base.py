@@ -25,6 +25,7 @@ from td_core.lattice import Lattice
 
 ScalingChoice = Literal["cell", "feature", "none"] | ScalingHook
 NewCells = Literal["keep", "error", "drop"]
+_BATCH_SIZE = 16
 _STAGES = {
     "fit": ("train", "val"),
     "validate": ("val",),
@@ -51,19 +52,20 @@ class LatticeDataModule(LightningDataModule, ABC):
 
     def __init__(
         self,
-        batch_size: int,
+        batch_size: int | None,
         scaling: ScalingChoice | None,
         new_cells: NewCells | None,
         num_workers: int,
     ) -> None:
         super().__init__()
-        positive(batch_size=batch_size)
+        if batch_size is not None:
+            positive(batch_size=batch_size)
         if not isinstance(num_workers, int) or num_workers < 0:
             raise ValueError(f"num_workers must be 0 or more, not {num_workers!r}.")
         one_of("new_cells", new_cells or "keep", ("keep", "error", "drop"))
         if not callable(scaling):
             one_of("scaling", scaling or "cell", SCALINGS)
-        self.batch_size, self.num_workers = batch_size, num_workers
+        self._batch_size, self.num_workers = batch_size, num_workers
         self.scaling_choice, self.new_cells_choice = scaling, new_cells
         self._scaling_hook = scaling if callable(scaling) else SCALINGS[scaling or "cell"]
         self.serving = Serving()
@@ -93,6 +95,15 @@ class LatticeDataModule(LightningDataModule, ABC):
         served = self._served
         for split in _STAGES[stage] if stage else ():
             served.check(split)
+
+    @property
+    def batch_size(self) -> int:
+        """Items per batch on each device."""
+        return self._batch_size or self.serving.batch_size or _BATCH_SIZE
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        self._batch_size = size
 
     @property
     def new_cells(self) -> str:
@@ -224,16 +235,17 @@ class LatticeDataModule(LightningDataModule, ABC):
         """Batches to predict for, in order."""
         return self._loader("predict")
 
+    def validation_items(self) -> Tensor:
+        """The items of a fit's validations: the same whatever the seed, so that losses compare."""
+        return epoch_order(self.n_items("val"), 0, 0)[: self.n_items("val", True)].sort().values
+
     def _loader(self, split: str) -> Loader:
         served, trainer = self._served, self.trainer
         served.check(split)
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
-        size, every = self.n_items(split, split == "train" or validating), self.n_items(split)
-        # The same items at every validation, whatever the seed, so that the losses compare.
-        sample = (
-            epoch_order(every, 0, 0)[:size].sort().values if validating and size < every else None
-        )
+        size = self.n_items(split, split == "train" or validating)
+        sample = self.validation_items() if validating else None
         shards = Shards(size, self.batch_size, rank, world_size)
         return Loader(partial(served.part, split, sample=sample), shards, self.num_workers)
 

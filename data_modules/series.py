@@ -15,7 +15,7 @@ from data_modules.batching.origins import batch_at
 from data_modules.batching.ridge import Ridge, fit_ridge
 from data_modules.batching.samplers import Batch
 from data_modules.batching.serving import Serving
-from data_modules.batching.sizing import DEFAULT_SPLIT, default_split, window_for
+from data_modules.batching.sizing import DEFAULT_SPLIT, default_split, seasons_of, window_for
 from data_modules.batching.splits import Splits, check_shares, unused
 from data_modules.batching.windows import Windows, bounds_of
 from data_modules.reading.reader import Reader
@@ -46,7 +46,8 @@ class SeriesDataModule(LatticeDataModule):
         split: Three fractions, three step counts, or the dates on which validation and test begin.
             On a short series the default gives each split a horizon, or leaves the split out.
         season: Steps per season; by default it follows the time step.
-        batch_size: Windows per batch on each device.
+        batch_size: Windows per batch on each device: by default 16, or for the built-in forecaster
+            as many as hold about 32 series.
         stride: Steps from one window to the next, in every split.
         scaling: By default each series is scaled by its own history. Otherwise the model stores
             a scale: ``cell``, ``feature``, ``none``, or a function from the training rows to a
@@ -67,7 +68,7 @@ class SeriesDataModule(LatticeDataModule):
         horizon: int | None = None,
         split: Sequence[int | float | str] = DEFAULT_SPLIT,
         season: int | None = None,
-        batch_size: int = 16,
+        batch_size: int | None = None,
         stride: int = 1,
         scaling: ScalingChoice | None = None,
         new_cells: NewCells | None = None,
@@ -88,6 +89,7 @@ class SeriesDataModule(LatticeDataModule):
         self.split, self.stride, self._season = split, stride, season
         one_of("stopped_series", stopped_series, ("forecast", "omit"))
         self.stopped_series, self.cap_epochs = stopped_series, cap_epochs
+        self._most_scored: int | None = None
 
     def _read(self, signature: Mapping[str, Any] | None) -> Splits:
         info = info_of(self.source)
@@ -115,7 +117,14 @@ class SeriesDataModule(LatticeDataModule):
             input_len = window_for(season, horizon, steps[0] or n)
             if not horizon:  # Such a window lies within its split.
                 input_len = min(input_len, *filter(None, steps))
-        return Windows(reader, timeline, input_len, horizon, self.stride, season, split, serving)
+        sizes, most = (input_len, horizon, self.stride, season), None
+        if serving.caps is not None and self.cap_epochs is not False:
+            most = self._most_scored or serving.caps["test"]
+        return Windows(reader, timeline, *sizes, split, serving, most)
+
+    def score_at_most(self, pairs: int) -> None:
+        """Lower the built-in forecaster's cap on an evaluation, before the data is read."""
+        self._most_scored = pairs
 
     def like(self, source: Source | None = None, split: Sequence[Any] | None = None) -> Self:
         """A data module with these settings, on another source or with another split."""
@@ -143,6 +152,25 @@ class SeriesDataModule(LatticeDataModule):
     @input_len.setter
     def input_len(self, steps: int | None) -> None:
         self._input_len = steps
+
+    @property
+    def input_len_choice(self) -> int | None:
+        """``input_len``, if the user gave it."""
+        return self._input_len
+
+    @property
+    def least_len(self) -> int:
+        """The fewest steps before an origin. A series with none observed in as many has stopped."""
+        return self._series.least_len
+
+    def stride_of(self, split: str) -> int:
+        """The steps from one window of ``train``, ``val`` or ``test`` to the next."""
+        return self._series.stride_of(split)
+
+    @property
+    def seasons(self) -> tuple[int, ...]:
+        """The season and any longer one, in steps, as in ``(24, 168)``; none if there is none."""
+        return seasons_of(self._series.timeline, self._season)
 
     @property
     def season(self) -> int:
@@ -189,7 +217,8 @@ class SeriesDataModule(LatticeDataModule):
     def _silent_targets(self) -> tuple[Tensor, Tensor]:
         """``(N, K)`` each: no observation in the last window, but some before it; or none ever."""
         series, k = self._series, len(self.info.targets)
-        first = series.starts["predict"][-1:].clamp(max=len(series.reader))
+        first = series.starts["predict"][-1:] + series.input_len - series.least_len
+        first = first.clamp(0, len(series.reader))
         empty = series.steps(int(first), len(series.reader))[..., :k].isnan().all(0)
         if not empty.any():
             return empty, empty

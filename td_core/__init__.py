@@ -1,6 +1,7 @@
 """Sequence models over N-dimensional lattices: a 1-D mixer, and a plan for running it."""
 
 from td_core import data, mixers, testing, viz
+from td_core.builtin import load_builtin
 from td_core.checkpoint import load, save
 from td_core.compose.kernel import cafa
 from td_core.compose.scan import axial_scan, flatten
@@ -10,6 +11,7 @@ from td_core.lattice import Lattice
 from td_core.memory import DepthMemory
 from td_core.models.axial import AxialKernel, AxialScan, axial_attention
 from td_core.models.backbone import Backbone, optimizer_settings
+from td_core.models.folded import Folded
 from td_core.models.named import GRU, LSTM, S4, S4D, S4ND, S5, TCN, Mamba, MambaND, Transformer
 from td_core.models.stack import Stack
 from td_core.moved import redirect
@@ -29,6 +31,7 @@ __all__ = [
     "AxialScan",
     "Backbone",
     "DepthMemory",
+    "Folded",
     "Lattice",
     "Mamba",
     "MambaND",
@@ -45,6 +48,7 @@ __all__ = [
     "flatten",
     "kinds",
     "load",
+    "load_builtin",
     "mixers",
     "optimizer_settings",
     "register",

@@ -21,6 +21,8 @@ VERSION = 2  # The layout of version 1, with a config of version 2.
 _HEADER = "td_core"
 _CELLS = "@cells"  # not a name that a state_dict can hold by accident
 _SUFFIXES = (".safetensors", ".pt", ".pth")
+# The names of the weights in the package. A released set never changes, and the alias moves on.
+BUILTIN = {"builtin": "builtin-1", "builtin-1": "builtin-1"}
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -59,7 +61,12 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
-    """The model that ``save`` wrote, in its saved dtype and in evaluation mode."""
+    """The model that ``save`` wrote, in its saved dtype and in evaluation mode.
+
+    ``path`` may also name the built-in forecaster's weights, as ``builtin`` or ``builtin-1``.
+    """
+    if isinstance(path, str) and path in BUILTIN:
+        path = Path(__file__).with_name("weights") / f"{BUILTIN[path]}.safetensors"
     path = _checked_path(path)
     header, tensors = _read(path)
     if header["version"] not in range(1, VERSION + 1):

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from td_lightning.forecasting.table_forecaster import TableForecaster
+    from td_lightning.pretraining.task import Pretrainer
     from td_lightning.tasks import (
         CellRegressor,
         Classifier,
@@ -20,6 +21,7 @@ __all__ = [
     "Classifier",
     "Forecaster",
     "Imputer",
+    "Pretrainer",
     "Run",
     "Segmenter",
     "TableForecaster",
@@ -27,6 +29,7 @@ __all__ = [
 ]
 
 _MODULES = dict.fromkeys(__all__, "tasks") | {
+    "Pretrainer": "pretraining.task",
     "Run": "training.run",
     "TableForecaster": "forecasting.table_forecaster",
 }

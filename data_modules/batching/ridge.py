@@ -40,6 +40,11 @@ class Ridge:
         return (level + change).to(values.dtype)
 
 
+def steps_read(stop: int, input_len: int, horizon: int) -> int:
+    """How many steps the map reads that ``fit_ridge`` gives; below 1 if there is none."""
+    return min(input_len, _LONGEST_WINDOW, 2 * (stop - horizon) // 3)
+
+
 def fit_ridge(
     rows: LatticeSource, std: Tensor, stop: int, input_len: int, horizon: int
 ) -> Ridge | None:
@@ -52,7 +57,7 @@ def fit_ridge(
         std: ``(N, targets)``. Each series' windows are divided by it, so that all count alike.
         input_len: The most steps to read. Fewer are read if the data is short.
     """
-    length = min(input_len, _LONGEST_WINDOW, 2 * (stop - horizon) // 3)
+    length = steps_read(stop, input_len, horizon)
     if length < 1:
         return None
     span = length + horizon

@@ -14,6 +14,11 @@ class Serving:
         cap_epochs: The same for ``cap_epochs``.
         history: Whether batches have ``history``, a summary of the steps before each window.
         block_cells: The most cells in an item of a batch. A larger lattice is served in blocks.
+        batch_size: What the data module's ``batch_size`` means if the user left it unset.
+        least_len: The fewest steps that a window must have. It may begin before the data does,
+            where nothing is observed. By default all its steps lie in the data.
+        caps: In place of the usual caps, the most pairs of a series and a window in an epoch
+            (``train``), in a fit's validation (``val``) and in a whole evaluation (``test``).
     """
 
     new_cells: str = "error"
@@ -22,3 +27,6 @@ class Serving:
     cap_epochs: bool = False
     history: bool = False
     block_cells: int | None = None
+    batch_size: int | None = None
+    least_len: int | None = None
+    caps: dict[str, int] | None = None

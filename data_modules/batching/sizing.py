@@ -5,9 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 from data_modules.batching.splits import ends_of
+from data_modules.timelines.timeline import Timeline
 
 DEFAULT_SPLIT = (0.7, 0.1, 0.2)
-_SHORTEST_WINDOW = 28
+_SHORTEST_WINDOW, _LONGEST_WINDOW = 28, 1536
+_DAY = 86_400  # seconds
+_WEEK_AND_YEAR = {"day": (7, 364), "business day": (5, 260)}
 
 
 def window_for(season: int, horizon: int, train_steps: int) -> int:
@@ -48,3 +51,24 @@ def what_would_fit(n: int, season: int, horizon: int) -> str:
         return f"Lower horizon to about {max(1, n // 4)}, or give more data."
     advice = f"Set input_len: {window_for(season, horizon, train)} and split: {list(split)}"
     return advice + ("." if split[2] else "; for a test too, lower horizon or give more data.")
+
+
+def seasons_of(timeline: Timeline, given: int | None) -> tuple[int, ...]:
+    """The season and any longer one: a day and a week, or a week and a year, in steps.
+
+    Args:
+        given: The user's season. If it is one of the usual two, the other stays.
+    """
+    usual = _WEEK_AND_YEAR.get(timeline.step, (timeline.season,))
+    step = int(timeline.seconds(0, 2).diff()) if timeline.dated else 0
+    if 0 < step < _DAY and _DAY % step == 0:
+        usual = (_DAY // step, 7 * _DAY // step)
+    chosen = usual if given is None or given in usual else (given,)
+    return tuple(season for season in chosen if season > 1)
+
+
+def long_window(seasons: Sequence[int], horizon: int) -> int:
+    """The window for a model whose cost hardly grows with it: two long seasons, and more."""
+    short, long = (seasons[0], seasons[-1]) if seasons else (1, 1)
+    wanted = max(42 * short, 2 * long + 6 * short, 6 * horizon, 400)
+    return max(min(wanted, _LONGEST_WINDOW), 3 * short)

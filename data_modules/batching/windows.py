@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.nn import functional as F
 
 from data_modules.batching import blocks
 from data_modules.batching.baselines import Baselines
@@ -28,7 +30,8 @@ from td_core.data.source import read, take
 
 # With capped epochs, the most pairs of a series and a window in an epoch and in a validation.
 CAPS = {"train": 2**17, "val": 2**15}
-_FEWEST_ITEMS = 64  # below which no cap goes
+_FEWEST_ITEMS = 64  # below which these caps do not go
+_FEWEST_SCORED = 2  # windows, however many series each has
 
 
 def bounds_of(split: Sequence[Any], timeline: Timeline, n: int) -> dict[str, tuple[int, int]]:
@@ -57,6 +60,7 @@ class Windows(Splits):
     season: int
     split: Sequence[Any]
     serving: Serving
+    most_scored: int | None = None  # pairs of a series and a window, in val and in test
     # Those of the block in use, or under -1 of the whole lattice. Each remembers recent steps.
     _baselines: dict[int, Baselines] = field(default_factory=dict, init=False)
 
@@ -67,16 +71,36 @@ class Windows(Splits):
     @cached_property
     def starts(self) -> dict[str, Tensor]:
         """The first step of each window, by split."""
-        length = self.input_len
-        starts = {
-            split: LatticeWindow(self.reader, length, self.horizon, self.stride, within).starts
-            for split, within in self.bounds.items()
-        }
+        length, least = self.input_len, self.least_len
+        starts = {}
+        for split, within in self.bounds.items():
+            window = LatticeWindow(self.reader, least, self.horizon, self.stride_of(split), within)
+            starts[split] = window.starts + least - length
         # A forecast needs the last window alone. Those that fill gaps overlap by half, so that
         # each step lies near the middle of one.
         last = len(self.reader) + self.n_empty - length
         earlier = range(0) if self.horizon else range(0, last, max(1, length // 2))
-        return starts | {"predict": torch.tensor([*earlier, last] if last >= 0 else []).long()}
+        possible = last >= 0 or self.serving.least_len is not None
+        return starts | {"predict": torch.tensor([*earlier, last] if possible else []).long()}
+
+    @property
+    def least_len(self) -> int:
+        """The steps that lie before the first origin."""
+        return min(self.serving.least_len or self.input_len, self.input_len)
+
+    def stride_of(self, split: str) -> int:
+        """The steps between two windows. Thinned ones still begin at every phase of the season."""
+        if split == "train" or self.most_scored is None:
+            return self.stride
+        start, stop = self.bounds[split]
+        count = (stop - max(start, self.least_len) - self.horizon) // self.stride + 1
+        most = max(
+            _FEWEST_SCORED, self.most_scored // (self.reader.lattice.n_valid * self.n_targets)
+        )
+        every = max(1, math.ceil(count / most))
+        while math.gcd(every, self.season) > 1:
+            every += 1
+        return self.stride * every
 
     @cached_property
     def blocks(self) -> list[Tensor]:
@@ -88,7 +112,10 @@ class Windows(Splits):
 
     @cached_property
     def times(self) -> Tensor:
-        return self.timeline.seconds(0, len(self.reader) + self.n_empty + self.horizon)
+        """From ``input_len`` steps before the data, to the end of the last forecast."""
+        return self.timeline.seconds(
+            -self.input_len, len(self.reader) + self.n_empty + self.horizon
+        )
 
     @property
     def n_empty(self) -> int:
@@ -108,6 +135,8 @@ class Windows(Splits):
 
     def cap(self, split: str) -> int:
         cells = self.reader.lattice.n_valid / len(self.blocks)
+        if self.serving.caps is not None:
+            return math.ceil(self.serving.caps[split] / (cells * self.n_targets))
         return max(_FEWEST_ITEMS, int(CAPS[split] / cells))
 
     def training_rows(self) -> Tensor:
@@ -129,14 +158,14 @@ class Windows(Splits):
             return
         start, stop = self.bounds[split]
         if not self.size(split):
-            reach = max(0, self.input_len - start) if self.horizon else self.input_len
+            reach = max(0, self.least_len - start) if self.horizon else self.input_len
             raise ValueError(
                 f"The series is too short for its windows: split {list(self.split)} gives "
                 f"{split} {stop - start:,} of its {n:,} steps, and one window needs "
                 f"{reach + self.horizon:,} there (input_len={self.input_len}, horizon="
                 f"{self.horizon}). {what_would_fit(n, self.season, self.horizon)}"
             )
-        first = max(start, self.input_len) if self.horizon else start
+        first = max(start, self.least_len) if self.horizon else start
         chunks = self.reader.chunks(torch.arange(first, stop))
         if all(chunk[..., : self.n_targets].isnan().all() for chunk in chunks):
             raise ValueError(
@@ -174,11 +203,14 @@ class Windows(Splits):
             seen = torch.stack([self.steps(first, first + length) for first in start.tolist()])
             later = self.ahead(self.horizon).expand(len(indices), -1, -1, -1)
         else:
-            seen, later = take(rows, steps).split([length, self.horizon], 1)
+            cut = take(rows, steps.clamp(min=0))
+            if self.least_len < length:
+                cut = cut.masked_fill((steps < 0)[..., None, None], torch.nan)
+            seen, later = cut.split([length, self.horizon], 1)
         batch = {
             "values": seen[..., :k].contiguous(),
             "targets": later[..., :k].contiguous(),
-            "times": self.times[steps],
+            "times": self.times[steps + length],
             "start": start,
             "index": indices,
         }
@@ -202,11 +234,13 @@ class Windows(Splits):
         if len(self.training_rows()):
             mean = self.scaling(per_cell).mean
         else:  # the first window's inputs come before every target, so they leak nothing
-            mean = self.reader.scaling(per_cell, torch.arange(self.input_len)).mean
+            mean = self.reader.scaling(per_cell, torch.arange(self.least_len)).mean
         return mean[:, : self.n_targets]
 
     def steps(self, start: int, stop: int) -> Tensor:
-        """Rows of the data, which may run on into the ``n_empty`` steps."""
+        """Rows of the data, which may begin before it and run on into the ``n_empty`` steps."""
+        if start < 0:
+            return F.pad(self.steps(0, stop), (0, 0, 0, 0, -start, 0), value=torch.nan)
         n = len(self.reader)
         later = self.reader.past_the_end(max(0, stop - n))[max(0, start - n) :]
         return (

@@ -11,6 +11,8 @@ from td_core.checks import positive
 from td_core.heads import encoders, series_readouts  # noqa: F401  (they register their kinds)
 from td_core.heads.channels import Channels
 from td_core.heads.features import Features
+from td_core.heads.folding import encoder as _fold_encoder  # noqa: F401
+from td_core.heads.folding import readout as _fold_readout  # noqa: F401
 from td_core.heads.patches import Patches
 from td_core.heads.readouts import Readout
 from td_core.lattice import Lattice
@@ -43,6 +45,8 @@ def build_parts(
             raise ValueError(f"features.{name} works along time, and the lattice has no time axis.")
     inputs = Channels(features, lattice.n_valid)
     sizes = {"in_features": inputs.n_channels, "d_model": d_model}
+    if getattr(schema.split("encoder", encoder, "encoder")[0], "reads_window", False):
+        sizes["features"] = features
     first = schema.create("encoder", encoder, "encoder", **sizes, lattice=lattice)
     patches = getattr(first, "patches", None) or Patches(lattice, {})
     if features.block_cells is not None and patches.cells > 1:
@@ -63,8 +67,10 @@ def build_parts(
 
 def specs_of(parts: Parts) -> dict[str, dict[str, Any]]:
     """The ``backbone``, ``encoder`` and ``readout`` from which ``build_parts`` makes these."""
+    given = ["in_features", "d_model", "lattice"]
+    given += ["features"] * getattr(parts.encoder, "reads_window", False)
     return {
         "backbone": schema.describe("model", parts.backbone, omit=["lattice"]),
-        "encoder": schema.describe("encoder", parts.encoder, ["in_features", "d_model", "lattice"]),
+        "encoder": schema.describe("encoder", parts.encoder, given),
         "readout": schema.describe("readout", parts.readout, ["d_model", "patches", "features"]),
     }

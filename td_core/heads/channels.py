@@ -27,6 +27,7 @@ class Window(NamedTuple):
         known: ``(B, [T + horizon], N, width)``, the channels of the covariates known ahead.
         offset: With ``factor``, turns a standardised value ``z`` into ``offset + factor * z``.
         factor: See ``offset``.
+        ahead: Whatever an encoder that reads the window hands on to its readout.
     """
 
     values: Tensor
@@ -34,6 +35,7 @@ class Window(NamedTuple):
     known: Tensor | None
     offset: Tensor
     factor: Tensor
+    ahead: object = None
 
 
 class Channels(nn.Module):

@@ -15,7 +15,6 @@ from td_core.heads.assembly import Parts
 from td_core.heads.calibration import Calibration, finished
 from td_core.heads.channels import Channels, whole_history
 from td_core.heads.checking import Checker, Inputs
-from td_core.heads.encoders import LinearEncoder
 from td_core.heads.features import Features
 from td_core.heads.history import History
 from td_core.heads.matching import find_cells
@@ -56,7 +55,7 @@ class Model(nn.Module):
             self.register_buffer("lines", lines_of(self.lattice), persistent=False)
         self.blocks = cut_into_blocks(self.lattice, self.features.block_cells)
         self.calibration: Calibration | None = None
-        self._block_models: dict[int, Model] = {}
+        self._block_models: dict[int | Lattice, Model] = {}
 
     @property
     def scale(self) -> Scale:
@@ -186,12 +185,15 @@ class Model(nn.Module):
         """The model of one of ``blocks``, with this model's own parameters."""
         cells, twin = self.blocks[number], self._block_models.get(number)
         if twin is None:
-            twin = self._twin(box_of(self.lattice.coords[cells], self.lattice))
-            if isinstance(self.encoder, LinearEncoder) and self.encoder.positions is not None:
+            box = box_of(self.lattice.coords[cells], self.lattice)
+            rows = getattr(self.encoder, "rows", None)
+            # With no vectors for labels, blocks of the same shape share one model.
+            twin = self._block_models.get(box) or self._twin(box)
+            if rows is not None:
                 with torch.inference_mode(False):
-                    twin.encoder.rows = self.encoder.rows[cells]
+                    twin.encoder.rows = rows[cells]
             if len(self._block_models) < _BLOCKS_KEPT:
-                self._block_models[number] = twin
+                self._block_models[box if rows is None else number] = twin
         moving.follow(self, twin, cells)
         twin.calibration = self.calibration
         return twin
@@ -240,8 +242,12 @@ class Model(nn.Module):
     def _answer_at_once(self, inputs: Inputs) -> Tensor:
         values, readout = inputs.values, self.readout
         channels, window = self.inputs(*inputs)
-        hidden = self.backbone(self.encoder(channels.to(readout.norm.weight.dtype)))
-        y = readout(hidden, window)
+        channels = channels.to(readout.norm.weight.dtype)
+        if getattr(self.encoder, "reads_window", False):
+            stream, window = self.encoder(channels, window, inputs.covariates, readout.horizon)
+        else:
+            stream = self.encoder(channels)
+        y = readout(self.backbone(stream), window)
         if readout.answers != "values":
             y = self.output_scale.mean + self.output_scale.std * y
         else:

@@ -80,9 +80,11 @@ def _meanings(
         f"words of {name}": ((None, *features.categories[name]), range(features.width(name)))
         for _, name in _text_columns(model)
     }
+    called = dict(zip(features.value_names, values, strict=True))
+    channels = [(part, called.get(name, name)) for part, name in model.inputs.names]
+    ahead = _grid(["ahead"], features.channels_of(features.known))
+    found["encoder.by_column.weight"] = (None, [*channels, *ahead])
     if isinstance(encoder, LinearEncoder):
-        called = dict(zip(features.value_names, values, strict=True))
-        channels = [(part, called.get(name, name)) for part, name in model.inputs.names]
         columns = _grid(range(-patches.steps, 0), patches.cells, channels)
         found["encoder.project.weight"] = (None, columns)
         if encoder.positions is not None:

@@ -8,6 +8,7 @@ from td_core.mixers.conv import TCNMixer
 from td_core.mixers.mamba1 import MambaMixer
 from td_core.mixers.mamba2 import Mamba2Mixer
 from td_core.mixers.mamba3 import Mamba3Mixer
+from td_core.mixers.pooling import SetMixer
 from td_core.mixers.rnn import GRUMixer, LSTMMixer
 from td_core.mixers.s4 import S4DMixer, S4Mixer
 from td_core.mixers.s5 import S5Mixer
@@ -23,5 +24,6 @@ __all__ = [
     "S4DMixer",
     "S4Mixer",
     "S5Mixer",
+    "SetMixer",
     "TCNMixer",
 ]

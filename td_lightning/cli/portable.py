@@ -8,6 +8,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
+from td_core.checkpoint import BUILTIN
 from td_lightning.cli.imports import loose_file
 from td_lightning.outputs.config_file import flatten
 
@@ -23,7 +24,8 @@ def portable(config: Mapping[str, Any], imports: Iterable[str]) -> dict[str, Any
         for name in imports
     ]
     trainer, model = config["trainer"], config.get("model") or {}
-    if os.path.exists(weights := model.get("init_args", {}).get("weights") or ""):
+    weights = model.get("init_args", {}).get("weights") or ""
+    if weights not in BUILTIN and os.path.exists(weights):
         arguments = model["init_args"] | {"weights": os.path.abspath(weights)}
         config = {**config, "model": model | {"init_args": arguments}}
     return {

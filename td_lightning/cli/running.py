@@ -46,13 +46,14 @@ def fresh_run(parsed: Parsed, root: Path | None) -> Run:
     return make_run(parsed)
 
 
-def trained_checkpoint(parsed: Parsed) -> Path:
-    """The checkpoint of a command that cannot do without one."""
+def trained_checkpoint(parsed: Parsed) -> Path | None:
+    """The checkpoint of a command that needs trained weights, unless the task has its own."""
     parsed.require("model", "data")
-    if parsed.request.checkpoint is None:
+    if parsed.request.checkpoint is None and not parsed.build("model").model.needs_no_fit:
         raise ValueError(
             f"`td {parsed.command}` needs trained weights. Give --ckpt_path "
-            "RUN/checkpoints/best.ckpt, or --ckpt_path best for the latest run's."
+            "RUN/checkpoints/best.ckpt, or --ckpt_path best for the latest run's. A Forecaster "
+            "needs no fit with --model.weights builtin."
         )
     return parsed.request.checkpoint
 

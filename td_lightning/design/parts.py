@@ -148,6 +148,6 @@ def _calendar(data: SeriesDataModule) -> list[str]:
     timeline = data.info.timeline
     if timeline is None or not timeline.dated:
         return []
-    steps = (data.windows("train") - 1) * data.stride + data.input_len + data.horizon
+    steps = (data.windows("train") - 1) * data.stride + data.least_len + data.horizon
     span = int(timeline.seconds(steps, steps + 1) - timeline.seconds(0, 1))
     return [name for name, (period, _) in CYCLES.items() if 2 * span / steps <= period <= span / 2]

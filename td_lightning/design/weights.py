@@ -11,7 +11,7 @@ import torch
 from torch import nn
 
 from td_core import schema
-from td_core.checkpoint import load, rebuild
+from td_core.checkpoint import BUILTIN, load, rebuild
 from td_core.checks import nearest
 from td_core.heads.assembly import specs_of
 from td_core.heads.features import CYCLES
@@ -19,6 +19,7 @@ from td_core.heads.model import Model
 from td_core.heads.transfer import Fate, transfer
 from td_core.lattice import Lattice
 from td_lightning.design.parts import Design, Spec
+from td_lightning.design.pretrained import is_folding
 from td_lightning.outputs import folder
 from td_lightning.training.checkpoints import read_checkpoint
 
@@ -33,6 +34,8 @@ _FROM_THE_DATA = ("input_len", "horizon", "season", "quantiles", "mean")
 
 def read_weights(given: str) -> nn.Module:
     """The whole model or bare backbone in a model file, a checkpoint or a run folder."""
+    if given in BUILTIN:
+        return load(given)
     path = Path(given).expanduser()
     if path.is_dir():
         files = (
@@ -60,6 +63,8 @@ def design_from(
     source: nn.Module, design: Design, asked: Mapping[str, Spec], lattice: Lattice
 ) -> Design:
     """``design`` with the architecture of ``source``, for data on ``lattice``."""
+    if is_folding(source) and design.encoder["kind"] != "fold":
+        raise ValueError("model.weights is a pretrained forecaster. Use td_lightning.Forecaster.")
     backbone: Any = getattr(source, "backbone", source)
     spec = schema.describe("model", backbone, omit=["lattice", "dim", "time"])
     for key, value in asked["backbone"].items():
@@ -75,7 +80,7 @@ def design_from(
     if set(had) != set(lattice.axes):
         spec["plan"] = None  # The same layers then follow the default plan over the new axes.
     design = replace(design, backbone=spec)
-    if not isinstance(source, Model):
+    if not isinstance(source, Model) or is_folding(source):
         return design
     specs, features = specs_of(source.parts), schema.dump(source.features)
     encoder = {key: value for key, value in specs["encoder"].items() if key != "vocabulary"}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from data_modules import SeriesDataModule
 from td_lightning.design.weights import RECORD_KEY
+from td_lightning.forecasting.rival import challenge, is_long
 from td_lightning.outputs.console import quiet, say
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.tasks.refit import Refit
@@ -53,10 +54,13 @@ def fit(
     if stored:
         return _refit(run, new_run, Refit(**stored), checkpoint)
     task = fit_once(run, checkpoint, then)
-    if "test" in then:
-        run.test()
     data = run.data
     assert isinstance(data, SeriesDataModule)
+    if run.task.chooses(data) and task.builtin_name and run.best and is_long(data):
+        challenge(run, new_run(run.folder / "from_scratch"))
+        task = run.best_task()
+    if "test" in then:
+        run.test()
     if not refit or data.bounds["train"][1] == len(data.rows):
         return task
     plan = _plan(run, task, data) if run.trainer.is_global_zero else None
@@ -73,7 +77,13 @@ def _plan(run: Run, task: Forecaster, data: SeriesDataModule) -> Refit:
     if run.trainer.max_steps >= 0:
         steps = min(steps, run.trainer.max_steps)
     first_run = str(run.folder.absolute())
-    return Refit(steps=steps, first_run=first_run, calibration=task.stored_calibration)
+    return Refit(
+        steps=steps,
+        first_run=first_run,
+        calibration=task.stored_calibration,
+        ridge_share=task.ridge_share,
+        from_scratch=task.builtin_name is None,
+    )
 
 
 def _refit(run: Run, new_run: NewRun, plan: Refit, checkpoint: Path | None) -> Forecaster:
@@ -89,7 +99,8 @@ def _refit(run: Run, new_run: NewRun, plan: Refit, checkpoint: Path | None) -> F
         limit_val_batches=0,
         callbacks=[c for c in callbacks if not str(getattr(c, "monitor", "")).startswith("val/")],
     )
-    rank_zero_only(say)(f"Refitting on all the data, for {plan.steps:,} training steps.")
+    length = f"for {plan.steps:,} training steps" if plan.steps else "with no fine-tuning"
+    rank_zero_only(say)(f"Refitting on all the data, {length}.")
     task = fit_once(run, checkpoint)
     if run.trainer.is_global_zero:
         for pattern in ("test_*", "*.png"):

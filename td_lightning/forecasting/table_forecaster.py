@@ -35,6 +35,7 @@ from td_lightning.training.checkpoints import read_checkpoint
 
 Names = str | Sequence[str]
 _PANELS = 6
+_MOST_SCORED = 2**12  # pairs of a series and a window, in the test that every fit includes
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 
 
@@ -82,6 +83,7 @@ class TableForecaster:
         """Train on ``table``, score the test split, and refit. Any earlier fit is forgotten."""
         settings, table = self._settings, _own_copy(table)
         data, kept = settings.new_data(table), settings.trainer.get("default_root_dir")
+        data.score_at_most(_MOST_SCORED)
         new_run = partial(settings.new_run, data)
         with self._working(), TemporaryDirectory() as scratch, omitting(scratch):
             with new_run(Path(kept or scratch)) as run:
@@ -164,6 +166,7 @@ class TableForecaster:
     @property
     def model(self) -> Model:
         """A copy of the trained ``td_core.Model``, which needs torch alone."""
+        self._require_fit()
         return self._task(None).model.eval()
 
     @property
@@ -221,7 +224,10 @@ class TableForecaster:
 
     def _require_fit(self) -> None:
         if not self._files:
-            raise ValueError("This TableForecaster has not been fitted. Call fit(table) first.")
+            raise ValueError(
+                "This TableForecaster has not been fitted. Call fit(table) first. With "
+                'weights="builtin", predict and plot need no fit.'
+            )
 
     def _given(self, table: Any) -> Any:
         if table is None and self._table is None:
@@ -229,9 +235,11 @@ class TableForecaster:
         return self._table if table is None else table
 
     def _task(self, horizon: int | None) -> Forecaster:
-        self._require_fit()
         ahead: dict[str, Any] = {} if horizon is None else {"predict_horizon": horizon}
         task = Forecaster(**self._settings.model | ahead)
+        if not self._files and task.needs_no_fit:
+            return task
+        self._require_fit()
         checkpoint = torch.load(io.BytesIO(self._files[saving.BEST]), "cpu", weights_only=True)
         task.on_load_checkpoint(checkpoint)
         task.load_state_dict(checkpoint["state_dict"])

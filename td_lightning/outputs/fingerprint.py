@@ -18,8 +18,8 @@ def of_split(data: LatticeDataModule, split: str) -> dict[str, str]:
     """The fingerprint of ``val`` or ``test``."""
     if isinstance(data, SeriesDataModule):
         start, stop = data.bounds[split]
-        start = max(start, data.input_len) if data.horizon else start
-        return of_steps(data, start, stop, data.horizon, data.stride)
+        start = max(start, data.least_len) if data.horizon else start
+        return of_steps(data, start, stop, data.horizon, data.stride_of(split))
     checksum, n = 0, data.size(split)
     # Reading a sample's targets may mean decoding an image, so only some are read.
     for items in torch.arange(0, n, max(1, n // _SAMPLES_READ)).split(data.batch_size):

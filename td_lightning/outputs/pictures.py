@@ -43,7 +43,9 @@ def forecast_picture(
     levels: Sequence[float],
 ) -> Figure:
     """One window's history and truth, its ``(h, N, F)`` forecast, and the seasonal baseline."""
-    truth = torch.cat([batch["values"][0], batch["targets"][0]])
+    older = data.input_len - data.least_len  # A long window is drawn from its latest steps.
+    truth = torch.cat([batch["values"][0, older:], batch["targets"][0]])
+    batch = batch | {"start": batch["start"] + older}
     when = _stamps(data, batch, len(truth))
     ahead = when[-len(forecast) :]
     figure = Figure(layout="constrained")

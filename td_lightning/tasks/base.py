@@ -11,6 +11,7 @@ from torch import Tensor
 from torchmetrics import Metric
 
 from td_core import schema
+from td_core.checkpoint import BUILTIN
 from td_lightning.design.parts import Spec, plain_spec
 from td_lightning.evaluation.masking import masked_sum, observed
 from td_lightning.evaluation.scores import Statistic
@@ -63,6 +64,7 @@ class Task(ModelHolder[Data]):
         parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
         asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
         start = None if weights is None else os.fspath(weights)
+        start = BUILTIN.get(start or "", start)  # The alias may move on, so it is never stored.
         super().__init__(asked, Optimisation(lr, weight_decay, warmup_steps), start, freeze)
         # predict_horizon belongs to one prediction, so a checkpoint must not bring it back.
         self.save_hyperparameters(ignore="predict_horizon")

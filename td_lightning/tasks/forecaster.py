@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
+from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -16,6 +16,7 @@ from data_modules.chunks import chunk_rows
 from data_modules.timelines.timeline import Timeline
 from data_modules.wording import some_cells
 from td_core import schema
+from td_core.checkpoint import BUILTIN
 from td_core.checks import positive
 from td_core.heads.calibration import Calibration
 from td_core.heads.channels import whole_history
@@ -38,7 +39,8 @@ from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
 from td_lightning.tasks.refit import Refit
-from td_lightning.tasks.series import SeriesTask, history_of, of_cells
+from td_lightning.tasks.pretrained import PretrainedStart
+from td_lightning.tasks.series import history_of, of_cells
 from td_lightning.training.checkpoints import amend_checkpoint
 from td_lightning.training.sizes import memory_limit, require_room
 
@@ -55,7 +57,7 @@ _MEAN_WEIGHT, _MEAN_DELTA = 0.2, 20.0
 _ORIGINS_DRAWN = 4
 
 
-class Forecaster(SeriesTask):
+class Forecaster(PretrainedStart):
     """Forecasts ``horizon`` steps, and is scored beside the last value, last season and ridge.
 
     Args:
@@ -73,7 +75,8 @@ class Forecaster(SeriesTask):
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
-        weights: A model file, a checkpoint or a run folder to start from.
+        weights: A model file, a checkpoint, a run folder or ``builtin``, to start from. A table
+            starts from ``builtin`` unless a part of the model, or ``data.scaling``, is set.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
         mean: Also forecast the mean, as ``units_mean``. Means add up, as medians do not.
         totals: Sums to forecast and score, each as the axes that it keeps: ``[[store], []]`` gives
@@ -112,6 +115,7 @@ class Forecaster(SeriesTask):
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         if not all(0 < level < 1 for level in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, as in [0.1, 0.9]: {quantiles}.")
+        self._has_own_model = any(part is not None for part in shared[:4])
         if "quantiles" in self._asked["readout"]:
             raise ValueError("Give quantiles to the Forecaster itself, not to its readout.")
         self.quantiles = sorted({*quantiles, 0.5}) if quantiles else []
@@ -120,6 +124,7 @@ class Forecaster(SeriesTask):
         self.totals, self._calibrates = checked_totals(totals), calibrate
         self._wants_mean = mean or bool(self.totals)
         self.refit: Refit | None = None
+        self.from_scratch = False  # True keeps a table from starting with the built-in weights.
         self.breakdown: Breakdown | None = None
         self._scorecard: Scorecard | None = None
         self._ridge: Ridge | None = None
@@ -138,6 +143,21 @@ class Forecaster(SeriesTask):
         """Make a new ``.model`` for ``data``: untrained, or started from ``weights``."""
         super().build(data)
         self._set_calibration(self.refit.calibration if self.refit else None)
+
+    def _start(self, data: SeriesDataModule) -> str | None:
+        from_scratch = self.refit.from_scratch if self.refit else self.from_scratch
+        return BUILTIN["builtin"] if self.chooses(data) and not from_scratch else self._weights
+
+    def chooses(self, data: SeriesDataModule) -> bool:
+        """Whether ``data`` is a table, and the user has left the choice of its model to us."""
+        own = self._has_own_model or type(self).design is not Forecaster.design
+        own = own or self._weights is not None or data.scaling_choice is not None
+        return data.info.categorical_axes and not own
+
+    @property
+    def must_beat_its_start(self) -> bool:
+        """Whether training counts only if validation shows it to help."""
+        return self.is_pretrained and self.refit is None
 
     def _restore(self, stored: dict[str, Any]) -> None:
         if self._wants_mean and not stored["config"]["readout"].get("mean"):
@@ -179,7 +199,9 @@ class Forecaster(SeriesTask):
             self._set_calibration(schema.dump(calibration_on(self._running, data, start, stop)))
 
     def after_fit(self, data: SeriesDataModule, checkpoint: Path | None) -> None:
-        """Calibrate on the validation split, and store that in this model's ``checkpoint``."""
+        """Blend and calibrate on the validation split, and store that in the ``checkpoint``."""
+        if self.is_pretrained:
+            self._blend(data, checkpoint, self.refit.ridge_share if self.refit else None)
         if self.refit or not (self._calibrates and self.readout.quantiles):
             return
         if not data.size("val"):
@@ -273,7 +295,12 @@ class Forecaster(SeriesTask):
         if self.refit:
             self.refit.refuse_steps_trained_on(data, split)
         if self.trainer.state.fn != "fit":
-            stops = torch.full((data.size(split),), max(data.bounds[split][0], data.input_len))
+            stops = torch.full((data.size(split),), max(data.bounds[split][0], data.least_len))
+            if (stride := data.stride_of(split)) != data.stride:
+                rank_zero_only(say)(
+                    f"The {split} split is large, so its origins are {stride:,} steps apart. "
+                    "For all of them, set data.cap_epochs: false."
+                )
             self._scorecard = Scorecard(data, stops, self.totals, self.device)
             self._ridge = data.ridge()
 
@@ -327,7 +354,7 @@ class Forecaster(SeriesTask):
             start = "last observations" if self._by_history else "mean in training"
             which = "One or more targets had no value" if len(data.info.targets) > 1 else None
             rank_zero_warn(
-                f"{which or 'Nothing was observed'} in the last {data.input_len} steps for "
+                f"{which or 'Nothing was observed'} in the last {data.least_len} steps for "
                 f"{some_cells(data.lattice, stopped)}. They are forecast from their {start}. "
                 "To leave out the cells that have stopped, set data.stopped_series: omit."
             )

@@ -44,7 +44,8 @@ def calibration_on(model: Model, data: SeriesDataModule, start: int, stop: int) 
     assert isinstance(readout, Forecasting)
     n_origins, n_blocks = stop - start, len(model.blocks)
     steps = readout.horizon * max(1, min(_MOST_HORIZONS, n_origins // readout.horizon))
-    n_items = max(_FEWEST_ITEMS, _MOST_FORECASTS * n_blocks // model.lattice.n_valid)
+    most = _MOST_FORECASTS if data.serving.caps is None else 2 * data.serving.caps["val"]
+    n_items = max(_FEWEST_ITEMS, most * n_blocks // model.lattice.n_valid)
     items = epoch_order(n_origins * n_blocks, 0, 0)[:n_items].sort().values
     quantiles, truths, origins = [], [], []
     for block in (items // n_origins).unique().tolist():

@@ -8,10 +8,11 @@ from typing import Any, ClassVar, Generic, TypeVar
 from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
+from torch import nn
 
 from data_modules import LatticeDataModule
 from data_modules.batching.serving import Serving
-from td_core.checkpoint import rebuild
+from td_core.checkpoint import BUILTIN, rebuild
 from td_core.config import to_config
 from td_core.heads.model import Model
 from td_lightning.design import static, weights
@@ -89,7 +90,8 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         if hasattr(self, "model"):
             self._align(self.data)
         elif trainer.strategy.restore_checkpoint_after_setup or (
-            trainer.state.fn == TrainerFn.FITTING and trainer.ckpt_path is None
+            trainer.ckpt_path is None
+            and (trainer.state.fn == TrainerFn.FITTING or self.needs_no_fit)
         ):
             self.build(self.data)
         # Otherwise a checkpoint will bring the model; data to predict on may not define one.
@@ -97,15 +99,18 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
     def build(self, data: Data) -> None:
         """Make a new ``.model`` for ``data``: untrained, or started from ``weights``."""
         self.check(data)
-        design, source = self.design(data), None
-        if self._weights is not None:
-            source = weights.read_weights(self._weights)
+        start = self._start(data)
+        source = None if start is None else weights.read_weights(start)
+        design = self._design_for(source, data)
+        if source is not None:
             design = weights.design_from(source, design, self._asked, data.lattice)
         self._check_size(design, data)
         self.model = model = design.build(self._asked, data)
         fates = {} if source is None else weights.take_weights(source, model)
-        if fates:
-            rank_zero_only(say)(f"Starting from {self._weights}. {weights.describe_fates(fates)}")
+        if start in BUILTIN:
+            rank_zero_only(say)(f"Starting from {start}, the built-in forecaster.")
+        elif fates:
+            rank_zero_only(say)(f"Starting from {start}. {weights.describe_fates(fates)}")
         self._record = {
             "version": VERSION,
             "kind": self.kind,
@@ -113,6 +118,7 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
             "config": to_config(model),
             "signature": data.signature(),
             "serving": asdict(self._serving(model, data)),
+            "builtin": BUILTIN.get(start or ""),
             "kept": [name for name, fate in fates.items() if fate == "kept"],
         }
         if data.lattice.time:
@@ -120,6 +126,24 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
             self._record["z_std"] = data.z_scale.std[:, : len(data.info.targets)].clone()
         weights.freeze_parts(model, self._freeze, self._record["kept"])
         self._align(data)
+
+    def _start(self, data: Data) -> str | None:
+        """The weights that a new model for ``data`` starts from."""
+        return self._weights
+
+    def _design_for(self, source: nn.Module | None, data: Data) -> Design:
+        """The design of a new model that starts from ``source``."""
+        return self.design(data)
+
+    @property
+    def builtin_name(self) -> str | None:
+        """Which of the package's sets of weights the model started from, if any."""
+        return self._record.get("builtin")
+
+    @property
+    def needs_no_fit(self) -> bool:
+        """Whether ``weights`` gives a model that can answer for any data as it is."""
+        return False
 
     def _serving(self, model: Model, data: Data) -> Serving:
         """How ``model`` needs its data, now and whenever a checkpoint of it is loaded."""
@@ -134,6 +158,8 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         limit = sizes.memory_limit(strategy.root_device if strategy else self.device)
         shards = self.trainer.world_size if isinstance(strategy, FSDPStrategy) else 1
         model: Any = sizes.measured_model(lambda: design.assemble(self._asked, data), limit, shards)
+        if data.serving.caps is not None and data.batch_size == data.serving.batch_size:
+            return  # The batches were sized for this model.
         if items := min(data.batch_size, data.size("train") * len(model.blocks)):
             item, cells = data.batch("train", [0]), model.blocks[0]
             model = model.to("meta") if len(model.blocks) == 1 else model.to("meta").block(0)

@@ -39,6 +39,9 @@ class SeriesTask(Task[SeriesDataModule]):
             super()._serving(model, data),
             input_len=data.input_len,
             season=data.season,
+            batch_size=data.batch_size,
+            least_len=data.serving.least_len,
+            caps=data.serving.caps,
             cap_epochs=data.cap_epochs is not False,
             history=model.features.scale == "history",
             block_cells=model.features.block_cells,
@@ -115,7 +118,8 @@ class SeriesTask(Task[SeriesDataModule]):
         if not (self.training and "history" in batch):
             return batch
         history = batch["history"]
-        seeds = ([start, self.global_step, 1] for start in batch["start"].tolist())
+        starts = (batch["start"] % 2**32).tolist()  # A window may begin before the data.
+        seeds = ([start, self.global_step, 1] for start in starts)
         draws = np.stack([np.random.default_rng(seed).random(history.shape[2]) for seed in seeds])
         hidden = torch.from_numpy(draws < _HIDDEN_SHARE).to(history.device)[:, None, :, None]
         # With a flat window alone, a forecast is that constant, and there is nothing to learn.

@@ -17,6 +17,7 @@ from td_lightning.outputs import folder
 from td_lightning.training.stopping import Stopped
 
 MONITOR = "val/loss"
+_CLEAR_GAIN = 0.01  # Of many tries, one is a little better by chance.
 
 
 class AtomicCheckpointIO(TorchCheckpointIO):
@@ -52,6 +53,11 @@ def amend_checkpoint(path: Path, entries: Mapping[str, Any]) -> None:
     """Replace some top-level entries of the checkpoint at ``path``."""
     checkpoint = torch.load(path, map_location="cpu", weights_only=True)
     AtomicCheckpointIO().save_checkpoint(checkpoint | dict(entries), path)
+
+
+def loss_to_beat(loss: float) -> float:
+    """The validation loss below which a pretrained model, with ``loss``, is worth changing."""
+    return loss - _CLEAR_GAIN * abs(loss) if math.isfinite(loss) else loss
 
 
 class Checkpoints(Checkpoint):
@@ -103,12 +109,15 @@ class Checkpoints(Checkpoint):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not self._resumed:
             self.save(trainer, self.last)
+            if trainer.is_global_zero and math.isfinite(self.best_score):  # from a first check
+                _copy(self.last, self.best)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if trainer.state.fn != "fit" or trainer.sanity_checking:
             return
         score = float(trainer.callback_metrics.get(MONITOR, math.inf))
-        if trainer.strategy.broadcast(score < self.best_score):
+        bar = self.best_score if self.best_step else loss_to_beat(self.best_score)
+        if trainer.strategy.broadcast(score < bar):
             self.best_score, self.best_step = score, trainer.global_step
             self.save(trainer, self.best)
 
@@ -118,7 +127,7 @@ class Checkpoints(Checkpoint):
     def on_fit_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.strategy.broadcast(self.last.exists()):
             self.save(trainer, self.last)
-        if trainer.is_global_zero and not math.isfinite(self.best_score):
+        if trainer.is_global_zero and not self.best.exists():
             _copy(self.last, self.best)
 
     def save(self, trainer: Trainer, path: Path, validation_pending: bool = False) -> None:

@@ -78,6 +78,8 @@ class RunFolder(Callback):
         if not trainer.is_global_zero:
             return
         if self.config:
+            if name := getattr(trainer.lightning_module, "builtin_name", None):
+                self.config = _naming_weights(self.config, name)
             config_file.store(self.config, self.path)
         say(f"Run folder: {self.path}")
         for note in not_yet_shown(trainer.datamodule.info.notes):  # type: ignore[attr-defined]
@@ -89,3 +91,12 @@ class RunFolder(Callback):
             self.tracker = Tracker(self.wandb, self.path, stage, self.config, self.wandb_id)
             self.wandb_id = self.tracker.run.id
             self._loggers.append(self.tracker.logger)
+
+
+def _naming_weights(config: Mapping[str, Any], name: str) -> dict[str, Any]:
+    """``config`` with the built-in weights in use, which it may have left to a default or alias."""
+    model = config["model"]
+    return {
+        **config,
+        "model": model | {"init_args": model.get("init_args", {}) | {"weights": name}},
+    }

@@ -1,6 +1,7 @@
 """AdamW that honours each parameter's own settings, and its schedule."""
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from td_core.checks import one_of
 from td_core.models.backbone import optimizer_settings
 
 _LONGEST_WARMUP = 200
+_GENTLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -33,8 +35,11 @@ class Optimisation:
             if not 0 <= (getattr(self, name) or 0) < math.inf:
                 raise ValueError(f"{name} must be 0 or more, not {getattr(self, name)!r}.")
 
-    def optimiser(self, model: nn.Module) -> torch.optim.AdamW:
-        """One group per distinct setting. Biases and norms' gains do not decay."""
+    def optimiser(self, model: nn.Module, gently: Collection[str] = ()) -> torch.optim.AdamW:
+        """One group per distinct setting. Biases and norms' gains do not decay.
+
+        The parameters named in ``gently`` learn at a tenth of the rate.
+        """
         declared = optimizer_settings(model)
         groups: dict[object, dict[str, Any]] = {}
         for name, parameter in model.named_parameters():
@@ -42,6 +47,7 @@ class Optimisation:
             own |= declared.get(name, {})
             for key in own:
                 one_of(f"optimiser setting of {name}", key, ("weight_decay", "max_lr"))
+            own |= {"lr_share": _GENTLE_SHARE} if name in gently else {}
             group = groups.setdefault(frozenset(own.items()), {"params": [], "own": own})
             group["params"].append(parameter)
         # In float16 the usual epsilon is zero, and the first step would divide by it.
@@ -54,7 +60,8 @@ class Optimisation:
         """Set each of our groups to ``factor`` times its peak rate."""
         for group in optimiser.param_groups:
             if "own" in group:
-                group["lr"] = factor * min(self.lr, group["own"].get("max_lr", math.inf))
+                peak = self.lr * group["own"].get("lr_share", 1)
+                group["lr"] = factor * min(peak, group["own"].get("max_lr", math.inf))
                 group["weight_decay"] = group["own"].get("weight_decay", self.weight_decay)
 
     def factor(self, step: int, total: float) -> float:

@@ -5,6 +5,7 @@ import zlib
 from pathlib import Path
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from data_modules import LatticeDataModule
@@ -31,6 +32,7 @@ _FIXED_BY_THE_CHECKPOINT = ("optimizer.", "lr_scheduler.", "data.scaling", "data
 
 _INHERITED = (
     *(f"data.{key}" for key in ("scaling", "season", "input_len", "new_cells", "cap_epochs")),
+    "data.batch_size",
     *(f"model.{key}" for key in ("backbone", "encoder", "readout", "features", "weights")),
 )
 
@@ -127,5 +129,5 @@ def _validation_checksum(data: LatticeDataModule) -> list[int]:
     """
     if not (size := data.size("val")):
         return [0]
-    values = data.batch("val", [0, -1])["values"]
+    values = torch.cat([data.batch("val", [i])["values"].flatten() for i in (0, -1)])
     return [size, zlib.crc32(values.float().nan_to_num().numpy().tobytes())]

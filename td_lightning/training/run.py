@@ -2,6 +2,7 @@
 
 import math
 import os
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,15 +16,17 @@ from data_modules import LatticeDataModule
 from td_core.checkpoint import save
 from td_lightning.outputs import fingerprint, reports
 from td_lightning.outputs.console import complain, quiet, say
+from td_lightning.outputs.folder import replacing
 from td_lightning.training import ranks
 from td_lightning.training.checkpoints import MONITOR, Checkpoints
 from td_lightning.training.continuity import StepSeeds
+from td_lightning.training.first_check import FirstCheck
 from td_lightning.training.opening import RunFolder
 from td_lightning.training.progress import Throughput
 from td_lightning.training.resuming import Resuming
 from td_lightning.training.stopping import Stopped
 from td_lightning.training.tracking import WandbSettings
-from td_lightning.training.trainer import TRAINER_DEFAULTS, build_trainer
+from td_lightning.training.trainer import TRAINER_DEFAULTS, build_trainer, has_length
 from td_lightning.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -107,6 +110,20 @@ class Run:
             self._folder.tracker.finish(0)
         vars(self).update(vars(other))
 
+    def leave_untracked(self) -> None:
+        """Keep this run, which has not started, out of W&B: it is a trial within another."""
+        self._folder.wandb = WandbSettings()
+
+    def adopt(self, other: "Run") -> None:
+        """Take the best checkpoint and the model file of ``other`` in place of this run's."""
+        if self.trainer.is_global_zero:
+            for name in ("checkpoints/best.ckpt", "model.safetensors"):
+                with replacing(self.folder / name) as partial_file:
+                    shutil.copyfile(other.folder / name, partial_file)
+            if self._folder.tracker:
+                self._folder.tracker.add_model(self.folder / "model.safetensors")
+        self.trainer.strategy.barrier()
+
     def fit(self, ckpt_path: PathLike | None = None, then: Sequence[str] = ()) -> Self:
         """Train, from the start or from a checkpoint, and write model.safetensors.
 
@@ -120,7 +137,8 @@ class Run:
             checkpoints = Checkpoints()
         resuming = Resuming(self._folder, checkpoints)
         watchdog = Watchdog(checkpoints, *self._save_every)
-        first = [_CheckData(then), self._folder, resuming]
+        first_check = FirstCheck(checkpoints, has_length(self._arguments))
+        first = [_CheckData(then), self._folder, resuming, first_check]
         last = [StepSeeds(), Throughput(), watchdog, *([checkpoints] if checkpoints else [])]
         with _stage():
             self._trainer = trainer = build_trainer(self._arguments, first, last, self._patience)
@@ -259,7 +277,7 @@ def _say_how_it_ended(trainer: Trainer, kept: Checkpoints | None, resumed_step: 
         )
     if kept is not None and math.isfinite(kept.best_score):
         say(f"Best {MONITOR}: {kept.best_score:.4f}, at step {kept.best_step}.")
-    elif kept is not None and trainer.limit_val_batches:
+    elif kept is not None and trainer.limit_val_batches and trainer.global_step:
         say("Training ended before any validation, so the last weights serve as the best.")
 
 

@@ -56,7 +56,7 @@ def build_trainer(
         settings["enable_checkpointing"] = True
     if settings.get("logger") in (None, True):
         settings["logger"] = False  # The run adds its own, once there is a folder for them.
-    if settings.get("max_epochs") is None and settings.get("max_steps", -1) == -1:
+    if not has_length(settings):
         settings["max_epochs"] = MAX_EPOCHS
     settings |= ranks.layout(settings["devices"], settings.get("num_nodes", 1))
     settings.update(callbacks=callbacks, plugins=plugins)
@@ -68,6 +68,11 @@ def build_trainer(
         )
     internals.leave_signals_alone(trainer)
     return trainer
+
+
+def has_length(arguments: Mapping[str, Any]) -> bool:
+    """Whether the trainer's ``arguments`` say how long to train."""
+    return arguments.get("max_epochs") is not None or arguments.get("max_steps", -1) != -1
 
 
 def _listed(value: Any) -> list[Any]:

@@ -66,3 +66,17 @@ def test_the_tcn_sees_exactly_its_reach():
     (grad,) = torch.autograd.grad(mixer(x)[0, 9].sum(), x)
     assert mixer.reach == 6
     assert grad[0].any(-1).nonzero()[:, 0].tolist() == list(range(3, 10))
+
+
+def test_the_set_mixer_ignores_order_and_absent_positions():
+    mixer, x, order = mixers.SetMixer(8), torch.randn(2, 5, 8), [3, 0, 4, 1, 2]
+    torch.testing.assert_close(mixer(x[:, order]), mixer(x)[:, order])
+    padded = torch.cat([torch.full((2, 3, 8), torch.nan), x], 1)
+    torch.testing.assert_close(mixer(padded, mask=padded[..., 0].isfinite())[:, 3:], mixer(x))
+    assert not torch.allclose(mixer(x[:, :4]), mixer(x)[:, :4], atol=1e-4)
+
+
+def test_a_causal_set_mixer_reads_earlier_positions_only():
+    mixer, x = mixers.SetMixer(8), torch.randn(2, 5, 8)
+    prefixes = torch.stack([mixer(x[:, : t + 1])[:, -1] for t in range(5)], 1)
+    torch.testing.assert_close(mixer(x, causal=True), prefixes)

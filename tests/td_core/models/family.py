@@ -25,6 +25,7 @@ MEMBERS = {
     for method, absent in METHODS
 }
 MEMBERS["s4_nd"] = {"kind": "s4_nd", "d_state": 4}
+MEMBERS["folded"] = {"kind": "folded"}
 MEMBERS["axial_kernel"] = {"kind": "axial_kernel", "mixer": "gru", "n_heads": 2}
 
 

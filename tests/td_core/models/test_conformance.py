@@ -13,6 +13,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:With n_layers")
 SOME = ["{}-{}-{}".format(name, *METHODS[i % len(METHODS)]) for i, name in enumerate(MODELS)] + [
     "s4_nd",
     "axial_kernel",
+    "folded",
 ]
 GEOMETRY = CHECKS[: CHECKS.index("gradients")]
 

@@ -63,7 +63,9 @@ def test_every_backbone_trains_by_its_kind_alone(kind):
     fitting = fitted(task, data, max_steps=2, limit_val_batches=0)
     assert fitting.callback_metrics["train/loss"].isfinite()
     assert all(parameter.grad.isfinite().all() for parameter in task.parameters())
-    assert task.model.backbone.absent == ("zero" if kind in ("s4_nd", "axial_kernel") else "skip")
+    assert task.model.backbone.absent == (
+        "zero" if kind in ("s4_nd", "axial_kernel", "folded") else "skip"
+    )
 
 
 @pytest.mark.parametrize("kind", DATA)

@@ -1,0 +1,15 @@
+# Trains the built-in forecaster, on made-up series alone. It needs no data.
+# To forecast a table with the result, set that table's model.weights to the run folder.
+patience: null
+trainer:
+  max_epochs: 13
+model:
+  class_path: td_lightning.Pretrainer
+  init_args:
+    backbone: {d_model: 48, mlp_ratio: 2}
+    lr: 0.003
+data:
+  class_path: data_modules.SyntheticDataModule
+  init_args:
+    series: 48
+    epoch_batches: 500

@@ -1,0 +1,115 @@
+"""A backbone for many series: LSTMs within each, and a mixer across them that ignores order."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle, islice
+from typing import Any, Literal
+
+from torch import Tensor, nn
+
+from td_core.checks import one_of
+from td_core.compose.lines import Shape, lines_of
+from td_core.compose.reach import Sweep
+from td_core.compose.scan import LineScan, TimeScan
+from td_core.lattice import TIME, Lattice
+from td_core.mixers import LSTMMixer, SetMixer
+from td_core.models.backbone import Backbone
+from td_core.registry import register
+
+PHASE = "(phase)"  # The last axis of the `fold` encoder's tokens. Time then counts cycles.
+Direction = Literal["steps", "cycles", "across"]
+
+
+class _AlongSteps(nn.Module):
+    """Runs a mixer through each series in the order of time: phase by phase, cycle by cycle."""
+
+    cannot_step = "it runs through a whole cycle at once"
+
+    def __init__(self, mixer: nn.Module, phases: int) -> None:
+        super().__init__()
+        self.mixer, self.phases = mixer, phases
+        self.sweeps = (Sweep((TIME, PHASE), 1),)
+
+    def forward(self, x: Tensor) -> Tensor:
+        by_series = x.unflatten(2, (-1, self.phases)).transpose(1, 2)
+        lines = by_series.reshape(-1, x.shape[1] * self.phases, x.shape[-1])
+        return self.mixer(lines).reshape(by_series.shape).transpose(1, 2).flatten(2, 3)
+
+
+class _Across(nn.Module):
+    """One mixer along each of ``axes``, averaged, so that its weights suit any number of axes."""
+
+    takes_mask = True
+    takes_shape = True
+
+    def __init__(self, d_model: int, lattice: Lattice, axes: Sequence[str]) -> None:
+        super().__init__()
+        self.mixer = SetMixer(d_model)
+        self.sweeps = tuple(Sweep((axis,), 0) for axis in axes)
+        self.scans = nn.ModuleList()
+        for axis in axes:
+            lines = lines_of(lattice, (axis,), False, True, True, d_model)
+            self.scans.append(LineScan(_Lent(self.mixer), lines, (axis,), False, False))
+
+    def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
+        if not self.scans:  # Each series is alone in its line.
+            return self.mixer(x.reshape(-1, 1, x.shape[-1])).view_as(x)
+        first, *others = (scan(x, mask, shape) for scan in self.scans)
+        return sum(others, first) / len(self.scans)
+
+
+class _Lent(nn.Module):
+    """Calls a mixer that another module owns, which a ``state_dict`` then lists only once."""
+
+    takes_mask = True
+    mask_optional = True
+
+    def __init__(self, mixer: nn.Module) -> None:
+        super().__init__()
+        self.lent = (mixer,)
+
+    def forward(self, x: Tensor, **options: Any) -> Tensor:
+        return self.lent[0](x, **options)
+
+
+@register("model", "folded")
+@dataclass(eq=False, repr=False, kw_only=True)
+class Folded(Backbone):
+    """The built-in forecaster's backbone. No weight depends on the number of axes.
+
+    It takes no ``plan``. After the ``fold`` encoder, a series is a lattice of cycle x phase.
+
+    Args:
+        order: What the layers sweep, over and over. ``steps`` is an LSTM through all the steps of
+            a series. ``cycles`` is one through its cycles at each phase, which is the same if the
+            series is not folded. ``across`` mixes the series along every axis, in any order.
+    """
+
+    order: tuple[Direction, ...] = ("steps", "cycles", "across", "steps", "cycles", "steps")
+
+    def make_branches(self, lattice: Lattice) -> Sequence[nn.Module]:
+        if self.plan is not None or self.nd_method is not None:
+            raise ValueError("Folded follows its own order: it takes no plan or nd_method.")
+        if not self.order:
+            raise ValueError("order needs at least one layer, as in [steps, across].")
+        for direction in self.order:
+            one_of("direction in order", direction, ("steps", "cycles", "across"))
+        self.n_layers = self.n_layers or len(self.order)
+        order = self.order if lattice.time else ("across",)
+        return [self._branch(each, lattice) for each in islice(cycle(order), self.n_layers)]
+
+    def _branch(self, direction: str, lattice: Lattice) -> nn.Module:
+        if direction == "across":
+            sizes = zip(lattice.names, lattice.shape, strict=True)
+            axes = [name for name, n in sizes if name != PHASE and (n > 1 or self.lattice is None)]
+            return _Across(self.d_model, lattice, axes)
+        if direction == "steps" and lattice.names[-1:] == (PHASE,):
+            return _AlongSteps(LSTMMixer(self.d_model), lattice.shape[-1])
+        return TimeScan(LSTMMixer(self.d_model), False, False)
+
+    def _along_time(self) -> list[bool]:
+        return [not isinstance(branch, _Across) for branch in self.stack.branches]
+
+    @classmethod
+    def can_skip(cls, options: Mapping[str, Any]) -> bool:
+        return False
