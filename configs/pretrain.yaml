@@ -11,5 +11,5 @@ model:
 data:
   class_path: data_modules.SyntheticDataModule
   init_args:
-    series: 48
+    batch_size: 48
     epoch_batches: 500

@@ -18,10 +18,6 @@ from data_modules.reading.reader import Reader
 from data_modules.sources.synthetic.source import SyntheticSource
 from td_core.checks import positive
 
-ONLY_FITS = (
-    "Pretraining only fits and validates. To forecast a table with its result, set that table's "
-    "model.weights to the run folder."
-)
 _DISTINCT_GROUPS = 2**22  # in training; more than any run draws
 
 
@@ -108,9 +104,9 @@ class SyntheticDataModule(LatticeDataModule):
     and ``covariates`` of a ``SeriesDataModule``'s.
 
     Args:
-        series: About how many series a batch has, on each device.
+        batch_size: About how many series a batch has, on each device.
         epoch_batches: The batches in an epoch, over all devices.
-        val_batches: The batches in a validation. They are always the same.
+        val_batches: The batches in a validation, and in a test. They are always the same.
         seed: Which series are made.
         clear: About which share of the series get a trend or a long season far above their noise.
         num_workers: Processes that make batches ahead.
@@ -118,16 +114,16 @@ class SyntheticDataModule(LatticeDataModule):
 
     def __init__(
         self,
-        series: int = 48,
+        batch_size: int = 48,
         epoch_batches: int = 500,
         val_batches: int = 40,
         seed: int = 0,
         clear: float = 0.0,
         num_workers: int = 0,
     ) -> None:
-        super().__init__(1, None, None, num_workers)
-        positive(series=series, epoch_batches=epoch_batches, val_batches=val_batches)
-        self._sizes = series, epoch_batches, val_batches, seed, clear
+        super().__init__(1, None, None, num_workers)  # An item is a whole group of lattices.
+        positive(batch_size=batch_size, epoch_batches=epoch_batches, val_batches=val_batches)
+        self._sizes = batch_size, epoch_batches, val_batches, seed, clear
         self.cap_epochs = True
 
     def _read(self, signature: Mapping[str, Any] | None) -> Splits:
@@ -147,18 +143,17 @@ class _Groups(Splits):
     clear: float
 
     def size(self, split: str) -> int:
-        return {"train": _DISTINCT_GROUPS, "val": self.val_batches}.get(split, 0)
+        return {"train": _DISTINCT_GROUPS, "predict": 1}.get(split, self.val_batches)
 
     def cap(self, split: str) -> int:
         return self.epoch_batches if split == "train" else self.val_batches
 
     def check(self, split: str) -> None:
-        if not self.size(split):
-            raise ValueError(ONLY_FITS)
+        """Every split can be made."""
 
     def batch(self, split: str, indices: Tensor) -> Batch:
         layout, rows = draw_group(
-            [self.seed, SPLITS.index(split), int(indices)], self.series, self.clear
+            [self.seed, (*SPLITS, "predict").index(split), int(indices)], self.series, self.clear
         )
         values, targets = rows[..., :1].split([layout.input_len, layout.horizon], 1)
         batch: dict[str, Any] = {"values": values, "targets": targets, "layout": layout}

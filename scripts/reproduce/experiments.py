@@ -35,13 +35,15 @@ class Experiment:
 class Table:
     """Experiments by their label, and the split whose scores are shown.
 
-    Rows that differ in their data each get the ``baselines`` beside them.
+    Rows that differ in their data each get the ``baselines`` beside them. A table of test scores
+    shows the ``commands`` that give them.
     """
 
     heading: str
     split: Literal["val", "test"]
     rows: dict[str, Experiment]
     baselines: bool = False
+    commands: bool = True
 
 
 def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
@@ -64,11 +66,12 @@ def _memory_study(name: str, **backbone: Any) -> Experiment:
 
 
 def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:
-    """One run on a config's data, with all else set back to its default."""
+    """One run on a config's data, horizon and split, with all else set back to its default."""
     unset = ("backbone", "encoder", "readout", "features", "loss")
-    model = {**dict.fromkeys(unset), "lr": 0.003}
-    flags += ("--model.init_args", json.dumps(model), "--data.batch_size", "16")
-    flags += ("--trainer.max_epochs", "20", "--test_after_fit", "false")
+    flags = ("--model.init_args", json.dumps({**dict.fromkeys(unset), "lr": 0.003}), *flags)
+    for key in ("input_len", "batch_size", "cap_epochs", "scaling"):
+        flags += (f"--data.{key}", "null")
+    flags += ("--trainer.max_epochs", "null")
     return Experiment(f"untuned_{config}", config, flags, metrics, (0,))
 
 
@@ -142,14 +145,14 @@ TABLES = {
     ),
     "untuned": Table(
         "Data",
-        "val",
+        "test",
         {
             "Flights": _untuned("quickstart", _IN_UNITS),
             "ETTh1": _untuned("etth1", SCALED),
-            "Beijing, every fifth window": _untuned("beijing", SCALED, "--data.stride", "5"),
-            "OSTIA": _untuned("ostia", _IN_UNITS),
+            "Beijing": _untuned("beijing", SCALED, "--model.weights", "builtin"),
         },
         baselines=True,
+        commands=False,
     ),
 }
 EXPERIMENTS = {each.name: each for table in TABLES.values() for each in table.rows.values()}

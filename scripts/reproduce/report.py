@@ -77,7 +77,7 @@ def _row(label: str, experiment: Experiment, own: list[Run], table: Table) -> di
     row["Seeds"] = str(len(own))
     row["Parameters"] = f"{own[0].parameters:,}"
     row["CPU minutes"] = f"{statistics.mean(run.seconds for run in own) / 60:.1f}"
-    if table.split == "test":
+    if table.split == "test" and table.commands:
         path = "PATH" if experiment.config in DATA else None
         row["Command"] = f"`td {shlex.join(experiment.arguments(path))}`"
     return row

@@ -102,6 +102,20 @@ def origins_picture(
     return _finished(figure, title)
 
 
+def examples_picture(examples: Sequence[tuple[Tensor, Tensor]]) -> Figure:
+    """Unrelated series, each with a ``(steps, 3)`` low, middle and high forecast of its end."""
+    figure = Picture(figsize=(10, 1 + 1.5 * len(examples)), layout="constrained")
+    panels = figure.subplots(len(examples), squeeze=False).flat
+    for axes, (truth, forecast) in zip(panels, examples, strict=True):
+        truth, ahead = truth[-6 * len(forecast) :], range(1, len(forecast) + 1)
+        when = range(ahead.stop - len(truth), ahead.stop)
+        low, middle, high = forecast.T
+        axes.plot(when, truth, ".-", color=_TRUTH, lw=1, ms=3, label="made up")
+        axes.plot(ahead, middle, color=_MODEL, lw=1.8, label="forecast")
+        axes.fill_between(ahead, low, high, color=_MODEL, alpha=0.2, lw=0, label="80% interval")
+    return _finished(figure, "Forecasts of made-up series, by lead")
+
+
 def imputation_picture(data: SeriesDataModule, split: str, batch: Batch, filled: Tensor) -> Figure:
     """One window's visible values, those that were hidden, and the ``(T, N, F)`` filled series."""
     shown, hidden = batch["values"][0], batch["targets"][0]

@@ -1,12 +1,14 @@
 """The task that trains one set of weights on lattices of every shape."""
 
 from dataclasses import replace
-from typing import NoReturn, cast
+from typing import TYPE_CHECKING, cast
 
+import pandas as pd
 import torch
+from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from data_modules.synthetic import ONLY_FITS, Layout, SyntheticDataModule
+from data_modules.synthetic import Layout, SyntheticDataModule
 from td_core.heads.folding.readout import LEVELS
 from td_core.heads.reshaping import reshaped
 from td_core.lattice import Lattice
@@ -15,6 +17,11 @@ from td_lightning.evaluation.scores import Statistic
 from td_lightning.pretraining import objective
 from td_lightning.pretraining.muon import Muon
 from td_lightning.tasks.base import Batch, Task
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_PANELS = 6
 
 
 class Pretrainer(Task[SyntheticDataModule]):
@@ -98,10 +105,27 @@ class Pretrainer(Task[SyntheticDataModule]):
         low, high = (prediction[..., LEVELS.index(level)] for level in (0.1, 0.9))
         return {"coverage": ((low <= batch["targets"]) & (batch["targets"] <= high)).float()}
 
-    def predictions_table(self, outputs: Batch, datamodule: SyntheticDataModule) -> NoReturn:
-        """The data module has no split to predict."""
-        raise ValueError(ONLY_FITS)
+    def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
+        """``index``, and the answer for the batch's first lattice."""
+        return {"index": batch["index"], "prediction": self.answer(batch)[:1]}
 
-    def picture(self, datamodule: SyntheticDataModule) -> NoReturn:
-        """The data module has no split to test."""
-        raise ValueError(ONLY_FITS)
+    def predictions_table(self, outputs: Batch, datamodule: SyntheticDataModule) -> pd.DataFrame:
+        """The forecast of one made-up lattice: a row per series and lead."""
+        forecast = outputs["prediction"][0, :, :, 0].transpose(0, 1).float()
+        steps = [range(len(forecast)), range(1, forecast.shape[1] + 1)]
+        rows = pd.MultiIndex.from_product(steps, names=["series", "lead"])
+        columns = [*(f"value_q{level}" for level in LEVELS), "value_mean"]
+        return pd.DataFrame(forecast.flatten(0, 1).numpy(), rows, columns).reset_index()
+
+    def picture(self, datamodule: SyntheticDataModule) -> "Figure":
+        """The first series of some test batches, with the median and the 80% interval."""
+        from td_lightning.outputs.pictures import examples_picture
+
+        examples, levels = [], [LEVELS.index(level) for level in (0.1, 0.5, 0.9)]
+        for number in range(min(_PANELS, datamodule.size("test"))):
+            batch = datamodule.batch("test", [number])
+            with self._evaluating(), torch.no_grad():
+                answer = self.answer(move_data_to_device(batch, self.device)).float().cpu()
+            truth = torch.cat([batch["values"], batch["targets"]], 1)
+            examples.append((truth[0, :, 0, 0], answer[0, :, 0, 0][:, levels]))
+        return examples_picture(examples)

@@ -38,8 +38,8 @@ from td_lightning.tasks.held_out import calibration_on, forecasts_at
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
-from td_lightning.tasks.refit import Refit
 from td_lightning.tasks.pretrained import PretrainedStart
+from td_lightning.tasks.refit import Refit
 from td_lightning.tasks.series import history_of, of_cells
 from td_lightning.training.checkpoints import amend_checkpoint
 from td_lightning.training.sizes import memory_limit, require_room

@@ -1,5 +1,4 @@
 import numpy as np
-import pytest
 import torch
 
 from data_modules import SeriesDataModule, SyntheticDataModule, SyntheticSource
@@ -32,7 +31,7 @@ def test_lingering_equals_its_recurrence():
 
 
 def test_batches_vary_and_hide_the_future_of_past_covariates():
-    data = SyntheticDataModule(series=4)
+    data = SyntheticDataModule(batch_size=4)
     batches = [data.batch("train", [i]) for i in range(30)]
     assert len({batch["layout"].seasons for batch in batches}) >= 4
     assert not any(batch["values"].isinf().any() for batch in batches)
@@ -42,5 +41,3 @@ def test_batches_vary_and_hide_the_future_of_past_covariates():
         layout = batch["layout"]
         assert batch["covariates"][:, layout.input_len :, :, : layout.past].isnan().all()
     assert data.batch("val", [0])["layout"] != batches[0]["layout"]
-    with pytest.raises(ValueError, match="only fits and validates"):
-        data.setup("test")

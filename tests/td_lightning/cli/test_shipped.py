@@ -55,6 +55,7 @@ def ostia():
 
 
 DATA = {"etth1": etth1, "beijing": beijing, "mnist": mnist, "smnist": mnist, "ostia": ostia}
+DATA["pretrain"] = lambda: "--data.val_batches 2"
 
 
 @pytest.fixture(autouse=True)

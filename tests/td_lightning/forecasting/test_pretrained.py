@@ -218,7 +218,7 @@ def test_pretraining_resumes_exactly_and_its_result_forecasts_a_table():
     def pretrained(epochs, checkpoint=None):
         torch.manual_seed(0)
         task = Pretrainer({"d_model": 8, "n_layers": 3}, warmup_steps=10)
-        data = SyntheticDataModule(series=2, epoch_batches=2, val_batches=1)
+        data = SyntheticDataModule(batch_size=2, epoch_batches=2, val_batches=1)
         with Run(task, data, trainer={"max_epochs": epochs}) as run:
             return run.fit(checkpoint)
 
