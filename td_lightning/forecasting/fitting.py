@@ -31,6 +31,10 @@ def fit_once(run: Run, checkpoint: Path | None = None, then: Sequence[str] = ())
     other than the first, which may not see its files, get the task as training left it.
     """
     run.fit(checkpoint, then)
+    return _best_task(run)
+
+
+def _best_task(run: Run) -> Forecaster:
     task = run.best_task() if run.trainer.is_global_zero else run.task
     task.predict_horizon = run.task.predict_horizon  # No checkpoint stores it.
     return task
@@ -58,7 +62,7 @@ def fit(
     assert isinstance(data, SeriesDataModule)
     if run.task.chooses(data) and task.builtin_name and run.best and is_long(data):
         challenge(run, new_run(run.folder / "from_scratch"))
-        task = run.best_task()
+        task = _best_task(run)
     if "test" in then:
         run.test()
     if not refit or data.bounds["train"][1] == len(data.rows):
