@@ -2,7 +2,7 @@
 # To forecast a table with the result, set that table's model.weights to the run folder.
 patience: null
 trainer:
-  max_epochs: 13
+  max_epochs: 15
 model:
   class_path: td_lightning.Pretrainer
   init_args:
@@ -13,3 +13,4 @@ data:
   init_args:
     batch_size: 48
     epoch_batches: 500
+    clear: 0.15
