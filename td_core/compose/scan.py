@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from td_core.checks import one_of
-from td_core.compose import contract
+from td_core.compose import contract, gaps
 from td_core.compose.contract import Mixer, as_factory
 from td_core.compose.grid import in_plan_order
 from td_core.compose.lines import Lines, LinesByDevice, Shape, lines_of
@@ -91,18 +91,22 @@ class TimeScan(_Scan):
             return f"its mixer, {type(self.mixer).__name__}, has no step(x_t, state)"
         return None
 
-    def step(self, x_t: Tensor, state: Any, shape: Shape | None = None) -> tuple[Tensor, Any]:
+    def step(
+        self, x_t: Tensor, state: Any, shape: Shape | None = None, mask: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         """One time step, ``(B, n_valid, H)``."""
-        mixer: Any = self.mixer
-        y, state = mixer.step(x_t.flatten(0, 1), state)
+        present = None if mask is None else mask.flatten()
+        y, state = gaps.step(self.mixer, x_t.flatten(0, 1), state, present, self.skip)
         return y.reshape(x_t.shape), state
 
-    def prefill(self, x: Tensor, shape: Shape | None = None) -> tuple[Tensor, Any]:
+    def prefill(
+        self, x: Tensor, shape: Shape | None = None, mask: Tensor | None = None
+    ) -> tuple[Tensor, Any]:
         """``forward``, and the state from which ``step`` continues."""
-        mixer: Any = self.mixer
-        if not hasattr(mixer, "prefill"):
-            return step_through(self.step, x)
-        y, state = mixer.prefill(time_lines(x).contiguous())
+        if not hasattr(self.mixer, "prefill"):
+            return step_through(self.step, x, mask)
+        present = None if mask is None else time_lines(mask)
+        y, state = gaps.prefill(self.mixer, time_lines(x).contiguous(), present, self.skip)
         return time_stream(y, x), state
 
 
@@ -116,11 +120,13 @@ def time_stream(lines: Tensor, like: Tensor) -> Tensor:
     return lines.unflatten(0, (like.shape[0], like.shape[2])).transpose(1, 2)
 
 
-def step_through(step: Callable[..., tuple[Tensor, Any]], x: Tensor) -> tuple[Tensor, Any]:
+def step_through(
+    step: Callable[..., tuple[Tensor, Any]], x: Tensor, mask: Tensor | None = None
+) -> tuple[Tensor, Any]:
     """Consume ``x`` along dimension 1 with ``step``, for a part that has no parallel form."""
     state, ys = None, []
-    for x_t in x.unbind(1):
-        y, state = step(x_t, state)
+    for t, x_t in enumerate(x.unbind(1)):
+        y, state = step(x_t, state) if mask is None else step(x_t, state, mask=mask[:, t])
         ys.append(y)
     return torch.stack(ys, 1), state
 

@@ -56,28 +56,58 @@ class AttentionMixer(_MultiHead):
     def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
         if mask is not None:
             x = torch.where(mask[..., None], x, 0)
-        return self._attend(*self._positioned(x, 0), mask, causal)
+        positions = torch.arange(x.shape[1], device=x.device)
+        return self._attend(*self._positioned(x, positions), mask, causal)
 
-    def prefill(self, x: Tensor) -> tuple[Tensor, State]:
-        """Causal ``forward``, and the keys and values from which ``step`` continues."""
-        q, k, v = self._positioned(x, 0)
-        return self._attend(q, k, v, None, True), (k, v)
+    def prefill(
+        self, x: Tensor, *, mask: Tensor | None = None, skip: bool = False
+    ) -> tuple[Tensor, State]:
+        """Causal ``forward``, and the keys and values from which ``step`` continues.
 
-    def step(self, x_t: Tensor, state: State | None = None) -> tuple[Tensor, State]:
+        With a ``mask``, the state also has which keys are present, and each line's next position.
+        With ``skip``, a masked step takes up no position.
+        """
+        if mask is None:
+            q, k, v = self._positioned(x, torch.arange(x.shape[1], device=x.device))
+            return self._attend(q, k, v, None, True), (k, v)
+        counted = (mask if skip else torch.ones_like(mask)).cumsum(1)
+        q, k, v = self._positioned(torch.where(mask[..., None], x, 0), counted - 1)
+        return self._attend(q, k, v, mask, True), (k, v, mask.clone(), counted[:, -1].clone())
+
+    def step(
+        self,
+        x_t: Tensor,
+        state: State | None = None,
+        *,
+        mask: Tensor | None = None,
+        skip: bool = False,
+    ) -> tuple[Tensor, State]:
         """One more position, ``(M, H)``, which attends to itself and the cache."""
-        q, k, v = self._positioned(x_t[:, None], 0 if state is None else state[0].shape[1])
-        if state is not None:
-            k, v = torch.cat([state[0], k], 1), torch.cat([state[1], v], 1)
-        return self._attend(q, k, v, None, False)[:, 0], (k, v)
+        if state is None:
+            y, state = self.prefill(
+                x_t[:, None], mask=None if mask is None else mask[:, None], skip=skip
+            )
+            return y[:, 0], state
+        keys, values, *gaps = state
+        seen, position = gaps or (None, torch.full((1,), keys.shape[1], device=x_t.device))
+        if mask is not None or seen is not None:
+            every = x_t.new_ones(len(x_t), dtype=torch.bool)
+            mask = every if mask is None else mask
+            seen = every[:, None].expand(keys.shape[:2]) if seen is None else seen
+            x_t, seen = torch.where(mask[:, None], x_t, 0), torch.cat([seen, mask[:, None]], 1)
+            gaps = [seen, position + (mask if skip else every)]
+        q, k, v = self._positioned(x_t[:, None], position[:, None])
+        k, v = torch.cat([keys, k], 1), torch.cat([values, v], 1)
+        return self._attend(q, k, v, seen, False)[:, 0], (k, v, *gaps)
 
-    def _positioned(self, x: Tensor, start: int) -> tuple[Tensor, Tensor, Tensor]:
+    def _positioned(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, at ``positions`` (A,) or (M, A)."""
         q, k, v = self._project(x, x)
         dtype = torch.promote_types(q.dtype, torch.float32)
         pairs = q.shape[-1] // 2
         rates = ROTARY_BASE ** -(torch.arange(pairs, device=x.device, dtype=dtype) / max(pairs, 1))
-        positions = torch.arange(start, start + x.shape[1], device=x.device, dtype=dtype)
         # Repeated per head, so that the product runs over whole contiguous rows.
-        angle = (positions[:, None, None] * rates).expand(-1, self.heads, -1)
+        angle = (positions[..., None, None] * rates).expand(*positions.shape, self.heads, -1)
         return rotate_pairs(q, angle), rotate_pairs(k, angle), v
 
 

@@ -19,6 +19,7 @@ class _ConvolutionMixer(nn.Module):
     d_state: int = 64
     low_rank: ClassVar[bool]
     causal: ClassVar[bool] = True
+    starts_from_zeros: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)

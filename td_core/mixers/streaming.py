@@ -9,6 +9,7 @@ class CausalMixer(nn.Module):
     """Gives ``prefill`` and ``step`` to a mixer that can ``advance`` over any number of steps."""
 
     causal = True
+    starts_from_zeros = True  # A state of zeros is the same as None.
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
         """Continue lines ``(M, A, H)`` from ``state``; None starts them."""

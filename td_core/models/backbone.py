@@ -165,23 +165,25 @@ class Backbone(nn.Module):
         return self.packer.unpack(self.stack(packed.x, packed.mask, shape=packed.shape), packed)
 
     def step(
-        self, x_t: Tensor, state: stepping.State | None = None
+        self, x_t: Tensor, state: stepping.State | None = None, mask: Tensor | None = None
     ) -> tuple[Tensor, stepping.State]:
-        """Advance one time step: ``x_t`` is an input without its time axis.
+        """Advance one time step: ``x_t`` and ``mask`` are ``forward``'s without their time axis.
 
         The state is a flat dict of tensors, and the one passed in is left as it was.
         """
         self._require_time()
-        packed = self.packer.pack(x_t, None, time=False)
-        x = packed.x[:, None]
-        y, state = stepping.advance(self.stack, self._along_time(), x, state, packed.shape)
+        packed = self.packer.pack(x_t, mask, time=False)
+        x, mask = packed.x[:, None], None if packed.mask is None else packed.mask[:, None]
+        y, state = stepping.advance(self.stack, self._along_time(), x, state, packed.shape, mask)
         return self.packer.unpack(y[:, 0], packed), state
 
-    def prefill(self, x: Tensor) -> tuple[Tensor, stepping.State]:
+    def prefill(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, stepping.State]:
         """``forward`` over a whole history, and the state from which ``step`` continues."""
         self._require_time()
-        packed = self.packer.pack(x, None, time=True)
-        y, state = stepping.advance(self.stack, self._along_time(), packed.x, None, packed.shape)
+        packed = self.packer.pack(x, mask, time=True)
+        y, state = stepping.advance(
+            self.stack, self._along_time(), packed.x, None, packed.shape, packed.mask
+        )
         return self.packer.unpack(y, packed), state
 
     def receptive_field(

@@ -6,10 +6,13 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from td_core.compose.contract import takes_mask
+from td_core.compose.gaps import Waiting, require_keywords
 from td_core.compose.scan import step_through
 from td_core.models.stack import Stack
 
 # "3" holds layer 3's state if that is one tensor; "3.0", "3.1", ... hold it if it is several.
+# A mask may add entries, such as "3/started", which marks the lines that have had a step.
 State = dict[str, Tensor]
 # A tensor of shape (B, n_valid, 0), or with dim= (B, *shape, 0), which ties a state to its batch.
 BATCH = "batch"
@@ -35,10 +38,11 @@ def advance(
     x: Tensor,
     state: State | None,
     shape: tuple[int, ...] | None,
+    mask: Tensor | None = None,
 ) -> tuple[Tensor, State]:
     """Run ``x`` (B, T, n_valid, H): a whole history if there is no ``state``, else one step."""
     require_steps(stack.branches, along_time)
-    extra = {} if shape is None else {"shape": shape}
+    extra: dict[str, Any] = {} if shape is None else {"shape": shape}
     cells = shape or (x.shape[2],)
     after = {BATCH: x.new_empty(x.shape[0], *cells, 0)}
     if state is not None and (BATCH not in state or state[BATCH].shape != after[BATCH].shape):
@@ -49,27 +53,44 @@ def advance(
         )
 
     def carry(i: int, branch: Any, h: Tensor) -> Tensor:
+        present = mask if takes_mask(branch) else None
+        at_once = state is None and hasattr(branch, "prefill")
+        options = dict(extra)
+        if present is not None:
+            require_keywords(branch, "prefill" if at_once else "step", "mask")
+            options["mask"] = present if at_once else present[:, 0]
         if state is not None:
-            y, own = branch.step(h[:, 0], _read(state, i), **extra)
+            y, own = branch.step(h[:, 0], _read(state, i), **options)
             y = y[:, None]
-        elif hasattr(branch, "prefill"):
-            y, own = branch.prefill(h, **extra)
+        elif at_once:
+            y, own = branch.prefill(h, **options)
         else:
-            y, own = step_through(partial(branch.step, **extra), h)
+            y, own = step_through(partial(branch.step, **extra), h, present)
         after.update(_entries(own, i))
         return y
 
+    masked = extra if mask is None else {**extra, "mask": mask}
     calls: list[Any] = [
-        partial(carry, i, branch) if temporal else partial(branch, **extra)
+        partial(carry, i, branch)
+        if temporal
+        else partial(branch, **(masked if takes_mask(branch) else extra))
         for i, (branch, temporal) in enumerate(zip(stack.branches, along_time, strict=True))
     ]
-    y = stack.run(x, calls)
+    y = stack.run(x, calls, mask)
     if state is not None and state.keys() != after.keys():
-        raise ValueError("This state is from another model: its layers are not this one's.")
+        grew = state.keys() < after.keys() and _layers(state) == _layers(after)
+        if mask is None or not grew:
+            raise ValueError("This state is from another model: its layers are not this one's.")
     return y, after
 
 
+def _layers(state: State) -> set[str]:
+    return {key.partition(".")[0] for key in state}
+
+
 def _entries(own: Any, layer: int) -> State:
+    if isinstance(own, Waiting):
+        return {**_entries(own.state, layer), f"{layer}/started": own.started.clone()}
     if own is None:
         return {}
     if isinstance(own, Tensor):
@@ -79,8 +100,8 @@ def _entries(own: Any, layer: int) -> State:
     raise ValueError(f"Layer {layer}'s state must be a tensor or a tuple of tensors, not {own!r}.")
 
 
-def _read(state: State, layer: int) -> Tensor | tuple[Tensor, ...] | None:
-    if str(layer) in state:
-        return state[str(layer)]
+def _read(state: State, layer: int) -> Any:
     count = sum(key.startswith(f"{layer}.") for key in state)
-    return tuple(state[f"{layer}.{i}"] for i in range(count)) or None
+    own = state.get(str(layer), tuple(state[f"{layer}.{i}"] for i in range(count)) or None)
+    started = state.get(f"{layer}/started")
+    return own if started is None else Waiting(own, started)
