@@ -38,7 +38,7 @@ def challenge(run: Run, rival: Run) -> None:
     start, stop = data.bounds["val"]
     count = max(_FEWEST_ORIGINS, _COMPARED // data.lattice.n_valid)
     origins = start + epoch_order(stop - start - data.horizon + 1, 0, 0)[:count].sort().values
-    losses = None
+    losses = 0.0, 0.0
     if run.trainer.is_global_zero:
         losses = _loss(run.best_task(), data, origins), _loss(rival.best_task(), own, origins)
     ours, theirs = run.trainer.strategy.broadcast(losses)

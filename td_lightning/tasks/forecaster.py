@@ -1,9 +1,9 @@
 """Forecasting the next steps of every series."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar, cast
 
 import torch
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
@@ -21,7 +21,6 @@ from td_core.checks import positive
 from td_core.heads.calibration import Calibration
 from td_core.heads.channels import whole_history
 from td_core.heads.history import nonzero
-from td_core.heads.series_readouts import Forecasting
 from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.design.weights import RECORD_KEY
 from td_lightning.evaluation.masking import errors
@@ -32,9 +31,9 @@ from td_lightning.evaluation.totals import checked_totals, totals_of
 from td_lightning.internals import trainer_of
 from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.console import say
-from td_lightning.outputs.tables import series_table
 from td_lightning.tasks.base import Batch
-from td_lightning.tasks.held_out import calibration_on, forecasts_at
+from td_lightning.tasks.forecast_outputs import ForecastOutputs
+from td_lightning.tasks.held_out import calibration_on
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
@@ -44,20 +43,15 @@ from td_lightning.tasks.series import history_of, of_cells
 from td_lightning.training.checkpoints import amend_checkpoint
 from td_lightning.training.sizes import memory_limit, require_room
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-    from pandas import DataFrame
-
 MAX_HORIZON = 100_000
 _LONGEST_PATCH = 12
 _BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and value, at the least
 # The mean is trained on squared errors, in each series' spread. This weight makes that loss a
 # fraction of the other, and an error past this size counts linearly, so that it cannot swamp it.
 _MEAN_WEIGHT, _MEAN_DELTA = 0.2, 20.0
-_ORIGINS_DRAWN = 4
 
 
-class Forecaster(PretrainedStart):
+class Forecaster(PretrainedStart, ForecastOutputs):
     """Forecasts ``horizon`` steps, and is scored beside the last value, last season and ridge.
 
     Args:
@@ -172,11 +166,6 @@ class Forecaster(PretrainedStart):
             self.quantiles = list(self.readout.quantiles)
             self.loss = Loss(self.hparams.get("loss"), self.quantiles)
             self.hparams["quantiles"] = self.quantiles
-
-    @property
-    def readout(self) -> Forecasting:
-        """The model's readout, which takes its answers apart."""
-        return cast(Forecasting, self.model.readout)
 
     @property
     def stored_calibration(self) -> dict[str, Any] | None:
@@ -359,68 +348,6 @@ class Forecaster(PretrainedStart):
                 "To leave out the cells that have stopped, set data.stopped_series: omit."
             )
         self._warn_of_unseen_series(unseen)
-
-    def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
-        """A row per cell and future step. Quantiles follow their target, as ``units_q0.9``."""
-        first = int(outputs["start"][-1]) + self.readout.input_len
-        return self.table_of(outputs["prediction"][-1], datamodule, first)
-
-    def table_of(self, forecast: Tensor, data: SeriesDataModule, first: int) -> "DataFrame":
-        """The table of a ``(steps, N, F, ...)`` forecast that starts at the step ``first``."""
-        steps, columns = torch.arange(first, first + len(forecast)), self.columns_of(forecast)
-        return series_table(data, steps, columns, data.omitted_series(), self.totals)
-
-    def columns_of(self, forecast: Tensor) -> dict[str, Tensor]:
-        """The parts of a forecast, by what their columns add to a target's name."""
-        readout = self.readout
-        columns = {"": readout.point(forecast)}
-        columns |= {f"_q{q}": forecast[..., i] for i, q in enumerate(self.quantiles) if q != 0.5}
-        return columns | ({"_mean": readout.mean_of(forecast)} if readout.mean else {})
-
-    def picture(self, datamodule: SeriesDataModule) -> "Figure":
-        """The last test window of the series that vary most in it."""
-        from td_lightning.outputs.pictures import forecast_picture
-
-        split, batch, forecast = self.examples(datamodule, 1)
-        top = len(self.quantiles) - 1
-        band = (forecast[0, ..., 0], forecast[0, ..., top]) if self.quantiles else None
-        point = self.readout.point(forecast)[0]
-        return forecast_picture(datamodule, split, batch, point, band, self.quantiles)
-
-    def worst_picture(
-        self,
-        data: SeriesDataModule,
-        breakdown: Breakdown,
-        forecasts: Mapping[int, Tensor] | None = None,
-    ) -> "Figure":
-        """The series with the highest MASE. By default it forecasts the end of the test split."""
-        if forecasts is None:
-            start, stop = data.bounds["test"]
-            origins = torch.arange(stop - data.horizon, start - 1, -data.horizon)[:_ORIGINS_DRAWN]
-            self._align(data)
-            with self._evaluating():
-                answers, _ = forecasts_at(self._running, data, origins, data.horizon)
-            forecasts = dict(zip(origins.tolist(), answers, strict=True))
-        series = {(cell, target): f": MASE {mase:.2f}" for cell, target, mase in breakdown.worst}
-        first = cast(Timeline, data.info.timeline).label(min(forecasts))
-        title = f"The series with the highest MASE, and their forecasts from {first} on"
-        return self.picture_of(data, series, forecasts, title)
-
-    def picture_of(
-        self,
-        data: SeriesDataModule,
-        series: Mapping[tuple[int, int], str],
-        forecasts: Mapping[int, Tensor],
-        title: str,
-    ) -> "Figure":
-        """Forecasts by origin, for each cell and target in ``series``, which adds to its title."""
-        from td_lightning.outputs.pictures import origins_picture
-
-        drawn = {
-            origin: answer.reshape(*answer.shape[:3], -1)[..., : self.readout.n_levels]
-            for origin, answer in forecasts.items()
-        }
-        return origins_picture(data, series, drawn, self.quantiles, title)
 
 
 def _has_negatives(data: SeriesDataModule) -> bool:

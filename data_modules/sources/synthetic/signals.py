@@ -67,13 +67,11 @@ def seasons(dice: Dice, periods: Sequence[int], rough: Array) -> Array:
         weekend = (dice.time // short + (7 * dice.per_lattice()).astype(int)) % 7 < 2
         change = (pattern(dice, short, 0.6, rough) - 0.7) * size * dice.scale(0.1, 1.2)
         total = total + weekend * change * dice.chance(0.55)
-        total = total + pattern(dice, longest, 0.8, rough) * size * dice.scale(
-            0.05, 0.5
-        ) * dice.chance(0.25)
+        week = pattern(dice, longest, 0.8, rough) * size
+        total = total + week * dice.scale(0.05, 0.5) * dice.chance(0.25)
     elif longest > short:
-        total = total + pattern(dice, longest + 1, 0.5) * rough * dice.scale(0.15, 5) * dice.chance(
-            0.5
-        )
+        year = pattern(dice, longest + 1, 0.5) * rough
+        total = total + year * dice.scale(0.15, 5) * dice.chance(0.5)
     if longest > 7 * short or short == 52:
         days = dice.events(dice.scale(1, 10) / longest, longest) * dice.noise(longest, shared=3)
         holidays = days[..., dice.time % longest] * (1 + 0.3 * dice.noise())
@@ -87,9 +85,8 @@ def noise(dice: Dice, season: int) -> Array:
     kept = dice.uniform(-0.25, 0.9) * dice.chance(0.55)
     size = dice.wander(dice.scale(5, 100)) * dice.uniform(0, 0.6) * dice.chance(0.4)
     if season > 1:
-        size = size + _shapes(dice, season, 1, dice.uniform(0, 0.6))[
-            ..., 0, dice.time % season
-        ] * dice.uniform(0, 0.6) * dice.chance(0.3)
+        by_phase = _shapes(dice, season, 1, dice.uniform(0, 0.6))[..., 0, dice.time % season]
+        size = size + by_phase * dice.uniform(0, 0.6) * dice.chance(0.3)
     spikes = dice.events(dice.scale(0.003, 0.04)) * (dice.noise() + dice.uniform(-1.5, 1.5))
     spikes = spikes * dice.scale(2, 10) * dice.chance(0.3)
     return dice.lingering(dice.heavy(shared=0.5) * np.exp(size) + spikes, kept)

@@ -46,7 +46,7 @@ def test_a_task_trains_reloads_scores_exports_predicts_and_draws(kind):
 
 
 @pytest.mark.filterwarnings("error:With n_layers")
-@pytest.mark.parametrize("backbone", [None, {"d_model": 8}, {"kind": "gru"}])
+@pytest.mark.parametrize("backbone", [{}, {"d_model": 8}, {"kind": "gru"}])
 def test_a_backbone_is_as_deep_as_the_lattice_needs_and_may_be_left_out(backbone):
     task, data = Forecaster(backbone), series(sales().assign(town="a"), axes=["town", "shop"])
     task.build(data)
@@ -125,7 +125,7 @@ def test_a_checkpoint_of_another_model_task_or_window_is_refused():
         (lambda: Classifier(GRU), Segmenter, "use td_lightning.Segmenter"),
         (lambda: Segmenter(GRU), CellRegressor, "use td_lightning.CellRegressor"),
         (lambda: Classifier(GRU, readout="per_cell"), Classifier, "from: cross_attention, pool"),
-        (lambda: Forecaster(GRU, readout="impute"), Forecaster, "Choose from: forecast"),
+        (lambda: Forecaster(GRU, readout="impute"), Forecaster, "from: fold, forecast"),
         (lambda: Forecaster(GRU, readout={"horizon": 1}), Forecaster, "follows from the data"),
         (lambda: Forecaster(GRU | {"dim": 2}), Forecaster, "backbone.dim follows from the data"),
         (lambda: Forecaster(GRU | {"layrs": 2}), Forecaster, "Unknown key backbone.layrs"),

@@ -111,7 +111,7 @@ def test_predict_rolls_out_with_the_covariates_past_the_end():
     frame = sales(78)
     frame.loc[frame["date"] > "2024-03-10", "units"] = np.nan
     data = series(frame, **COVARIATES)
-    task = Forecaster(GRU, lr=0.1)
+    task = Forecaster(GRU, features={"floor_at_zero": False}, lr=0.1)  # It would hide changes.
     fitted(task, data).save_checkpoint("last.ckpt")
     longer = Forecaster.load_from_checkpoint("last.ckpt", predict_horizon=8)
     assert "predict_horizon" not in longer.hparams
