@@ -31,11 +31,13 @@ class Lattice:
         valid: A boolean array of ``shape``, true where a cell exists. By default all do.
         time: Adds a leading axis named ``time``, of any length.
         labels: Each axis's vocabulary, by axis name or in the axes' order.
+        periodic: The axes that wrap around, as longitude does: the first cell follows the last.
     """
 
     shape: tuple[int, ...]
     names: tuple[str, ...]
     time: bool
+    periodic: tuple[str, ...] = ()
     _labels: dict[str, tuple[Label, ...]]
     _cells: Tensor | None  # sorted row-major indices of the valid cells; None when all are
 
@@ -46,6 +48,7 @@ class Lattice:
         valid: Any = None,
         time: bool = False,
         labels: Labels | None = None,
+        periodic: str | Sequence[str] = (),
     ) -> None:
         shape = _checked_shape(shape)
         names = _checked_names(names, len(shape))
@@ -54,6 +57,7 @@ class Lattice:
         vars(self).update(
             shape=shape, names=names, time=time, _labels=_checked_labels(labels, names, shape)
         )
+        vars(self).update(periodic=_checked_periodic(periodic, names))
         self._keep(None if valid is None else _cells_of_mask(valid, shape))
 
     def _keep(self, cells: Tensor | None) -> Lattice:
@@ -71,6 +75,7 @@ class Lattice:
         names: Sequence[str] | None = None,
         time: bool = False,
         labels: Labels | None = None,
+        periodic: str | Sequence[str] = (),
     ) -> Lattice:
         """The lattice whose valid cells are the rows of ``coords``, ``(n, rank)`` integers.
 
@@ -82,7 +87,7 @@ class Lattice:
             raise ValueError("A lattice needs at least one valid cell, and coords is empty.")
         if shape is None:
             shape = (coords.amax(0).clamp(min=0) + 1).tolist()
-        lattice = cls(shape, names, time=time, labels=labels)
+        lattice = cls(shape, names, time=time, labels=labels, periodic=periodic)
         return lattice._keep(lattice._flat(coords).unique())
 
     @property
@@ -195,13 +200,16 @@ class Lattice:
     def sliced(self, **selection: slice | int | str | Sequence[int | str]) -> Lattice:
         """The sub-lattice that keeps, on each named axis, the given entries in the given order.
 
-        An integer is a position and a string is a label. Every axis stays, even at size 1.
+        An integer is a position and a string is a label. Every axis stays, even at size 1. A
+        periodic axis that is cut or reordered no longer wraps.
         """
-        shape, labels = list(self.shape), self.labels
+        shape, labels, periodic = list(self.shape), self.labels, list(self.periodic)
         coords = None if self.is_dense else self.coords
         for name, chosen in selection.items():
             kept = self.positions(name, chosen)
             i = self.names.index(name)
+            if name in periodic and kept != list(range(shape[i])):
+                periodic.remove(name)
             if name in labels:
                 labels[name] = tuple(labels[name][k] for k in kept)
             if coords is not None:
@@ -211,8 +219,8 @@ class Lattice:
                 coords = coords[coords[:, i] >= 0]
             shape[i] = len(kept)
         if coords is None:
-            return Lattice(shape, self.names, time=self.time, labels=labels)
-        return Lattice.from_coords(coords, shape, self.names, self.time, labels)
+            return Lattice(shape, self.names, None, self.time, labels, periodic)
+        return Lattice.from_coords(coords, shape, self.names, self.time, labels, periodic)
 
     def positions(self, axis: str, chosen: slice | int | str | Sequence[int | str]) -> list[int]:
         """The positions on ``axis`` of a slice, or of positions (integers) and labels (strings)."""
@@ -237,13 +245,16 @@ class Lattice:
 
     def with_time(self, time: bool = True) -> Lattice:
         """The same cells, with or without a time axis."""
-        return Lattice(self.shape, self.names, time=time, labels=self._labels)._keep(self._cells)
+        other = Lattice(self.shape, self.names, None, time, self._labels, self.periodic)
+        return other._keep(self._cells)
 
     def to_dict(self) -> dict[str, Any]:
         """Plain values for ``from_dict``. A sparse lattice lists its ``cells``."""
         plain = {"shape": list(self.shape), "names": list(self.names), "time": self.time}
         if self._labels:
             plain["labels"] = {name: list(labels) for name, labels in self._labels.items()}
+        if self.periodic:
+            plain["periodic"] = list(self.periodic)
         if self._cells is not None:
             plain["cells"] = self._cells.tolist()
         return plain
@@ -251,7 +262,7 @@ class Lattice:
     @classmethod
     def from_dict(cls, plain: Mapping[str, Any], path: str = "lattice") -> Lattice:
         """Build from the constructor's arguments; ``cells`` may stand in for ``valid``."""
-        keys = ("shape", "names", "valid", "time", "labels", "cells")
+        keys = ("shape", "names", "valid", "time", "labels", "periodic", "cells")
         for key in plain:
             if key not in keys:
                 raise ValueError(f"Unknown key {path}.{key}. {nearest(key, keys)}")
@@ -294,13 +305,18 @@ class Lattice:
             return NotImplemented
         if (self.shape, self.axes, self._labels) != (other.shape, other.axes, other._labels):
             return False
+        if self.periodic != other.periodic:
+            return False
         if self._cells is None or other._cells is None:
             return self._cells is other._cells
         return torch.equal(self._cells, other._cells)
 
     def __repr__(self) -> str:
         parts = [TIME] * self.time
-        parts += [f"{name}={size}" for name, size in zip(self.names, self.shape, strict=True)]
+        parts += [
+            f"{name}={size}" + " periodic" * (name in self.periodic)
+            for name, size in zip(self.names, self.shape, strict=True)
+        ]
         if not self.is_dense:
             parts.append(f"{self.n_valid:,} of {self.n_cells:,} cells")
         return f"Lattice({', '.join(parts)})"
@@ -328,6 +344,15 @@ def _checked_names(names: Sequence[str] | None, rank: int) -> tuple[str, ...]:
     if TIME in names:
         raise ValueError("The name 'time' is reserved: leave it out and pass time=True.")
     return tuple(names)
+
+
+def _checked_periodic(periodic: str | Sequence[str], names: tuple[str, ...]) -> tuple[str, ...]:
+    if not isinstance(periodic, str | list | tuple):
+        raise ValueError(f"periodic must list the names of axes, not {periodic!r}.")
+    chosen = [periodic] if isinstance(periodic, str) else periodic
+    for name in chosen:
+        one_of("periodic axis", name, names)
+    return tuple(name for name in names if name in chosen)
 
 
 def _checked_labels(

@@ -96,4 +96,4 @@ def _lattice_of(whole: Lattice, cells: Tensor, drop_labels: bool) -> Lattice:
         if drop_labels and name in labels:
             used, coords[:, i] = coords[:, i].unique(return_inverse=True)
             shape[i], labels[name] = len(used), tuple(labels[name][at] for at in used.tolist())
-    return Lattice.from_coords(coords, shape, whole.names, whole.time, labels)
+    return Lattice.from_coords(coords, shape, whole.names, whole.time, labels, whole.periodic)

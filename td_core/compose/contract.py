@@ -39,19 +39,27 @@ def allows_padding(mixer: nn.Module) -> bool:
     return is_causal(mixer) or takes_mask(mixer)
 
 
-def mix(mixer: nn.Module, lines: Tensor, present: Tensor | None, causal: bool) -> Tensor:
-    """Run ``mixer`` on ``lines`` (M, A, H), which are zero wherever ``present`` (M, A) is false."""
+def mix(
+    mixer: nn.Module, lines: Tensor, present: Tensor | None, causal: bool, ring: bool = False
+) -> Tensor:
+    """Run ``mixer`` on ``lines`` (M, A, H), which are zero wherever ``present`` (M, A) is false.
+
+    With ``ring``, each line's first position follows its last.
+    """
+    if ring and getattr(mixer, "takes_ring", False) is not True:
+        return _mix_unrolled(mixer, lines, present)
+    options = {"ring": True} if ring else {}
     lines = lines.contiguous()  # A batch of one may be a strided view, which .view() refuses.
     if takes_mask(mixer):
         if present is None and not getattr(mixer, "mask_optional", False):
             present = lines.new_ones(lines.shape[:2], dtype=torch.bool)
-        y = mixer(lines, mask=present, causal=causal)
+        y = mixer(lines, mask=present, causal=causal, **options)
     elif causal and not is_causal(mixer):
         # Nothing says that this mixer ignores the future, so it is not shown any.
         prefixes = (lines[:, : t + 1] for t in range(lines.shape[1]))
         y = torch.stack([mix(mixer, prefix, None, False)[:, -1] for prefix in prefixes], 1)
     else:
-        y = mixer(lines)
+        y = mixer(lines, **options)
     if not isinstance(y, Tensor) or y.shape != lines.shape:
         got = tuple(y.shape) if isinstance(y, Tensor) else f"a {type(y).__name__}"
         raise ValueError(
@@ -61,24 +69,38 @@ def mix(mixer: nn.Module, lines: Tensor, present: Tensor | None, causal: bool) -
     return y
 
 
-def mix_closed(mixer: nn.Module, lines: Tensor, present: Tensor, causal: bool) -> Tensor:
+def _mix_unrolled(mixer: nn.Module, lines: Tensor, present: Tensor | None) -> Tensor:
+    """Rings as longer lines: before each comes a lap of it, or as much as the mixer can reach."""
+    length, reach = lines.shape[1], getattr(mixer, "reach", None)
+    lead = length if reach is None else reach
+    order = torch.arange(-lead, length + lead * (not is_causal(mixer)), device=lines.device)
+    order = order % length
+    present = None if present is None else present[:, order]
+    return mix(mixer, lines.index_select(1, order), present, False)[:, lead : lead + length]
+
+
+def mix_closed(
+    mixer: nn.Module, lines: Tensor, present: Tensor, causal: bool, ring: bool = False
+) -> Tensor:
     """``mix`` with each line's holes closed: the mixer sees the present positions side by side."""
     order = torch.argsort(~present, dim=1, stable=True)
     index = order[..., None].expand_as(lines)
     lines, present = lines.gather(1, index), present.gather(1, order)
-    if allows_padding(mixer):
+    if allows_padding(mixer) and not ring:
         y = mix(mixer, lines, present, causal)
     else:
-        y = _mix_by_length(mixer, lines, present.sum(1), causal)
+        y = _mix_by_length(mixer, lines, present.sum(1), causal, ring)
     return torch.zeros_like(y).scatter(1, index, y)
 
 
-def _mix_by_length(mixer: nn.Module, lines: Tensor, lengths: Tensor, causal: bool) -> Tensor:
+def _mix_by_length(
+    mixer: nn.Module, lines: Tensor, lengths: Tensor, causal: bool, ring: bool
+) -> Tensor:
     """One call for each length of line. The calls' shapes take one read from the device."""
     lengths, order = lengths.sort(stable=True)
     counts = Counter(lengths.tolist())
     y = torch.zeros_like(lines)
     for length, alike in zip(counts, order.split(list(counts.values())), strict=True):
         if length:
-            y[alike, :length] = mix(mixer, lines[alike, :length], None, causal).to(y.dtype)
+            y[alike, :length] = mix(mixer, lines[alike, :length], None, causal, ring).to(y.dtype)
     return y

@@ -30,8 +30,9 @@ class AxisKernel(Indexed):
 
     bucket_starts: Tensor
 
-    def __init__(self, d_model: int, n_heads: int) -> None:
+    def __init__(self, d_model: int, n_heads: int, ring: bool = False) -> None:
         super().__init__()
+        self.ring = ring
         self.qk = nn.Linear(d_model, 2 * d_model, bias=False)
         self.position_bias = nn.Parameter(torch.zeros(n_heads, 2 * len(BUCKET_STARTS) + 1))
         self.keep(bucket_starts=torch.tensor(BUCKET_STARTS, device="cpu"))
@@ -43,6 +44,8 @@ class AxisKernel(Indexed):
         )
         steps = torch.arange(summary.shape[1], device=summary.device)
         offset = steps - steps[:, None]
+        if self.ring:  # the shorter way round
+            offset = (offset + len(steps) // 2) % len(steps) - len(steps) // 2
         bucket = torch.bucketize(offset.abs(), self.bucket_starts.to(steps.device), right=True)
         bias = self.position_bias[:, len(BUCKET_STARTS) + offset.sign() * bucket]
         scores = widen(q @ k.mT) / q.shape[-1] ** 0.5 + bias
@@ -84,7 +87,9 @@ class FactorisedAttention(nn.Module):
         self.grid = Grid.checked(lattice, d_model, "td.cafa")
         self.dims = [1 + lattice.names.index(axis) for axis in axes]
         self.n_heads = n_heads
-        self.kernels = nn.ModuleList(AxisKernel(d_model, n_heads) for _ in axes)
+        self.kernels = nn.ModuleList(
+            AxisKernel(d_model, n_heads, axis in lattice.periodic) for axis in axes
+        )
         self.value = nn.Linear(d_model, d_model, bias=False)
         self.out_proj = nn.Linear(d_model, d_model)
         self.sweeps = (Sweep(tuple(axes), 0),)

@@ -19,6 +19,7 @@ class Sweep:
         limit: How many positions it can move, if that is bounded.
         skip: Whether ``limit`` counts valid cells only.
         through_absent: Whether an absent cell can hand it on to the branch's next sweep.
+        wraps: Whether each line is a ring, whose first position follows its last.
     """
 
     axes: tuple[str, ...]
@@ -26,17 +27,22 @@ class Sweep:
     limit: int | None = None
     skip: bool = False
     through_absent: bool = False
+    wraps: bool = False
 
     def sources(
         self, reached: Tensor, coords: Tensor, shape: Shape, names: Sequence[str]
     ) -> Tensor:
         """The cells, among the rows of ``coords``, that can influence one that is ``reached``."""
         line, position, span = line_positions(coords, shape, names, self.axes)
-        key = line * span + position
+        _, line, counts = line.unique(return_inverse=True, return_counts=True)
+        lap = torch.full_like(line, span)
         if self.skip:
-            key = ranks(key)
-        targets, order = key[reached].sort()
-        target_lines = line[reached][order]
+            position = ranks(line * span + position) - (counts.cumsum(0) - counts)[line]
+            lap = counts[line]
+        key = line * 3 * span + position  # Each line has room for a lap before it and one after.
+        laps = torch.tensor((-1, 0, 1) if self.wraps else (0,), device=key.device)[:, None]
+        targets, order = (key + laps * lap)[:, reached].flatten().sort()
+        target_lines = line[reached].repeat(len(laps))[order]
         limit = span if self.limit is None else self.limit
         found = reached.clone()
         for direction in (1, -1) if self.direction == 0 else (self.direction,):

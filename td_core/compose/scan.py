@@ -22,32 +22,40 @@ class _Scan(nn.Module):
     takes_mask = True
     takes_shape = True
 
-    def __init__(self, mixer: nn.Module, axes: tuple[str, ...], reverse: bool, skip: bool) -> None:
+    def __init__(
+        self, mixer: nn.Module, axes: tuple[str, ...], reverse: bool, skip: bool, ring: bool = False
+    ) -> None:
         super().__init__()
         if not isinstance(mixer, nn.Module):
             raise ValueError(f"The mixer's factory must return an nn.Module, not {mixer!r}.")
-        self.mixer, self.reverse, self.skip = mixer, reverse, skip
+        self.mixer, self.reverse, self.skip, self.ring = mixer, reverse, skip, ring
         self.along_time = axes == (TIME,)
         one_way = self.along_time or contract.is_causal(mixer)
         direction = (-1 if reverse else 1) if one_way else 0
-        self.sweeps = (Sweep(axes, direction, getattr(mixer, "reach", None), skip),)
+        self.sweeps = (Sweep(axes, direction, getattr(mixer, "reach", None), skip, wraps=ring),)
 
     def extra_repr(self) -> str:
         return str(Step(" x ".join(self.sweeps[0].axes), self.reverse))
 
     def _mix(self, lines: Tensor, present: Tensor | None, has_holes: bool) -> Tensor:
         if self.skip and has_holes and present is not None:
-            return contract.mix_closed(self.mixer, lines, present, self.along_time)
-        return contract.mix(self.mixer, lines, present, self.along_time)
+            return contract.mix_closed(self.mixer, lines, present, self.along_time, self.ring)
+        return contract.mix(self.mixer, lines, present, self.along_time, self.ring)
 
 
 class LineScan(_Scan):
     """Runs a mixer along the lines of a lattice, within each time step."""
 
     def __init__(
-        self, mixer: nn.Module, lines: Lines, axes: tuple[str, ...], reverse: bool, skip: bool
+        self,
+        mixer: nn.Module,
+        lines: Lines,
+        axes: tuple[str, ...],
+        reverse: bool,
+        skip: bool,
+        ring: bool = False,
     ) -> None:
-        super().__init__(mixer, axes, reverse, skip)
+        super().__init__(mixer, axes, reverse, skip, ring)
         self.lines = lines
 
     def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
@@ -150,10 +158,16 @@ def scan_branches(
         if step.axis == TIME:
             branches.append(TimeScan(mixer, step.reverse, skip))
             continue
-        axes, may_pad = axes_for(step.axis), contract.allows_padding(mixer)
+        axes, ring = axes_for(step.axis), step.axis in lattice.periodic
+        if len(axes) > 1 and lattice.periodic:
+            raise ValueError(
+                f"One line through all the cells cannot wrap around {lattice.periodic[0]!r}. Use "
+                "another nd_method, or a lattice that is not periodic."
+            )
+        may_pad = contract.allows_padding(mixer) and not ring  # Padding would lie inside a ring.
         if (step, may_pad) not in cuts:
             cuts[step, may_pad] = lines_of(lattice, axes, step.reverse, skip, may_pad, d_model)
-        branches.append(LineScan(mixer, cuts[step, may_pad], axes, step.reverse, skip))
+        branches.append(LineScan(mixer, cuts[step, may_pad], axes, step.reverse, skip, ring))
     return branches
 
 

@@ -10,6 +10,7 @@ from td_core.compose.lines import Shape
 from td_core.compose.reach import Sweep
 from td_core.compose.scan import time_lines, time_stream
 from td_core.lattice import TIME, Lattice
+from td_core.ops.long_conv.ring import ring_conv
 
 
 class SeparableConv(nn.Module):
@@ -19,7 +20,7 @@ class SeparableConv(nn.Module):
         lattice: The lattice.
         d_model: The width.
         kernel: Given an axis's name, makes a linear depthwise convolution of lines ``(M, L, H)``.
-            Time's also has ``step`` and ``final_state``.
+            Time's also has ``step`` and ``final_state``, and a periodic axis's has ``taps``.
         two_sided: The axes whose kernels are not causal.
         output: Maps the convolution and the branch's input to the branch's output.
     """
@@ -42,10 +43,17 @@ class SeparableConv(nn.Module):
         }
         self.kernels = nn.ModuleDict({keys[axis]: kernel(axis) for axis in sorted(keys)})
         self.lattice_keys = [keys[axis] for axis in lattice.names]
+        self.ring_keys = [keys[axis] for axis in lattice.periodic]
         self.time_key = keys.get(TIME)
         self.output = output
         self.sweeps = tuple(
-            Sweep((axis,), int(axis not in two_sided), through_absent=True) for axis in lattice.axes
+            Sweep(
+                (axis,),
+                int(axis not in two_sided),
+                through_absent=True,
+                wraps=axis in lattice.periodic,
+            )
+            for axis in lattice.axes
         )
         self.cannot_step = "it convolves time both ways" if TIME in two_sided else None
 
@@ -77,5 +85,8 @@ class SeparableConv(nn.Module):
         y = self.grid.scatter(x, shape)
         for dim, key in enumerate(self.lattice_keys, x.ndim - 2):
             lines = y.movedim(dim, -2)
-            y = self.kernels[key](lines.flatten(0, -3)).reshape(lines.shape).movedim(-2, dim)
+            kernel: Any = self.kernels[key]
+            y = lines.flatten(0, -3)
+            y = ring_conv(y, kernel.taps(y.shape[1])) if key in self.ring_keys else kernel(y)
+            y = y.reshape(lines.shape).movedim(-2, dim)
         return self.grid.gather(y)

@@ -35,6 +35,11 @@ class Patches:
         for name, length, total in zip(lattice.names, sizes, lattice.shape, strict=True):
             if length > total:
                 raise ValueError(f"size.{name} is {length}, but that axis has only {total} cells.")
+            if name in lattice.periodic and total % length:
+                raise ValueError(
+                    f"size.{name} is {length}, and must divide the {total} cells of that axis, "
+                    "because it is periodic."
+                )
         self.lattice = self.tokens = lattice
         self.steps, self.cells = size.get(TIME, 1), math.prod(sizes)
         self._slots: Tensor | None = None  # each cell's place in the row of all patches' cells
@@ -48,6 +53,7 @@ class Patches:
             lattice.names,
             lattice.time,
             {name: words for name, words in lattice.labels.items() if size.get(name, 1) == 1},
+            lattice.periodic,
         )
         if self.tokens.n_valid * self.cells > MAX_SLOTS:
             raise ValueError(

@@ -52,12 +52,15 @@ class AttentionMixer(_MultiHead):
 
     takes_mask = True
     mask_optional = True
+    takes_ring = True
 
-    def forward(self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False) -> Tensor:
+    def forward(
+        self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False, ring: bool = False
+    ) -> Tensor:
         if mask is not None:
             x = torch.where(mask[..., None], x, 0)
         positions = torch.arange(x.shape[1], device=x.device)
-        return self._attend(*self._positioned(x, positions), mask, causal)
+        return self._attend(*self._positioned(x, positions, ring), mask, causal)
 
     def prefill(
         self, x: Tensor, *, mask: Tensor | None = None, skip: bool = False
@@ -100,12 +103,17 @@ class AttentionMixer(_MultiHead):
         k, v = torch.cat([keys, k], 1), torch.cat([values, v], 1)
         return self._attend(q, k, v, seen, False)[:, 0], (k, v, *gaps)
 
-    def _positioned(self, x: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def _positioned(
+        self, x: Tensor, positions: Tensor, ring: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, at ``positions`` (A,) or (M, A)."""
         q, k, v = self._project(x, x)
         dtype = torch.promote_types(q.dtype, torch.float32)
         pairs = q.shape[-1] // 2
         rates = ROTARY_BASE ** -(torch.arange(pairs, device=x.device, dtype=dtype) / max(pairs, 1))
+        if ring:  # Each pair makes a whole number of turns in a lap.
+            slowest = 2 * math.pi / x.shape[1]
+            rates = (rates / slowest).round() * slowest
         # Repeated per head, so that the product runs over whole contiguous rows.
         angle = (positions[..., None, None] * rates).expand(*positions.shape, self.heads, -1)
         return rotate_pairs(q, angle), rotate_pairs(k, angle), v

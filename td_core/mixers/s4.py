@@ -10,6 +10,7 @@ from td_core.mixers.s4_kernel import SSMKernel
 from td_core.mixers.ssm_parts import GatedOutput
 from td_core.mixers.streaming import State
 from td_core.ops.long_conv import long_conv
+from td_core.ops.long_conv.ring import ring_conv
 from td_core.registry import register
 
 
@@ -19,6 +20,7 @@ class _ConvolutionMixer(nn.Module):
     d_state: int = 64
     low_rank: ClassVar[bool]
     causal: ClassVar[bool] = True
+    takes_ring: ClassVar[bool] = True
     starts_from_zeros: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
@@ -26,7 +28,9 @@ class _ConvolutionMixer(nn.Module):
         self.kernel = SSMKernel(self.d_model, self.d_state, self.low_rank)
         self.output = GatedOutput(self.d_model)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, *, ring: bool = False) -> Tensor:
+        if ring:
+            return self.output(ring_conv(x, self.kernel.taps(x.shape[1])), x)
         skip = F.pad(self.output.D[:, None], (0, x.shape[1] - 1))  # As a tap, it costs no pass.
         return self.output(long_conv(x, self.kernel.taps(x.shape[1]) + skip), None)
 
