@@ -1,5 +1,6 @@
 """Self-attention with rotary positions, and cross-attention."""
 
+import math
 from dataclasses import dataclass
 
 import torch
