@@ -1,10 +1,7 @@
-# Overlay: shard weights and optimiser state across GPUs, for a model too large for one.
+# Overlay: as ddp, but each device holds only its share of the weights and the optimiser's state.
+#
+#   td fit --config quickstart --config fsdp
+#   td fit --config quickstart --config fsdp --trainer.accelerator cpu --trainer.devices 2
 trainer:
-  accelerator: cuda
+  strategy: fsdp
   devices: auto
-  strategy:
-    class_path: lightning.pytorch.strategies.FSDPStrategy
-    init_args:
-      state_dict_type: full  # One file, which any other strategy can load.
-  # Lightning cannot clip by norm under FSDP.
-  gradient_clip_algorithm: value

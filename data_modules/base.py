@@ -20,7 +20,7 @@ from data_modules.reading.alignment import signature_of
 from data_modules.reading.scaling import SCALINGS, Scaling, ScalingHook, per_cell
 from data_modules.sources.info import SourceInfo
 from td_core.checks import one_of, positive
-from td_core.data import LatticeSource
+from td_core.data import LatticeSource, TensorSource
 from td_core.lattice import Lattice
 
 ScalingChoice = Literal["cell", "feature", "none"] | ScalingHook
@@ -214,8 +214,10 @@ class LatticeDataModule(LightningDataModule, ABC):
             # A run that reloads its loaders keeps its seed, which may be a checkpoint's.
             seed = self._training.seed
         plain = self._loader("train")
+        # A user's source may be tied to the thread that opened it; a copy in memory is not.
+        held, size = isinstance(self.rows, TensorSource), self.n_items("train")
         loader = TrainingLoader(
-            plain.fetch, plain.shards, self.num_workers, seed, self.trainer, self.n_items("train")
+            plain.fetch, plain.shards, self.num_workers, seed, self.trainer, size, any_thread=held
         )
         if self._restored:
             loader.load_state_dict(self._restored)

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
         Task,
     )
     from td_lightning.training.run import Run
+    from td_lightning.training.sharding import ShardedStrategy
 
 __all__ = [
     "CellRegressor",
@@ -24,6 +25,7 @@ __all__ = [
     "Pretrainer",
     "Run",
     "Segmenter",
+    "ShardedStrategy",
     "TableForecaster",
     "Task",
 ]
@@ -31,6 +33,7 @@ __all__ = [
 _MODULES = dict.fromkeys(__all__, "tasks") | {
     "Pretrainer": "pretraining.task",
     "Run": "training.run",
+    "ShardedStrategy": "training.sharding",
     "TableForecaster": "forecasting.table_forecaster",
 }
 

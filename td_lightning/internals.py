@@ -1,6 +1,7 @@
-"""Every use of a private name of Lightning or jsonargparse. A new release may move any of them."""
+"""Every use of a private name of Lightning, jsonargparse or torch. A release may move any."""
 
 from collections.abc import Sequence
+from datetime import timedelta
 from subprocess import Popen
 from typing import Any
 
@@ -9,6 +10,8 @@ from lightning.pytorch.strategies.launchers import (
     _MultiProcessingLauncher,
     _SubprocessScriptLauncher,
 )
+from torch import nn
+from torch.distributed.constants import default_pg_timeout
 
 
 def trainer_of(task: LightningModule) -> Trainer | None:
@@ -30,6 +33,8 @@ def log_under_global_step(trainer: Trainer) -> None:
 def leave_signals_alone(trainer: Trainer) -> None:
     """Keep Lightning from handling SIGTERM: it starts a collective on one rank, and hangs."""
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
+    # It would also ask rank 0 about signals before each batch, and wait for the device to answer.
+    trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
 
 
 def spawns_ranks(trainer: Trainer) -> bool:
@@ -37,14 +42,35 @@ def spawns_ranks(trainer: Trainer) -> bool:
     return isinstance(trainer.strategy.launcher, _MultiProcessingLauncher)
 
 
-def take_child_processes(trainer: Trainer) -> list[Popen[Any]]:
+def take_child_processes(launcher: object) -> list[Popen[Any]]:
     """The ranks that Lightning started. It stops watching them, and so kills none on an error."""
-    launcher = trainer.strategy.launcher
     if not isinstance(launcher, _SubprocessScriptLauncher):
         return []
     children = list(launcher.procs)
     launcher.procs.clear()
     return children
+
+
+def timeout_of(strategy: Any) -> timedelta:
+    """How long the ranks of ``strategy`` wait for each other."""
+    return getattr(strategy, "_timeout", None) or default_pg_timeout
+
+
+def set_timeout(strategy: Any, timeout: timedelta) -> None:
+    """Set that time. Lightning takes it only from those who build the strategy themselves."""
+    strategy._timeout = timeout
+
+
+def parameter_dict(module: nn.Module) -> dict[str, Any]:
+    """The dict in which ``module`` keeps its own parameters."""
+    return module._parameters
+
+
+def sharing_parameters(module: nn.Module) -> nn.Module:
+    """An empty module with that same dict: a parameter set on one is set on both."""
+    stand_in = nn.Module()
+    stand_in._parameters = module._parameters
+    return stand_in
 
 
 def parse_incomplete(parser: Any, arguments: Sequence[str]) -> Any:

@@ -17,6 +17,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from data_modules.batching.transfer import Outgoing, pinned, read_ahead
+
 Batch = dict[str, Tensor]
 
 
@@ -114,6 +116,7 @@ class TrainingLoader(Loader):
     """Serves a new order on each pass, and can take up a pass where it was left.
 
     If ``n_items`` is more than a pass holds, one order of them all is spread over several passes.
+    For a GPU the batches are pinned, and with ``any_thread`` they are also read ahead.
     """
 
     def __init__(
@@ -124,9 +127,11 @@ class TrainingLoader(Loader):
         seed: int,
         trainer: Trainer | None = None,
         n_items: int | None = None,
+        any_thread: bool = False,
     ) -> None:
         super().__init__(fetch, shards, num_workers)
         self.seed, self.trainer, self.n_items = seed, trainer, n_items or shards.n
+        self.any_thread = any_thread
         self.epoch, self.served = 0, 0
         self._restored = False
 
@@ -141,6 +146,18 @@ class TrainingLoader(Loader):
         for batch in self._serve(order, skip=self.served):
             self.served += 1
             yield batch
+
+    def _serve(self, order: Tensor, skip: int = 0) -> Iterator[Batch]:
+        device = self.trainer.strategy.root_device if self.trainer else torch.device("cpu")
+        if device.type in ("cpu", "mps"):  # They share the memory of the host.
+            return super()._serve(order, skip)
+        if self.num_workers:
+            return map(Outgoing, super()._serve(order, skip))
+        batches, each = (
+            _Batches(self.fetch, self.shards, order),
+            read_ahead if self.any_thread else map,
+        )
+        return map(Outgoing, each(lambda i: pinned(batches[i], device), range(skip, len(self))))
 
     def _position(self) -> tuple[int, int]:
         """The epoch of the pass that begins, and how many of its batches are already done."""

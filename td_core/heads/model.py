@@ -23,6 +23,7 @@ from td_core.heads.readouts import Readout
 from td_core.heads.scale import Scale
 from td_core.heads.series_readouts import Forecasting, ImputeReadout
 from td_core.lattice import Lattice
+from td_core.wrapping import Call, wrapped
 
 _BLOCKS_KEPT = 256  # Past this many, a block's model is built anew at each use.
 
@@ -56,6 +57,7 @@ class Model(nn.Module):
         self.blocks = cut_into_blocks(self.lattice, self.features.block_cells)
         self.calibration: Calibration | None = None
         self._block_models: dict[int | Lattice, Model] = {}
+        self.wrappers: list[Call] = []
 
     @property
     def scale(self) -> Scale:
@@ -240,6 +242,9 @@ class Model(nn.Module):
         return y
 
     def _answer_at_once(self, inputs: Inputs) -> Tensor:
+        return wrapped(self._compute, self.wrappers)(inputs)
+
+    def _compute(self, inputs: Inputs) -> Tensor:
         values, readout = inputs.values, self.readout
         channels, window = self.inputs(*inputs)
         channels = channels.to(readout.norm.weight.dtype)

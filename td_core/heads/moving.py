@@ -40,6 +40,8 @@ def share_weights(own: nn.Module, twin: nn.Module) -> None:
                     "move to another."
                 )
         theirs._parameters = ours._parameters
+        if "wrappers" in vars(ours):
+            theirs.wrappers = ours.wrappers
 
 
 def follow(own: nn.Module, twin: nn.Module, cells: Tensor) -> None:
@@ -53,11 +55,12 @@ def follow(own: nn.Module, twin: nn.Module, cells: Tensor) -> None:
             if stored is None or key in ours._non_persistent_buffers_set:
                 continue
             if isinstance(ours, CellValues):
-                stored = stored[cells].masked_fill(
-                    (cells < 0)[:, None].to(stored.device), torch.nan
-                )
+                rows = cells.to(stored.device, non_blocking=True)
+                stored = stored[rows].masked_fill((rows < 0)[:, None], torch.nan)
             elif isinstance(ours, Scale) and len(theirs._buffers[key]) == len(cells):  # type: ignore[arg-type]
-                stored = stored[cells.clamp(0, len(stored) - 1)]
+                stored = stored[
+                    cells.clamp(0, len(stored) - 1).to(stored.device, non_blocking=True)
+                ]
             theirs._buffers[key] = stored
         if isinstance(ours, LinearEncoder):
             theirs.hidden_labels = ours.hidden_labels  # type: ignore[assignment]

@@ -15,6 +15,7 @@ from td_core.checks import positive
 from td_core.compose.contract import takes_mask
 from td_core.memory import DepthMemory
 from td_core.ops.dispatch import requested_backend, use_backend
+from td_core.wrapping import Call, wrapped
 
 Sublayer = Callable[[Tensor], Tensor]
 
@@ -72,12 +73,20 @@ class Stack(nn.Module):
         n_sublayers = len(branches) * (2 if hidden else 1)
         options = schema.parse(DepthMemory | None, memory, "memory")
         self.memory = None if options is None else options.build(d_model, n_sublayers)
+        self.wrappers: list[list[Call]] = [[] for _ in range(n_sublayers)]
 
     @property
     def branches(self) -> list[nn.Module]:
         """The branches, in order."""
         layers: Any = self.layers
         return [layer.branch for layer in layers]
+
+    @property
+    def sublayers(self) -> list[tuple[nn.Module, nn.Module]]:
+        """Each branch and MLP after its norm, in the order of ``wrappers``."""
+        layers: Any = self.layers
+        pairs = [((layer.norm, layer.branch), (layer.mlp_norm, layer.mlp)) for layer in layers]
+        return [pair for both in pairs for pair in both if pair[1] is not None]
 
     def forward(
         self, x: Tensor, mask: Tensor | None = None, *, shape: tuple[int, ...] | None = None
@@ -112,6 +121,7 @@ class Stack(nn.Module):
                 sublayers.append(partial(self._sublayer, layer.mlp_norm, layer.mlp, mask))
         if recompute:
             sublayers = [partial(_checkpointed, sublayer) for sublayer in sublayers]
+        sublayers = [wrapped(*pair) for pair in zip(sublayers, self.wrappers, strict=True)]
         x = _only(mask, x)
         if self.memory is not None:
             return _only(mask, self.memory(x, sublayers))

@@ -11,7 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 from td_lightning.cli.imports import import_modules
 from td_lightning.cli.summaries import COMMANDS
 from td_lightning.outputs.console import complain, quiet
-from td_lightning.training.stopping import Stopped
+from td_lightning.training.stopping import RankLost, Stopped
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,6 +30,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         return stop.status
     except KeyboardInterrupt:
         return 130
+    except RankLost as error:
+        if options.traceback:
+            raise
+        complain(f"error: {error}")
+        return 1
     except (ValueError, OSError) as error:
         if options.traceback:
             raise

@@ -1,6 +1,7 @@
 """The flags that `td` adds to Lightning's."""
 
 import argparse
+import ast
 import json
 import re
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from td_lightning import internals
 from td_lightning.cli import configs
 from td_lightning.outputs.config_file import FORMAT_VERSION
-from td_lightning.training.tracking import WandbSettings
+from td_lightning.training.wandb_start import WandbSettings
 
 # These hold for one command. Stored in its config, they would surprise the next.
 NOT_STORED = ("ckpt_path", "output", "horizon")
@@ -74,6 +75,18 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
         None,
         "Within an epoch, also save last.ckpt at multiples of this step.",
     ),
+    "rank_timeout": (
+        _LOADING,
+        PositiveFloat | None,
+        None,
+        "End after waiting this many seconds for another rank. By default half an hour.",
+    ),
+    "compile": (
+        ("fit",),
+        bool | str,
+        False,
+        "Train through torch.compile: true, or the name of one of its backends.",
+    ),
     "output": (
         ("fit", "predict", "backtest"),
         str | None,
@@ -119,6 +132,17 @@ def refuse_idle_flags(command: str, arguments: Sequence[str]) -> None:
         if commands and command not in commands:
             users = " and ".join(f"`td {name}`" for name in commands)
             raise ValueError(f"{flag} has no effect on `td {command}`. It belongs to {users}.")
+
+
+def none_as_null(argument: str) -> str:
+    """``--key=None`` as ``--key=null``, within lists and dicts too. W&B's agents write these."""
+    flag, _, text = argument.partition("=")
+    if not flag.startswith("--") or "None" not in text or text[0] not in "N[{":
+        return argument
+    try:
+        return f"{flag}={json.dumps(ast.literal_eval(text))}"
+    except (ValueError, SyntaxError, TypeError):  # It is no Python, and so not an agent's.
+        return argument
 
 
 def fold_deep_flags(parser: LightningArgumentParser, arguments: Sequence[str]) -> list[str]:

@@ -36,6 +36,7 @@ class Parsed(LightningCLI):
 
     def __init__(self, command: str, arguments: Sequence[str], imports: Sequence[str]) -> None:
         options.refuse_idle_flags(command, arguments)
+        arguments = list(map(options.none_as_null, arguments))
         self.command, self.request = command, prepare(command, arguments, imports)
         super().__init__(
             Task,

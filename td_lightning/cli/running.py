@@ -34,6 +34,8 @@ def make_run(parsed: Parsed) -> Run:
         save_every_steps=config.save_every_steps,
         wandb=stored["wandb"],
         config=stored,
+        rank_timeout=config.rank_timeout,
+        compile=config.compile,
     )
 
 

@@ -27,7 +27,7 @@ from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.console import not_yet_shown, omitting, say, score_report
 from td_lightning.outputs.tables import frame_of, series_table
 from td_lightning.tasks.forecaster import Forecaster
-from td_lightning.training import ranks
+from td_lightning.training import launchers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,7 +99,7 @@ def backtest(
 
 def require_one_device(arguments: dict[str, Any]) -> None:
     """Refuse trainer arguments that start other processes."""
-    layout = ranks.layout(arguments["devices"], arguments.get("num_nodes", 1))
+    layout = {"num_nodes": 1} | arguments | launchers.layout(arguments)
     devices = layout["devices"]
     count = len(devices) if isinstance(devices, list) else devices
     if layout["num_nodes"] > 1 or str(count) != "1":

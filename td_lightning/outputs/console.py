@@ -98,6 +98,8 @@ def quiet() -> Iterator[None]:
         "lightning.pytorch": logging.WARNING,
         "lightning.fabric": logging.WARNING,
         "lightning.pytorch.profilers": logging.INFO,
+        # It says which rank has died, just before it kills the others.
+        "lightning.fabric.strategies.launchers.subprocess_script": logging.INFO,
     }
     before = {name: logging.getLogger(name).level for name in levels}
     with warnings.catch_warnings():
@@ -106,6 +108,7 @@ def quiet() -> Iterator[None]:
             ".*is smaller than the logging interval",
             ".*your dataloader is not resumable",  # The data module resumes it.
             ".*LeafSpec",
+            "FSDP2-wrapped module .* returned a view",  # Nothing here changes one in place.
             ".*callbacks used to create the checkpoint",  # A resumed fit lists what changed.
             "Total length of `list` across ranks is zero",  # A split with no validation.
             ".*recommended to use `self.log.*sync_dist=True",

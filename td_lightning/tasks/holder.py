@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict
 from typing import Any, ClassVar, Generic, TypeVar
 
-from lightning.pytorch.strategies import FSDPStrategy
+import torch
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
@@ -23,6 +23,7 @@ from td_lightning.outputs.console import say
 from td_lightning.training import sizes
 from td_lightning.training.module import TrainingModule
 from td_lightning.training.optimiser import Optimisation
+from td_lightning.training.sharding import ShardedStrategy
 
 Data = TypeVar("Data", bound=LatticeDataModule)
 Freeze = bool | str | Sequence[str]
@@ -87,13 +88,15 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         """Build the model for the trainer's data, or fit that data to the model that exists."""
         if (trainer := trainer_of(self)) is None:
             return
-        if hasattr(self, "model"):
-            self._align(self.data)
-        elif trainer.strategy.restore_checkpoint_after_setup or (
-            trainer.ckpt_path is None
-            and (trainer.state.fn == TrainerFn.FITTING or self.needs_no_fit)
-        ):
-            self.build(self.data)
+        # Lightning has made the GPU the default device, and the data must be read on the host.
+        with torch.device("cpu"):
+            if hasattr(self, "model"):
+                self._align(self.data)
+            elif trainer.strategy.restore_checkpoint_after_setup or (
+                trainer.ckpt_path is None
+                and (trainer.state.fn == TrainerFn.FITTING or self.needs_no_fit)
+            ):
+                self.build(self.data)
         # Otherwise a checkpoint will bring the model; data to predict on may not define one.
 
     def build(self, data: Data) -> None:
@@ -156,7 +159,7 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         """Refuse a model or a batch that is too large, having built it on the meta device only."""
         strategy = self.trainer.strategy if trainer_of(self) else None
         limit = sizes.memory_limit(strategy.root_device if strategy else self.device)
-        shards = self.trainer.world_size if isinstance(strategy, FSDPStrategy) else 1
+        shards = self.trainer.world_size if isinstance(strategy, ShardedStrategy) else 1
         model: Any = sizes.measured_model(lambda: design.assemble(self._asked, data), limit, shards)
         if data.serving.caps is not None and data.batch_size == data.serving.batch_size:
             return  # The batches were sized for this model.
@@ -194,6 +197,11 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         if moved is not None and moved.training != model.training:
             moved.train(model.training)
         return moved or model
+
+    @property
+    def runs_in_blocks(self) -> bool:
+        """Whether the data's lattice, which may have outgrown the model's, is cut into blocks."""
+        return len(self._running.blocks) > 1
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store, as plain values, the model's config and what its data looked like."""

@@ -102,7 +102,8 @@ class Imputer(SeriesTask):
         values = batch["values"]
         step = self.global_step + 1 if self.training else 0
         runs = [self._runs(values.shape[1:], start, step) for start in batch["start"].tolist()]
-        hidden = torch.stack(runs).to(values.device) & (batch["index"] >= 0).view(-1, 1, 1, 1)
+        hidden = torch.stack(runs).to(values.device, non_blocking=True)
+        hidden &= (batch["index"] >= 0).view(-1, 1, 1, 1)
         if not self.training:
             # A series' first observation stays, or forward fill would have nothing to carry.
             hidden &= observed(values).cumsum(1) > 1

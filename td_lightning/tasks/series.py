@@ -121,7 +121,8 @@ class SeriesTask(Task[SeriesDataModule]):
         starts = (batch["start"] % 2**32).tolist()  # A window may begin before the data.
         seeds = ([start, self.global_step, 1] for start in starts)
         draws = np.stack([np.random.default_rng(seed).random(history.shape[2]) for seed in seeds])
-        hidden = torch.from_numpy(draws < _HIDDEN_SHARE).to(history.device)[:, None, :, None]
+        hidden = torch.from_numpy(draws < _HIDDEN_SHARE)[:, None, :, None]
+        hidden = hidden.to(history.device, non_blocking=True)
         # With a flat window alone, a forecast is that constant, and there is nothing to learn.
         hidden = hidden & (History.of(batch["values"]).std > 0).all(-1, keepdim=True)[:, None]
         return batch | {"history": history.masked_fill(hidden, 0)}

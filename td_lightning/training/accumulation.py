@@ -15,17 +15,19 @@ class StepMean:
 
     def __init__(self) -> None:
         self._stand_in: Tensor | None = None
-        self._count: Tensor | int = 0
+        self._count = torch.zeros(())
 
     def add(self, trainer: Trainer, total: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """The loss to differentiate and the loss to log, from this rank's sum over ``mask``."""
         sizes = (mask.sum(), torch.full_like(total, mask.numel()))
         mine = torch.stack([total.detach(), *(size.to(total.dtype) for size in sizes)])
-        overall, count, size = trainer.strategy.reduce(mine, reduce_op="sum")
+        if trainer.world_size > 1:  # Lightning's reduce has a barrier, at which the host waits.
+            torch.distributed.all_reduce(mine)
+        overall, count, size = mine
         divisor = count.clamp(1)
         if trainer.accumulate_grad_batches > 1:
             if self._stand_in is None:
-                self._stand_in, self._count = size, 0
+                self._stand_in, self._count = size, torch.zeros_like(count)
             divisor, self._count = self._stand_in, self._count + count
         # The gradients are averaged over the ranks, and this needs their sum.
         return total * trainer.world_size / divisor, overall / count.clamp(1)
@@ -36,7 +38,7 @@ class StepMean:
             return
         # Lightning has divided each loss by the number of batches.
         factor = trainer.accumulate_grad_batches * self._stand_in
-        factor = factor / torch.as_tensor(self._count).clamp(1)
+        factor = factor / self._count.clamp(1)
         self._stand_in = None
         for group in optimizer.param_groups:
             for parameter in group["params"]:

@@ -14,6 +14,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from td_lightning.outputs import folder
+from td_lightning.training.shards import local
 from td_lightning.training.stopping import Stopped
 
 MONITOR = "val/loss"
@@ -132,7 +133,7 @@ class Checkpoints(Checkpoint):
 
     def save(self, trainer: Trainer, path: Path, validation_pending: bool = False) -> None:
         """Write a checkpoint. All ranks call this, and all stop if it cannot be written."""
-        weights = trainer.lightning_module.parameters()
+        weights = map(local, trainer.lightning_module.parameters())
         finite = bool(torch.stack([weight.isfinite().all() for weight in weights]).all())
         if not trainer.strategy.reduce_boolean_decision(finite, all=True):
             raise not_finite("A weight", trainer.global_step)

@@ -2,12 +2,14 @@
 
 import torch
 from lightning.pytorch import LightningModule
+from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from td_lightning.training.accumulation import StepMean
 from td_lightning.training.optimiser import Optimisation, place_in_run
 from td_lightning.training.precision import keep_data_in_float32
+from td_lightning.training.waiting import may_read
 
 
 class TrainingModule(LightningModule):
@@ -19,9 +21,19 @@ class TrainingModule(LightningModule):
         self._step_mean = StepMean()
         self._idle_batches = 0  # in a row, at a learning rate of 0
 
+    @property
+    def runs_in_blocks(self) -> bool:
+        """Whether a step calls the model once for each block in its batch, however many that is."""
+        return False
+
     def setup(self, stage: str) -> None:
         """Keep the data, the losses and the scores in float32, whatever the weights' precision."""
         keep_data_in_float32(self.trainer)
+        if isinstance(self.trainer.strategy, FSDPStrategy):
+            rank_zero_warn(
+                "Lightning's FSDPStrategy loses each parameter's weight decay, and rounds the data "
+                "under mixed precision. Pass strategy=td_lightning.ShardedStrategy() instead."
+            )
 
     def on_fit_start(self) -> None:
         """Forget any batches that an interrupted fit had accumulated."""
@@ -45,7 +57,9 @@ class TrainingModule(LightningModule):
     def _mean_loss(self, total: Tensor, mask: Tensor) -> Tensor:
         """Log and return the loss, given this rank's sum over the targets in ``mask``."""
         loss, mean = self._step_mean.add(self.trainer, total, mask)
-        self.log("train/loss", mean, prog_bar=True)
+        self.log("train/loss", mean)
+        if may_read(self.trainer, self.global_step + 1):  # prog_bar=True would read every loss.
+            self.trainer.progress_bar_metrics["train/loss"] = float(mean)
         return loss
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:

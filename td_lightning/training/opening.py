@@ -10,7 +10,9 @@ from lightning.pytorch.loggers import CSVLogger, Logger
 
 from td_lightning.outputs import config_file, folder
 from td_lightning.outputs.console import not_yet_shown, say
-from td_lightning.training.tracking import Tracker, WandbSettings
+from td_lightning.training.guarding import Guard
+from td_lightning.training.tracking import Tracker
+from td_lightning.training.wandb_start import WandbSettings
 
 
 class RunFolder(Callback):
@@ -63,6 +65,8 @@ class RunFolder(Callback):
             self._open(trainer)
         others = [logger for logger in trainer.loggers if logger not in self._loggers]
         trainer.loggers = [*self._loggers, *others]
+        for logger in trainer.loggers:
+            Guard(type(logger).__name__).cover(logger)
 
     on_validation_start = on_test_start = on_predict_start = _start
 
@@ -89,6 +93,7 @@ class RunFolder(Callback):
             say(f"Checkpoint: {trainer.ckpt_path}")
         if self.wandb.enabled:
             self.tracker = Tracker(self.wandb, self.path, stage, self.config, self.wandb_id)
+            self.tracker.add_data(trainer.datamodule)  # type: ignore[attr-defined]
             self.wandb_id = self.tracker.run.id
             self._loggers.append(self.tracker.logger)
 

@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from td_lightning.outputs.console import say
 from td_lightning.training.checkpoints import MONITOR
+from td_lightning.training.waiting import is_logged
 
 
 class EpochLines(ProgressBar):
@@ -19,7 +20,8 @@ class EpochLines(ProgressBar):
         super().__init__()
         self._enabled = True
         self._bar: Progress | None = None
-        self._losses: list[float] = []
+        self._total: Any = 0.0  # of the epoch's losses, on their device
+        self._count = 0
         self._validated = ""
         self._began = 0.0
 
@@ -53,7 +55,7 @@ class EpochLines(ProgressBar):
         self, trainer: Trainer, pl_module: LightningModule, outputs: Any, batch: Any, batch_idx: int
     ) -> None:
         if self._enabled and (loss := trainer.callback_metrics.get("train/loss")) is not None:
-            self._losses.append(float(loss))
+            self._total, self._count = self._total + loss, self._count + 1
         if self._bar is not None:
             task = self._bar.task_ids[0]
             if batch_idx == 0:
@@ -65,14 +67,13 @@ class EpochLines(ProgressBar):
             self._validated = f"  {MONITOR} {float(trainer.callback_metrics[MONITOR]):.4f}"
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        losses = self._losses
-        trained = f"  train/loss {sum(losses) / len(losses):.4f}" if losses else ""
+        trained = f"  train/loss {float(self._total) / self._count:.4f}" if self._count else ""
         if self._enabled:
             say(
                 f"{_epoch(trainer)}  step {trainer.global_step:<5}{trained}{self._validated}"
                 f"  {time.monotonic() - self._began:.0f} s"
             )
-        self._losses, self._validated = [], ""
+        self._total, self._count, self._validated = 0.0, 0, ""
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self._bar is not None:
@@ -112,8 +113,7 @@ class Throughput(Callback):
         self._seconds += now - self._mark
         self._mark = now
         self._samples += len(batch["index"]) * trainer.world_size
-        every = trainer.log_every_n_steps  # type: ignore[attr-defined]
-        if every and (batch_idx + 1) % every == 0:
+        if is_logged(trainer, trainer.global_step):
             self._log(trainer)
 
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:

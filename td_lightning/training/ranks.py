@@ -1,24 +1,33 @@
-"""Several processes: how many the launcher started, and how they end together."""
+"""Several processes: how they join their results, and how they end together."""
 
+import atexit
 import os
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from subprocess import Popen
 from typing import Any
 
 import torch
 from lightning.pytorch import Trainer
-from lightning.pytorch.plugins.environments import SLURMEnvironment, TorchElasticEnvironment
 from torch import Tensor
 
-from td_lightning.internals import take_child_processes
+from td_lightning import internals
+from td_lightning.outputs.console import complain
+from td_lightning.training.stopping import RankLost
 
 _FIRST_RANK = "TD_FIRST_RANK_PID"
+
+# The first trainer to run starts the other ranks. They then serve every later trainer and run.
+_launchers: list[Any] = []
+_children: list[Popen[Any]] = []
 
 
 def tie_to_first_rank() -> None:
     """Make the ranks that Lightning starts from this process end if it is killed.
 
-    They would otherwise wait for it, holding their devices, until a timeout of half an hour.
+    They would otherwise wait for it, holding their devices, until the timeout.
     """
     if "LOCAL_RANK" not in os.environ:
         os.environ[_FIRST_RANK] = str(os.getpid())
@@ -30,27 +39,35 @@ def tie_to_first_rank() -> None:
 def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
-    os._exit(1)
+    try:
+        complain(f"error: Rank 0 has died, so rank {os.environ['LOCAL_RANK']} ends too.")
+    finally:
+        os._exit(1)
 
 
-def layout(devices: Any, num_nodes: int) -> dict[str, Any]:
-    """The trainer's ``devices`` and ``num_nodes``, filled in from torchrun's or SLURM's."""
-    if TorchElasticEnvironment.detect():
-        total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
-    elif SLURMEnvironment.detect():
-        total = int(os.environ["SLURM_NTASKS"])
-        local = total // int(os.environ.get("SLURM_NNODES", 1))
-    else:
-        if num_nodes > 1 and "MASTER_ADDR" not in os.environ:
-            raise ValueError(
-                f"trainer.num_nodes is {num_nodes}, but nothing says where the other machines "
-                "are. Start td on each with torchrun or srun."
-            )
-        return {"devices": devices, "num_nodes": num_nodes}
-    return {
-        "devices": local if total > 1 and str(devices) in ("auto", "1") else devices,
-        "num_nodes": total // local if num_nodes == 1 else num_nodes,
-    }
+def remember(trainer: Trainer) -> None:
+    """Keep track of the ranks that ``trainer`` may start."""
+    if trainer.world_size > 1:
+        _launchers.append(trainer.strategy.launcher)
+
+
+@contextmanager
+def noticing_losses(current: Callable[[], Trainer | None]) -> Iterator[None]:
+    """Turn torch's errors about a rank that has died or does not answer into ``RankLost``."""
+    try:
+        yield
+    except RuntimeError as error:
+        trainer, cause = current(), str(error).partition("\n")[0]
+        waited = isinstance(error, torch.distributed.DistError) or "gloo/transport" in cause
+        if trainer is None or trainer.world_size == 1 or not waited:
+            raise
+        seconds = internals.timeout_of(trainer.strategy).total_seconds()
+        raise RankLost(
+            f"Rank {trainer.global_rank} of {trainer.world_size} ends, because another rank has "
+            f"died, never started, or did not answer within {seconds:g} s. Look for that rank's "
+            "own message. If it was only slow, raise rank_timeout. --ckpt_path last continues a "
+            f"fit.\n  torch said: {cause}"
+        ) from error
 
 
 def gather_predictions(trainer: Trainer, batches: list[dict[str, Tensor]]) -> dict[str, Tensor]:
@@ -68,16 +85,30 @@ def gather_predictions(trainer: Trainer, batches: list[dict[str, Tensor]]) -> di
 
 def leave_together(trainer: Trainer) -> None:
     """Wait for all ranks, so that no launcher kills one that is still closing its files."""
-    children = take_child_processes(trainer)
-    trainer.strategy.barrier()
-    if torch.distributed.is_initialized():
-        torch.distributed.destroy_process_group()
-    for child in children:
+    _take_children()
+    with noticing_losses(lambda: trainer):
+        trainer.strategy.barrier()
+    if torch.distributed.is_initialized() and torch.distributed.get_world_size() == 1:
+        _disband()
+
+
+def abandon() -> None:
+    """End the ranks that this process started, which may be waiting for it."""
+    for child in _take_children():
+        child.kill()
         child.wait()
 
 
-def abandon(trainer: Trainer) -> None:
-    """End the ranks that this process started, which may be waiting for it."""
-    for child in take_child_processes(trainer):
-        child.kill()
+def _take_children() -> list[Popen[Any]]:
+    while _launchers:
+        _children.extend(internals.take_child_processes(_launchers.pop()))
+    return _children
+
+
+@atexit.register
+def _disband() -> None:
+    children = _take_children()
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
+    for child in children:
         child.wait()

@@ -117,6 +117,8 @@ class Resuming(Callback):
                 say(f"  Earlier values of {MONITOR} do not compare, so the best is chosen afresh.")
         if self.checkpoints is not None:
             self.checkpoints.inherit(trainer, resumed, keep_best=comparable)
+            if self.folder.tracker:
+                self.folder.tracker.start_from(self.checkpoints.best_score)
         for stopper in trainer.early_stopping_callbacks:
             if isinstance(stopper, Patience) and not comparable:
                 stopper.forget()

@@ -5,12 +5,12 @@ import os
 import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
-from lightning.pytorch.strategies import FSDPStrategy
 
 from data_modules import LatticeDataModule
 from td_core.checkpoint import save
@@ -19,14 +19,15 @@ from td_lightning.outputs.console import complain, quiet, say
 from td_lightning.outputs.folder import replacing
 from td_lightning.training import ranks
 from td_lightning.training.checkpoints import MONITOR, Checkpoints
+from td_lightning.training.compiling import Compiling
 from td_lightning.training.continuity import StepSeeds
 from td_lightning.training.first_check import FirstCheck
 from td_lightning.training.opening import RunFolder
 from td_lightning.training.progress import Throughput
 from td_lightning.training.resuming import Resuming
 from td_lightning.training.stopping import Stopped
-from td_lightning.training.tracking import WandbSettings
 from td_lightning.training.trainer import TRAINER_DEFAULTS, build_trainer, has_length
+from td_lightning.training.wandb_start import WandbSettings
 from td_lightning.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
@@ -38,7 +39,7 @@ PathLike = str | os.PathLike[str]
 class Run:
     """What `td fit`, `validate`, `test` and `predict` do, for objects that you have built.
 
-    Use it in a ``with`` block, which ends the W&B run and the other ranks.
+    Use it in a ``with`` block, which ends the W&B run, and waits for the other ranks.
 
     Args:
         task: A ``td_lightning.Task``.
@@ -49,6 +50,8 @@ class Run:
         save_every_steps: Within an epoch, also save it at multiples of this step.
         wandb: The ``wandb`` block of a config, such as ``{"enabled": True}``.
         config: A config that describes all this, to be stored as the run's config.yaml.
+        rank_timeout: The seconds for which ranks wait for each other; half an hour by default.
+        compile: Train through ``torch.compile``: true, or the name of one of its backends.
     """
 
     def __init__(
@@ -62,11 +65,15 @@ class Run:
         save_every_steps: int | None = None,
         wandb: Mapping[str, Any] | None = None,
         config: Mapping[str, Any] | None = None,
+        rank_timeout: float | None = None,
+        compile: bool | str = False,
     ) -> None:
         self.task: Any = task
         self.data = data
         self._arguments: dict[str, Any] = TRAINER_DEFAULTS | dict(trainer or {})
         self._patience, self._save_every = patience, (save_every_seconds, save_every_steps)
+        self._build_trainer = partial(build_trainer, self._arguments, rank_timeout=rank_timeout)
+        self._compiler = "inductor" if compile is True else compile
         self._folder = RunFolder(
             Path(self._arguments["default_root_dir"] or ".").expanduser(),
             config or {},
@@ -87,7 +94,7 @@ class Run:
     def trainer(self) -> Trainer:
         """The trainer of the fit, or else one that only evaluates."""
         if self._trainer is None:
-            self._trainer = build_trainer(self._arguments, [self._folder], [], None)
+            self._trainer = self._build_trainer([self._folder], [], None)
         return self._trainer
 
     @property
@@ -139,9 +146,11 @@ class Run:
         watchdog = Watchdog(checkpoints, *self._save_every)
         first_check = FirstCheck(checkpoints, has_length(self._arguments))
         first = [_CheckData(then), self._folder, resuming, first_check]
-        last = [StepSeeds(), Throughput(), watchdog, *([checkpoints] if checkpoints else [])]
-        with _stage():
-            self._trainer = trainer = build_trainer(self._arguments, first, last, self._patience)
+        first += [Compiling(self._compiler)] if self._compiler else []
+        # The watchdog saves before anything is logged, and waits for the steps that are timed.
+        last = [StepSeeds(), watchdog, Throughput(), *([checkpoints] if checkpoints else [])]
+        with self._stage():
+            self._trainer = trainer = self._build_trainer(first, last, self._patience)
             try:
                 trainer.fit(**self._stage_arguments(ckpt_path, None))
             finally:
@@ -155,13 +164,13 @@ class Run:
 
     def validate(self, ckpt_path: PathLike | None = None) -> dict[str, float]:
         """Score the checkpoint, by default the fit's best, on the validation split."""
-        with _stage():
+        with self._stage():
             arguments = self._stage_arguments(ckpt_path, self._best)
             return self._report("val", self.trainer.validate(**arguments, verbose=False))
 
     def test(self, ckpt_path: PathLike | None = None) -> dict[str, float]:
         """Score the checkpoint, by default the fit's best, on the test split, and draw it."""
-        with _stage():
+        with self._stage():
             arguments = self._stage_arguments(ckpt_path, self._best)
             scores = self._report("test", self.trainer.test(**arguments, verbose=False))
             if self.trainer.is_global_zero:
@@ -173,7 +182,7 @@ class Run:
     ) -> "DataFrame | None":
         """Write the predictions to the run folder and to ``output``. Rank 0 gets the table."""
         data = self.data
-        with _stage():
+        with self._stage():
             arguments = self._stage_arguments(ckpt_path, self._best)
             batches: Any = self.trainer.predict(**arguments, return_predictions=True)
             outputs = ranks.gather_predictions(self.trainer, batches)
@@ -182,6 +191,8 @@ class Run:
             table = self.task.predictions_table(outputs, data)
             path = self.folder / self.task.predictions_name
             reports.report_table("Predictions", table, path, Path(output) if output else None)
+            if self._folder.tracker:
+                self._folder.tracker.add_predictions(path.stem, table)
         if not data.lattice.time and data.size("predict") == data.size("test") < len(data.rows):
             say(f"They cover the test split, {data.size('test'):,} samples.")
         return table
@@ -195,13 +206,22 @@ class Run:
         if trainer is None:
             return
         if not agreed:
-            ranks.abandon(trainer)
+            ranks.abandon()
         elif error is not None and trainer.is_global_zero:
             complain(str(error))
         if self._folder.tracker:
             self._folder.tracker.finish(getattr(error, "status", 0) if agreed else 1)
         if agreed:
             ranks.leave_together(trainer)
+
+    @contextmanager
+    def _stage(self) -> Iterator[None]:
+        """Hide Lightning's banners, and put its refusals and the loss of a rank plainly."""
+        try:
+            with quiet(), ranks.noticing_losses(lambda: self._trainer):
+                yield
+        except MisconfigurationException as error:
+            raise ValueError(str(error)) from error
 
     def _stage_arguments(self, ckpt_path: PathLike | None, default: Path | None) -> dict[str, Any]:
         path = default if ckpt_path is None else Path(ckpt_path)
@@ -229,19 +249,18 @@ class Run:
             fingerprint.store(fingerprint.of_split(self.data, split), self.folder, split)
             if breakdown := getattr(self.task, "breakdown", None):
                 reports.report_breakdown(self.folder, split, breakdown)
+        if self._folder.tracker:
+            self._folder.tracker.add_scores(split, scores)
         return scores
 
     def _draw(self) -> None:
-        task = self.task
-        if isinstance(self.trainer.strategy, FSDPStrategy):
-            task = _on_cpu(task, Path(str(self.trainer.ckpt_path)))
-        path = self.folder / Path(task.predictions_name).with_suffix(".png")
-        task.picture(self.data).savefig(path)
+        path = self.folder / Path(self.task.predictions_name).with_suffix(".png")
+        self.task.picture(self.data).savefig(path)
         say(f"Picture: {path}")
         if self._folder.tracker:
             self._folder.tracker.add_picture("test/picture", path)
         if breakdown := getattr(self.task, "breakdown", None):
-            task.worst_picture(self.data, breakdown).savefig(path := self.folder / "worst.png")
+            self.task.worst_picture(self.data, breakdown).savefig(path := self.folder / "worst.png")
             say(f"Worst series: {path}")
 
 
@@ -254,16 +273,6 @@ class _CheckData(Callback):
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         for stage in self.stages:
             trainer.datamodule.setup(stage)  # type: ignore[attr-defined]
-
-
-@contextmanager
-def _stage() -> Iterator[None]:
-    """Hide Lightning's banners, and report its refusals as any other mistake in the settings."""
-    try:
-        with quiet():
-            yield
-    except MisconfigurationException as error:
-        raise ValueError(str(error)) from error
 
 
 def _say_how_it_ended(trainer: Trainer, kept: Checkpoints | None, resumed_step: int | None) -> None:
@@ -282,5 +291,5 @@ def _say_how_it_ended(trainer: Trainer, kept: Checkpoints | None, resumed_step: 
 
 
 def _on_cpu(task: LightningModule, checkpoint: Path) -> Any:
-    """A copy of ``task`` on the CPU with the checkpoint's weights; the live one may be sharded."""
+    """A copy of ``task`` on the CPU with the checkpoint's weights."""
     return type(task).load_from_checkpoint(checkpoint, map_location="cpu", weights_only=True)

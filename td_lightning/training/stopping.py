@@ -1,4 +1,4 @@
-"""The exception that ends a run on all ranks at once."""
+"""The exceptions that end a run on all ranks."""
 
 
 class Stopped(Exception):
@@ -7,3 +7,7 @@ class Stopped(Exception):
     def __init__(self, reason: str, status: int = 1) -> None:
         super().__init__(reason)
         self.status = status
+
+
+class RankLost(RuntimeError):
+    """Another rank has died or does not answer, so this one cannot go on."""

@@ -1,51 +1,51 @@
 """Weights & Biases: one run for each command, on rank 0, kept across resumes."""
 
-import os
+import hashlib
+import json
+import math
 import platform
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from contextlib import suppress
 from importlib.metadata import distributions
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any
 
 from lightning.pytorch.loggers import WandbLogger
 
+from data_modules import LatticeDataModule
 from td_lightning.outputs.console import say
+from td_lightning.training.checkpoints import MONITOR
+from td_lightning.training.guarding import Guard
+from td_lightning.training.wandb_start import WandbSettings, start_run
+
+if TYPE_CHECKING:
+    from pandas import DataFrame
 
 _PACKAGES = ("td-lightning", "torch", "lightning", "torchmetrics", "numba", "triton", "wandb")
+_MOST_ROWS = 10_000  # W&B shows no more of a run's table.
 
 
-@dataclass(kw_only=True)
-class WandbSettings:
-    """Weights & Biases.
+class _Logger(WandbLogger):
+    """Keeps the lowest ``val/loss`` in the summary, as a number that a sweep can sort by.
 
-    Args:
-        enabled: Log this run to W&B, as `--config wandb` does.
-        project: The project. By default $WANDB_PROJECT, or else td-lightning.
-        entity: The team or user that owns the project.
-        name: The run's display name.
-        group: A name under which W&B groups related runs.
-        tags: Labels for the run.
-        mode: auto is online when a key is configured, and otherwise offline.
-        log_model: Upload model.safetensors as an artifact, when online.
+    W&B's own ``summary="min"`` would store a dict there.
     """
 
-    enabled: bool = False
-    project: str | None = None
-    entity: str | None = None
-    name: str | None = None
-    group: str | None = None
-    tags: list[str] = field(default_factory=list)
-    mode: Literal["auto", "online", "offline"] = "auto"
-    log_model: bool = True
+    lowest = math.inf
+
+    def log_metrics(self, metrics: Mapping[str, float], step: int | None = None) -> None:
+        super().log_metrics(metrics, step)
+        if MONITOR in metrics:
+            self.keep_lowest(min(self.lowest, metrics[MONITOR]))
+
+    def keep_lowest(self, loss: float) -> None:
+        self.lowest = loss
+        if math.isfinite(loss):
+            self.experiment.summary[MONITOR] = loss
 
 
 class Tracker:
-    """An open W&B run, whose files lie in the run folder.
-
-    It calls ``wandb.init`` itself, because Lightning's logger sets offline mode for the whole
-    process, and leaves its run open for the next trainer to write into.
-    """
+    """An open W&B run, whose files lie in the run folder. Once it is open, no method raises."""
 
     def __init__(
         self,
@@ -55,71 +55,84 @@ class Tracker:
         config: Mapping[str, Any],
         resumed_id: str | None,
     ) -> None:
-        import wandb
-
-        self.log_model = settings.log_model
-        mode = _mode(settings.mode)
-        self.online = mode == "online"
-        try:
-            self.run = wandb.init(
-                project=settings.project or os.environ.get("WANDB_PROJECT", "td-lightning"),
-                entity=settings.entity,
-                name=settings.name,
-                group=settings.group,
-                tags=settings.tags or None,
-                job_type=command,
-                dir=folder,
-                mode=mode,
-                id=resumed_id,
-                resume="allow" if resumed_id and self.online else None,
-                reinit="create_new",
-                settings=wandb.Settings(silent=True, console="off"),
-            )
-        except wandb.Error as error:
-            raise ValueError(
-                f"W&B could not start: {error} Log in with `wandb login`, or pass "
-                "--wandb.mode offline."
-            ) from None
-        self.run.config.update({**config, "versions": _versions()}, allow_val_change=True)
-        self.run.define_metric("trainer/global_step")
-        self.run.define_metric("*", step_metric="trainer/global_step")
-        self.run.define_metric("val/loss", step_metric="trainer/global_step", summary="min")
-        self.logger = WandbLogger(experiment=self.run, save_dir=folder)
+        self.settings, self._guard = settings, Guard("W&B")
+        self.run = start_run(settings, folder, command, resumed_id)
+        self.online = self.run.settings.mode == "online"
+        self.logger = _Logger(experiment=self.run, save_dir=folder)
+        self._guard.cover(self.logger)
+        self._configure({**config, "versions": _versions()})
+        self._guard(self.run.define_metric, "trainer/global_step")
+        self._guard(self.run.define_metric, "*", step_metric="trainer/global_step")
         if self.online:
             say(f"W&B: {self.run.url}")
-        elif mode == "offline":
+        elif self.run.offline:
             say(
                 f"W&B is offline. Upload the run later with: wandb sync {Path(self.run.dir).parent}"
             )
 
+    def _configure(self, values: Mapping[str, Any]) -> None:
+        self._guard(self.run.config.update, values, allow_val_change=True)
+
+    def start_from(self, lowest: float) -> None:
+        """Take the lowest ``val/loss`` that a resumed fit has inherited."""
+        self._guard(self.logger.keep_lowest, lowest)
+
+    def add_data(self, data: LatticeDataModule) -> None:
+        """Describe the data. A digest stands for its labels, of which there may be millions."""
+        signature, lattice = data.signature(), data.lattice
+        text = json.dumps(signature, sort_keys=True, default=str)
+        summary = {
+            "digest": hashlib.sha256(text.encode()).hexdigest()[:16],
+            "axes": dict(zip(lattice.names, lattice.shape, strict=True)),
+            "cells": lattice.n_valid,
+            "features": signature["features"],
+            "step": signature["step"],
+            "items": {split: data.size(split) for split in ("train", "val", "test")},
+        }
+        self._configure({"data_signature": summary})
+
+    def add_scores(self, split: str, scores: Mapping[str, float]) -> None:
+        """A table with a row for the model and one for each baseline."""
+        rows: dict[str, dict[str, float]] = {}
+        for key, value in scores.items():
+            _, *middle, metric = key.split("/")
+            rows.setdefault("/".join(middle) or "model", {})[metric] = value
+        names = list(dict.fromkeys(name for row in rows.values() for name in row))
+        cells = [[title, *map(row.get, names)] for title, row in rows.items()]
+        self._guard(self._log, f"{split}/scores", "Table", columns=["of", *names], data=cells)
+
+    def add_predictions(self, name: str, table: "DataFrame") -> None:
+        """The start of ``table``, with time stamps and labels as text."""
+        if self.settings.log_predictions:
+            shown = table.head(_MOST_ROWS)
+            shown = shown.astype(dict.fromkeys(shown.select_dtypes(exclude="number"), str))
+            self._guard(self._log, name, "Table", dataframe=shown)
+
     def add_picture(self, key: str, path: Path) -> None:
+        self._guard(self._log, key, "Image", str(path))
+
+    def _log(self, key: str, kind: str, *args: Any, **kwargs: Any) -> None:
         import wandb
 
-        self.run.log({key: wandb.Image(str(path))})
+        self.run.log({key: getattr(wandb, kind)(*args, **kwargs)})
 
     def add_model(self, path: Path) -> None:
-        if self.online and self.log_model:
-            self.run.log_artifact(str(path), name=f"model-{self.run.id}", type="model")
+        if self.online and self.settings.log_model:
+            self._guard(self.run.log_artifact, str(path), name=f"model-{self.run.id}", type="model")
 
     def finish(self, status: int) -> None:
-        self.run.finish(exit_code=status)
+        self._guard(self._finish, status)
 
+    def _finish(self, status: int) -> None:
+        import wandb
 
-def _mode(asked: str) -> Any:
-    import wandb
-
-    chosen = os.environ.get("WANDB_MODE", "auto") if asked == "auto" else asked
-    if chosen not in ("auto", "online"):
-        return "offline" if chosen == "dryrun" else chosen
-    if wandb.login(prompt=False, verify=False):
-        return "online"
-    if chosen == "online":
-        raise ValueError(
-            "W&B is set to online, but has no key. Run `wandb login`, set WANDB_API_KEY, or pass "
-            "--wandb.mode offline."
-        )
-    say("W&B has no key: `wandb login` or WANDB_API_KEY gives it one.")
-    return "offline"
+        try:
+            self.run.finish(exit_code=status)
+        except ConnectionError:
+            # Its service is dead. W&B would try it again at exit, or for the next run.
+            with suppress(ConnectionError, SystemExit):
+                wandb.teardown()
+            raise
 
 
 def _versions() -> dict[str, str]:

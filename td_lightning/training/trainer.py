@@ -1,6 +1,8 @@
 """Building a Lightning trainer with our defaults and callbacks."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from typing import Any
 
 from lightning.pytorch import Callback, Trainer
@@ -8,10 +10,11 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from td_lightning import internals
-from td_lightning.training import ranks
+from td_lightning.training import launchers, ranks
 from td_lightning.training.checkpoints import AtomicCheckpointIO, Checkpoints
 from td_lightning.training.continuity import Patience
 from td_lightning.training.progress import EpochLines
+from td_lightning.training.sharding import in_place_of_lightnings
 
 MAX_EPOCHS = 20
 TRAINER_DEFAULTS: dict[str, Any] = {
@@ -32,6 +35,7 @@ def build_trainer(
     first: Sequence[Callback],
     last: Sequence[Callback],
     patience: int | None,
+    rank_timeout: float | None = None,
 ) -> Trainer:
     """A trainer whose ranks each run the whole program, and which leaves signals to us.
 
@@ -40,16 +44,17 @@ def build_trainer(
         first: Our callbacks that run before the user's.
         last: Our callbacks that run after them.
         patience: For early stopping, unless the user has a callback for that.
+        rank_timeout: The seconds for which ranks wait for each other, if not the strategy's own.
     """
     settings: dict[str, Any] = TRAINER_DEFAULTS | dict(arguments)
-    own = _listed(settings.get("callbacks"))
+    own = launchers.listed(settings.get("callbacks"))
     callbacks = [*first, *own, *last]
     if patience and not any(isinstance(callback, EarlyStopping) for callback in own):
         callbacks.append(Patience(int(patience)))
     shows_progress = settings.get("enable_progress_bar") is not False
     if shows_progress and not any(isinstance(callback, ProgressBar) for callback in own):
         callbacks.append(EpochLines())
-    plugins = _listed(settings.get("plugins"))
+    plugins = launchers.listed(settings.get("plugins"))
     if not any(isinstance(plugin, CheckpointIO) for plugin in plugins):
         plugins.append(AtomicCheckpointIO())
     if any(isinstance(callback, Checkpoints) for callback in callbacks):
@@ -58,22 +63,23 @@ def build_trainer(
         settings["logger"] = False  # The run adds its own, once there is a folder for them.
     if not has_length(settings):
         settings["max_epochs"] = MAX_EPOCHS
-    settings |= ranks.layout(settings["devices"], settings.get("num_nodes", 1))
-    settings.update(callbacks=callbacks, plugins=plugins)
+    # A copy, as a strategy object serves one trainer only.
+    strategy = in_place_of_lightnings(copy.copy(settings.get("strategy", "auto")))
+    settings.update(callbacks=callbacks, plugins=plugins, strategy=strategy)
+    settings |= launchers.layout(settings)
     trainer = Trainer(**settings)
     if internals.spawns_ranks(trainer):
         raise ValueError(
             "td cannot use a strategy that spawns or forks its ranks for each stage. "
             "Set trainer.strategy to ddp."
         )
+    if rank_timeout is not None:
+        internals.set_timeout(trainer.strategy, timedelta(seconds=rank_timeout))
     internals.leave_signals_alone(trainer)
+    ranks.remember(trainer)
     return trainer
 
 
 def has_length(arguments: Mapping[str, Any]) -> bool:
     """Whether the trainer's ``arguments`` say how long to train."""
     return arguments.get("max_epochs") is not None or arguments.get("max_steps", -1) != -1
-
-
-def _listed(value: Any) -> list[Any]:
-    return [] if value is None else list(value) if isinstance(value, list) else [value]

@@ -1,10 +1,13 @@
 """The private names that we use still exist, and are used in one file only."""
 
 import ast
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
+import torch
 from jsonargparse import ArgumentError, ArgumentParser
+from lightning.pytorch.strategies import DDPStrategy
 
 from td_lightning import Forecaster, internals
 from tests.td_lightning.tasks.small import DATA, GRU, fitted, trainer
@@ -13,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_each_private_name_still_does_its_job():
+    assert callable(trainer().fit_loop.epoch_loop._broadcast_sigterm_tensor)
     task = Forecaster(GRU)
     assert internals.trainer_of(task) is None
     used = fitted(task, DATA[Forecaster](), accumulate_grad_batches=3, limit_train_batches=3)
@@ -27,8 +31,17 @@ def test_each_private_name_still_does_its_job():
     launched = trainer(devices=2, strategy="ddp")
     launched.strategy.launcher.procs.append("a rank")
     assert not internals.spawns_ranks(launched)
-    assert internals.take_child_processes(launched) == ["a rank"]
+    assert internals.take_child_processes(launched.strategy.launcher) == ["a rank"]
     assert not launched.strategy.launcher.procs
+
+    given = DDPStrategy(timeout=timedelta(seconds=7))
+    assert internals.timeout_of(given).seconds == 7
+    internals.set_timeout(given, timedelta(seconds=9))
+    assert internals.timeout_of(given).seconds == 9
+
+    layer = torch.nn.Linear(2, 2)
+    internals.sharing_parameters(layer).bias = bias = torch.nn.Parameter(torch.ones(2))
+    assert layer.bias is internals.parameter_dict(layer)["bias"] is bias
 
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--a.b", required=True)

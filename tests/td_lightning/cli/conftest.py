@@ -10,7 +10,9 @@ from tests.td_lightning.cli.support import td, write_project
 def project(tmp_path, monkeypatch):
     """The current folder, holding sales.csv and sales.yaml, with no launcher or W&B account."""
     for name in os.environ.copy():
-        if name.startswith(("WANDB_", "SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_RANK")):
+        if name.startswith(
+            ("WANDB_", "SLURM_", "TORCHELASTIC_", "MASTER_", "LOCAL_RANK", "NODE_RANK")
+        ):
             monkeypatch.delenv(name)
     for name in ("NETRC", "WANDB_CONFIG_DIR", "WANDB_CACHE_DIR", "WANDB_DATA_DIR"):
         monkeypatch.setenv(name, str(tmp_path / "home" / name))

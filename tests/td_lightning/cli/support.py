@@ -8,6 +8,7 @@ import socket
 import struct
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
@@ -24,6 +25,10 @@ from td_lightning.__main__ import main
 
 REPO = Path(__file__).resolve().parents[3]
 BRIEF = "--trainer.max_epochs 1 --trainer.limit_train_batches 1 --trainer.limit_val_batches 1"
+THREE_LAYERS = (
+    "--model.backbone.n_layers 3 --model.backbone.plan.type cyclic "
+    "--model.backbone.plan.bidirectional false"
+)
 FIRST, SECOND, THIRD = (Path(f"runs/version_{n}") for n in range(3))
 CELLS = [("north", "tea"), ("north", "rye"), ("south", "tea"), ("west", "rye")]
 
@@ -128,10 +133,10 @@ def free_port():
 
 
 @contextmanager
-def started(line, *extra, launcher=(), env=None):
+def started(line, *extra, launcher=(), env=None, module="td_lightning"):
     """`td` in a process group of its own, all of which has ended on exit."""
     process = subprocess.Popen(
-        [sys.executable, *launcher, "-m", "td_lightning", *_words(line, extra)],
+        [sys.executable, *launcher, "-m", module, *_words(line, extra)],
         env={
             **os.environ,
             "PYTHONPATH": str(REPO),
@@ -166,6 +171,17 @@ def td_process(line, *extra, env=None):
         return finished(process)
 
 
+def td_in_turn(commands):
+    """Named commands, each a list of ``td``'s arguments, one after another in one set of ranks.
+
+    Starting the ranks takes most of the time. Returns rank 0's outcome of each, by name.
+    """
+    words = {name: _words(line, extra) for name, (line, *extra) in commands.items()}
+    with started("", json.dumps(words), module="tests.td_lightning.cli.in_turn") as process:
+        printed = finished(process).ok().out
+    return {name: Outcome(*outcome) for name, outcome in json.loads(printed).items()}
+
+
 class Saboteur(Callback):
     """Does ``harm`` on one rank, in the first call of ``hook`` once ``step`` steps are done."""
 
@@ -189,11 +205,27 @@ class Saboteur(Callback):
     def terminate_group(self, task):
         os.killpg(0, signal.SIGTERM)
 
+    def terminate_job(self, task):
+        """As a scheduler does: this process and its children, of which W&B's service is one."""
+        lists = [path.read_text() for path in Path("/proc/self/task").glob("*/children")]
+        children = " ".join(lists).split()
+        assert children
+        for child in map(int, children):
+            os.kill(child, signal.SIGTERM)
+            os.waitid(os.P_PID, child, os.WEXITED | os.WNOWAIT)
+        self.terminate(task)
+
     def interrupt_group(self, task):
         os.killpg(0, signal.SIGINT)
 
     def crash(self, task):
         raise OSError("the power went")
+
+    def die(self, task):
+        signal.raise_signal(signal.SIGKILL)
+
+    def hang(self, task):
+        time.sleep(120)
 
     def kill_while_saving(self, task):
         def write_half(path, data):
@@ -226,7 +258,7 @@ def sabotage(harm, step, **where):
 
 
 def checkpoint(run, name="last"):
-    return torch.load(Path(run) / "checkpoints" / f"{name}.ckpt", weights_only=True)
+    return torch.load(Path(run) / "checkpoints" / f"{name}.ckpt", "cpu", weights_only=True)
 
 
 def assert_same_weights(run, reference, name="last", tolerance=0.0):

@@ -283,7 +283,6 @@ MISTAKES = [
     (f"{FIT} --trainer.strategy ddp_spawn", "Set trainer.strategy to ddp"),
     (f"{FIT} --trainer.num_nodes 2", "torchrun"),
     (f"{FIT} --trainer.default_root_dir sales.csv", "sales.csv"),
-    (f"{FIT} --config fsdp --trainer.accelerator cpu", "FSDP"),
     (f"{FIT} --lr_scheduler ConstantLR", "needs --optimizer"),
     (f"--import nowhere {FIT}", "Cannot import nowhere"),
     ("test --config sales.yaml", "needs trained weights"),

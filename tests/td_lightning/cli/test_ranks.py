@@ -92,7 +92,7 @@ def test_two_torchrun_nodes_equal_one_process(trained):
 @full
 def test_two_slurm_tasks_equal_one_process(trained):
     job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "job", "SLURM_JOB_ID": "1"}
-    job |= {"SLURM_NTASKS_PER_NODE": "1", "SLURM_LOCALID": "0"}
+    job |= {"SLURM_STEP_NUM_TASKS": "2", "SLURM_LOCALID": "0"}
     job |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
 
     def task(rank):
@@ -107,7 +107,7 @@ def test_two_slurm_tasks_equal_one_process(trained):
 @pytest.mark.parametrize(
     ("harm", "rank", "hook", "flags"),
     [
-        ("terminate", 1, "on_train_batch_start", ""),
+        pytest.param("terminate", 1, "on_train_batch_start", "", marks=full),
         ("terminate_group", 0, "on_train_batch_start", "--data.num_workers 1"),
         pytest.param("terminate", 0, "on_train_batch_start", "", marks=full),
         pytest.param("terminate", 1, "on_validation_batch_start", "", marks=full),
@@ -159,7 +159,33 @@ def test_a_rank_does_not_wait_for_a_first_rank_that_was_killed():
     Path("die.py").write_text(KILLED_AT_LAUNCH)
     with started(TWO, "--import=die.py") as process:
         # The pipes close only once rank 1, which holds them too, has ended.
-        assert finished(process).status == -signal.SIGKILL
+        outcome = finished(process)
+    assert outcome.status == -signal.SIGKILL and "Rank 0 has died" in outcome.err
+
+
+@full
+def test_the_first_rank_does_not_wait_for_one_that_died_at_its_start():
+    Path("die.py").write_text("import os\nif 'LOCAL_RANK' in os.environ: os._exit(3)")
+    outcome = td_process(TWO, "--import=die.py")
+    assert outcome.status and "[rank: 1]" in outcome.err and "code 3" in outcome.err
+
+
+@full
+@pytest.mark.parametrize("strategy", ["ddp", "fsdp"])
+def test_the_others_give_up_on_a_rank_that_hangs(strategy):
+    flags = f"--trainer.strategy {strategy} --save_every_steps 1 --rank_timeout 40"
+    outcome = td_process(f"{TWO} {flags}", sabotage("hang", 2, rank=1))
+    assert outcome.status == 1
+    assert "did not answer within 40 s" in outcome.err and "Traceback" not in outcome.err
+    assert checkpoint(RUN)["global_step"] == 2
+
+
+@full
+def test_a_batch_script_with_no_srun_trains_on_this_machines_devices(trained):
+    job = {"SLURM_NTASKS": "2", "SLURM_NNODES": "1", "SLURM_NTASKS_PER_NODE": "2"}
+    job |= {"SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0"}
+    assert "on 2 x cpu" in td_process(f"{TWO} {AFTER}", env=job).ok().out
+    assert_same_run(trained[0])
 
 
 @full
@@ -224,27 +250,3 @@ def test_no_backbone_needs_find_unused_parameters(kind):
     mixer = "--model.backbone.mixer gru" if kind.startswith("axial") else ""
     td(f"{FIT} --config ddp --trainer.max_steps 2 --model.backbone.kind {kind} {mixer}").ok()
     assert stored_config(RUN)["trainer"]["strategy"] == "ddp"
-
-
-@pytest.mark.parametrize(
-    ("environment", "devices", "expected"),
-    [
-        ({}, 2, (2, 1)),
-        ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8"}, "auto", (8, 2)),
-        ({"SLURM_NTASKS": "12", "SLURM_NNODES": "3", "SLURM_JOB_NAME": "job"}, 1, (4, 3)),
-        ({"SLURM_NTASKS": "4", "SLURM_NNODES": "2", "SLURM_JOB_NAME": "job"}, [2, 3], ([2, 3], 2)),
-    ],
-)
-def test_the_layout_follows_the_launcher(monkeypatch, environment, devices, expected):
-    for name, value in environment.items():
-        monkeypatch.setenv(name, value)
-    layout = ranks.layout(devices, num_nodes=1)
-    assert (layout["devices"], layout["num_nodes"]) == expected
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("overlay", ["ddp", "bf16-mixed", "fsdp"])
-def test_an_overlay_trains_tests_and_exports_on_gpus(overlay):
-    td_process(f"{FIT} {AFTER} --config {overlay} --trainer.accelerator cuda").ok()
-    assert scores(RUN)["test/mae"] < 2 * scores(RUN)["test/last_value/mae"]
-    assert td_core.load(RUN / "model.safetensors").lattice.n_valid == 4

@@ -76,9 +76,9 @@ def test_shipped_configs_are_found_in_the_wheels_layout(monkeypatch, project):
     assert configs.locate("ddp") == project / "td_lightning/configs/ddp.yaml"
 
 
-# The others run in test_tracking.py, test_ranks.py and, for fsdp on a CPU, among the mistakes.
+# The others run in test_tracking.py, test_ranks.py, test_sharding.py and test_compiling.py.
 @pytest.mark.parametrize(
-    "name", sorted(configs.shipped().keys() - {"wandb", "sweep", "ddp", "fsdp"})
+    "name", sorted(configs.shipped().keys() - {"wandb", "sweep", "ddp", "fsdp", "compile"})
 )
 def test_a_shipped_config_trains(name):
     base = "" if "model" in configs.read(configs.locate(name)) else "--config sales.yaml"

@@ -1,0 +1,89 @@
+"""Who starts the ranks: torchrun, srun, or this process."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
+
+from td_lightning.outputs.console import say
+
+_USE_SRUN = "Start it as `srun td fit ...`, with one task for each device."
+
+
+def layout(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """What must change in a trainer's arguments for them to agree with the launcher."""
+    devices, num_nodes = settings["devices"], settings.get("num_nodes", 1)
+    plugins = listed(settings.get("plugins"))
+    own_cluster = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    if TorchElasticEnvironment.detect():
+        total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    elif not SLURMEnvironment.detect():
+        if num_nodes > 1 and "MASTER_ADDR" not in os.environ:
+            raise ValueError(
+                f"trainer.num_nodes is {num_nodes}, but nothing says where the other machines "
+                "are. Start td on each with torchrun or srun."
+            )
+        return {}
+    elif own_cluster or _started_by_srun() > 1:
+        total, local = int(os.environ["SLURM_NTASKS"]), _tasks_per_node()
+    else:
+        _check_alone_in_job(devices, num_nodes, settings.get("accelerator", "auto"))
+        return {"plugins": [*plugins, LightningEnvironment()]}
+    return {
+        "devices": local if total > 1 and str(devices) in ("auto", "1") else devices,
+        "num_nodes": total // local if num_nodes == 1 else num_nodes,
+    }
+
+
+def listed(value: Any) -> list[Any]:
+    """A trainer's argument that takes none, one or a list, as a new list."""
+    return [] if value is None else list(value) if isinstance(value, list) else [value]
+
+
+def _started_by_srun() -> int:
+    """How many tasks srun started. An sbatch script has ``SLURM_NTASKS`` too, but is no step."""
+    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+
+
+def _tasks_per_node() -> int:
+    total, nodes = int(os.environ["SLURM_NTASKS"]), int(os.environ.get("SLURM_NNODES", 1))
+    spread = os.environ.get("SLURM_STEP_TASKS_PER_NODE", "")  # "4(x2)", or "5,3"
+    if total % nodes or len({part.partition("(")[0] for part in spread.split(",")}) > 1:
+        raise ValueError(
+            f"srun has spread {total} tasks unevenly over {nodes} machines, and td needs as many "
+            f"on each. Ask SLURM for --ntasks-per-node={max(1, total // nodes)}, not --ntasks."
+        )
+    # Lightning refuses a job that was described by --ntasks alone.
+    os.environ.setdefault("SLURM_NTASKS_PER_NODE", str(total // nodes))
+    return total // nodes
+
+
+def _check_alone_in_job(devices: Any, num_nodes: int, accelerator: Any) -> None:
+    """Refuse devices that this process, the job's only one, cannot start ranks for."""
+    if "NODE_RANK" in os.environ:  # The ranks are being started, by td or by the user.
+        return
+    tasks, nodes = (int(os.environ.get(f"SLURM_{name}", 1)) for name in ("NTASKS", "NNODES"))
+    if num_nodes > 1 or (nodes > 1 and str(devices) in ("auto", "-1")):
+        raise ValueError(
+            f"This job asks for the devices of {max(nodes, num_nodes)} machines, and td is "
+            f"running on one alone. {_USE_SRUN}"
+        )
+    gpus = torch.cuda.device_count()
+    on_gpus = accelerator in ("cuda", "gpu") or (accelerator == "auto" and gpus)
+    if on_gpus and str(devices).isdigit() and int(devices) > gpus:
+        raise ValueError(
+            f"trainer.devices is {devices}, and this machine gives the job {gpus} GPU(s). To use "
+            f"other machines, set trainer.devices to auto. {_USE_SRUN}"
+        )
+    if tasks > 1 and (nodes > 1 or str(devices) == "1"):
+        say(
+            f"Note: This SLURM job has {tasks} tasks, but srun did not start td, which therefore "
+            f"uses only trainer.devices={devices} on this machine."
+        )
