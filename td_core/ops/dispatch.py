@@ -20,6 +20,7 @@ BACKENDS = (*PORTABLE, "numba", "triton", "mamba_ssm")
 # A fused backend is trusted on a device once its relative error on a tiny input is below this.
 # It admits TF32 products, and nothing that is wrong. A 16-bit input adds its own epsilon.
 SELF_CHECK_TOLERANCE = 5e-3
+_RAISED, _WRONG = "it failed on its first use", "it is off by"
 
 OPS: dict[str, "Dispatcher"] = {}
 # One dtype for all inputs, or one for each.
@@ -151,6 +152,14 @@ class Dispatcher:
                 return reason
         return None
 
+    def has_failed(self, backend: str, device: torch.device) -> bool:
+        """Whether ``backend`` was wrong or raised on a first use here, unlike one that declines."""
+        return any(
+            fault.startswith((_RAISED, _WRONG))
+            for arguments, fault in self._faults.items()
+            if fault and arguments[:2] == (backend, device)
+        )
+
     def error(
         self,
         backend: str,
@@ -181,7 +190,7 @@ class Dispatcher:
                 self._faults[arguments] = check(*arguments)
             except Exception as failure:  # An import, a compiler or a driver can fail in any way.
                 cause = f"{type(failure).__name__}: {failure}"
-                self._faults[arguments] = f"it failed on its first use ({cause})"
+                self._faults[arguments] = f"{_RAISED} ({cause})"
         return self._faults[arguments]
 
     def _check_device(self, backend: str, device: torch.device) -> str | None:
@@ -192,7 +201,7 @@ class Dispatcher:
         error = self.error(backend, device, "torch", trial)
         rounding = max(torch.finfo(dtype).eps for dtype in trial.dtypes) if trial else 0
         if not error < SELF_CHECK_TOLERANCE + rounding:
-            return f"it is off by {error:.1e} on {trial or 'a tiny input'}"
+            return f"{_WRONG} {error:.1e} on {trial or 'a tiny input'}"
         return None
 
 

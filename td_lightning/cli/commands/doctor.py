@@ -9,7 +9,7 @@ from td_lightning.outputs.console import say
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
-    """Print the report. The status is 1 if a backend that an op would use is wrong."""
+    """Print the report. The status is 1 if any backend that applies is wrong or fails to run."""
     argparse.ArgumentParser(
         prog="td doctor",
         description="For each device and op: the backend in use, why the others declined, and each "
@@ -50,9 +50,10 @@ def _report(name: str) -> Iterator[tuple[str, bool]]:
         for backend in sorted(op.backends[1:], key=chosen.__ne__):
             start = f"  {label if backend == chosen else '':<16}{backend:<11}"
             if reason := op.declines(backend, device, torch.float32, shapes):
-                yield f"{start}declined: {reason}", True
+                failed = op.has_failed(backend, device)
+                yield f"{start}{'FAILED' if failed else 'declined'}: {reason}", not failed
                 continue
             error = op.error(backend, device)
             sound = error < SELF_CHECK_TOLERANCE
             state = "WRONG" if not sound else "in use" if backend == chosen else "available"
-            yield f"{start}{state}, error {error:.1e}", sound or backend != chosen
+            yield f"{start}{state}, error {error:.1e}", sound

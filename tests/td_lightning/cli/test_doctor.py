@@ -1,5 +1,7 @@
 import re
 
+import pytest
+
 from td_core.ops.dispatch import OPS
 from td_lightning.__main__ import main
 
@@ -20,3 +22,15 @@ def test_a_wrong_backend_fails_the_report(capsys, monkeypatch):
     monkeypatch.setattr(op, "portable", lambda *inputs: 1.1 * op.reference(*inputs))
     assert main(["doctor"]) == 1
     assert re.search(r"diagonal_scan +torch +WRONG, error 1.0e-01", capsys.readouterr().out)
+
+
+@pytest.mark.parametrize("harm", [lambda y: 1.1 * y, lambda y: 1 / 0], ids=["wrong", "raising"])
+def test_so_does_a_kernel_that_torch_has_replaced(capsys, monkeypatch, harm):
+    op = OPS["glu"]
+    kernel = op.module("numba").forward
+    monkeypatch.setattr("td_core.ops.dispatch.OPS", {"glu": op})
+    monkeypatch.setattr(op, "_faults", {})
+    monkeypatch.setattr(op, "_warned", set())
+    monkeypatch.setattr(op.module("numba"), "forward", lambda *inputs: harm(kernel(*inputs)))
+    assert main(["doctor"]) == 1
+    assert re.search(r"glu +torch +in use.*\n +numba +FAILED: it", capsys.readouterr().out)
