@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.checks import head_count
-from td_core.mixers.projection import is_plain, project
+from td_core.mixers.projection import dense, is_plain, project
 from td_core.mixers.streaming import State
 from td_core.ops.attention import attention
 from td_core.ops.rotation import rotate_pairs
@@ -40,7 +40,7 @@ class _MultiHead(nn.Module):
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
         y = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, causal)
-        return self.out_proj(y.transpose(1, 2).flatten(2))
+        return dense(y.transpose(1, 2).flatten(2), self.out_proj)
 
 
 @register("mixer", "attention")

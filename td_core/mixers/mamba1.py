@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
-from td_core.mixers.projection import project
+from td_core.mixers.projection import dense, project
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.precision import advance_widened, widen
 from td_core.ops.selective_scan import selective_scan, torch_backend
@@ -55,15 +55,17 @@ class MambaMixer(CausalMixer):
     def _mix(self, x: Tensor) -> Tensor:
         x, z = project(x, self.in_proj, [len(self.D)] * 2)
         (x,) = parts.convolve([x], self.conv1d)
-        return self.out_proj(selective_scan(*self._scan_inputs(x, z)))
+        return dense(selective_scan(*self._scan_inputs(x, z)), self.out_proj)
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
         history, h = state or (None, None)
         x, z = project(x, self.in_proj, [len(self.D)] * 2)
         (x,), history = parts.convolve_after(history, [x], self.conv1d)
         y, h = advance_widened(torch_backend.advance, self._scan_inputs(x, z), h)
-        return self.out_proj(y), (history, h)
+        return dense(y, self.out_proj), (history, h)
 
     def _scan_inputs(self, x: Tensor, z: Tensor) -> tuple[Tensor, ...]:
-        delta, B, C = self.x_proj(x).split([self.dt_proj.in_features, *[self.d_state] * 2], -1)
-        return x, self.dt_proj(delta), -widen(self.A_log).exp(), B, C, self.D, z
+        delta, B, C = dense(x, self.x_proj).split(
+            [self.dt_proj.in_features, *[self.d_state] * 2], -1
+        )
+        return x, dense(delta, self.dt_proj), -widen(self.A_log).exp(), B, C, self.D, z

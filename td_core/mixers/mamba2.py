@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
-from td_core.mixers.projection import project
+from td_core.mixers.projection import dense, project
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.gated_norm import gated_norm
 from td_core.ops.precision import advance_widened, widen
@@ -78,4 +78,4 @@ class Mamba2Mixer(CausalMixer):
     def _output(self, y: Tensor, z: Tensor) -> Tensor:
         z = z.unflatten(-1, (self.ngroups, -1))
         y = gated_norm(y.reshape(z.shape), z, self.norm.weight.view(self.ngroups, -1))
-        return self.out_proj(y.flatten(2))
+        return dense(y.flatten(2), self.out_proj)

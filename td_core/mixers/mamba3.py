@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
-from td_core.mixers.projection import project
+from td_core.mixers.projection import dense, project
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.norm_rotate import norm_rotate
 from td_core.ops.precision import advance_widened, widen
@@ -73,7 +73,7 @@ class Mamba3Mixer(CausalMixer):
 
     def _mix(self, x: Tensor) -> Tensor:
         terms = self._terms(x, None)
-        return self.out_proj(ssd(*terms.scan).flatten(2) * F.silu(terms.z))
+        return dense(ssd(*terms.scan).flatten(2) * F.silu(terms.z), self.out_proj)
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
         terms = self._terms(x, None if state is None else state[3])

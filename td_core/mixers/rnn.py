@@ -1,4 +1,4 @@
-"""LSTM and GRU, on torch's own kernels."""
+"""LSTM and GRU, with the parameters of torch's own layers."""
 
 from dataclasses import dataclass
 from typing import Any, ClassVar
@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from td_core.checks import positive
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.precision import no_autocast, widen
+from td_core.ops.rnn import rnn
 from td_core.registry import register
 
 
@@ -21,6 +22,21 @@ class _RNNMixer(CausalMixer):
         nn.Module.__init__(self)
         positive(d_model=self.d_model)
         self.rnn = self.cell(self.d_model, self.d_model, batch_first=True)
+
+    def forward(self, x: Tensor) -> Tensor:
+        layer: Any = self.rnn
+        if rnn.may_replace(layer, self.cell) and self._is_as_built() and x.ndim == 3:
+            weights = layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0, layer.bias_hh_l0
+            if (backend := rnn.select(x, *weights)) != "torch":
+                return rnn.run(backend, x, *weights)
+        return super().forward(x)
+
+    def _is_as_built(self) -> bool:
+        """A subclass may have its own ``advance``, or a deeper or two-way layer."""
+        layer = self.rnn
+        one_layer = len(layer._flat_weights_names) == 4 and layer.num_layers == 1 and layer.bias
+        usual = one_layer and layer.batch_first and layer.input_size == layer.hidden_size
+        return usual and type(self).advance is _RNNMixer.advance
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
         hidden: Any = None

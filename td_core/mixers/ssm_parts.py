@@ -4,11 +4,10 @@ import functools
 import math
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.checks import positive
-from td_core.ops.glu import glu
+from td_core.mixers.projection import dense
 from td_core.ops.precision import widen
 
 SSM_SETTINGS = {"weight_decay": 0.0, "max_lr": 1e-3}
@@ -70,4 +69,5 @@ class GatedOutput(nn.Module):
 
     def forward(self, y: Tensor, x: Tensor | None) -> Tensor:
         """``x`` is None if ``y`` has the skip connection in it already."""
-        return glu(self.linear(F.gelu(y if x is None else torch.addcmul(y, self.D, x))))
+        y = y if x is None else torch.addcmul(y, self.D, x)
+        return dense(y, self.linear, gelu=True, glu=True)

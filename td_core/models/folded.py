@@ -14,6 +14,7 @@ from td_core.compose.scan import LineScan, TimeScan
 from td_core.lattice import TIME, Lattice
 from td_core.mixers import LSTMMixer, SetMixer
 from td_core.models.backbone import Backbone
+from td_core.ops.stand_in import keep_on_torch
 from td_core.registry import register
 
 PHASE = "(phase)"  # The last axis of the `fold` encoder's tokens. Time then counts cycles.
@@ -86,6 +87,10 @@ class Folded(Backbone):
     """
 
     order: tuple[Direction, ...] = ("steps", "cycles", "across", "steps", "cycles", "steps")
+
+    def __post_init__(self, layers: int | None) -> None:
+        super().__post_init__(layers)
+        keep_on_torch(self)  # Its fits are brief, and should not begin by compiling kernels.
 
     def make_branches(self, lattice: Lattice) -> Sequence[nn.Module]:
         if self.plan is not None or self.nd_method is not None:

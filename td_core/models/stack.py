@@ -14,6 +14,7 @@ from td_core import schema
 from td_core.checks import positive
 from td_core.compose.contract import takes_mask
 from td_core.memory import DepthMemory
+from td_core.mixers.projection import MLP
 from td_core.ops.dispatch import requested_backend, use_backend
 from td_core.wrapping import Call, wrapped
 
@@ -29,7 +30,7 @@ class Layer(nn.Module):
         self.branch = branch
         self.mlp_norm = nn.LayerNorm(d_model) if hidden else None
         self.mlp = (
-            nn.Sequential(nn.Linear(d_model, hidden), nn.GELU(), nn.Linear(hidden, d_model))
+            MLP(nn.Linear(d_model, hidden), nn.GELU(), nn.Linear(hidden, d_model))
             if hidden
             else None
         )

@@ -12,7 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -42,7 +42,8 @@ def _shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
     return builder.shuffle_vector(a, b, ir.Constant(_INTS, list(lanes)))
 
 
-def _splat(builder: Any, scalar: Any) -> Any:
+def broadcast(builder: Any, scalar: Any) -> Any:
+    """LLVM code that puts ``scalar`` in every lane."""
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
     first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
     return _shuffle(builder, first, empty, [0] * LANES)
@@ -56,7 +57,7 @@ def _lanewise(emit: Callable[..., Any], n_results: int = 1) -> Callable[..., Any
             vectors = [
                 value
                 if kind == vector
-                else _splat(builder, context.cast(builder, value, kind, types.float32))
+                else broadcast(builder, context.cast(builder, value, kind, types.float32))
                 for value, kind in zip(values, signature.args, strict=True)
             ]
             result = emit(builder, *vectors)
@@ -77,18 +78,28 @@ def _binary(emit: Callable[..., Any], n_results: int = 1) -> Any:
 
 
 def _define_operator(instruction: str, *operators: Any) -> None:
-    # Products may fuse with sums, but nothing is reordered and NaN stays NaN.
-    apply = _binary(lambda builder, a, b: getattr(builder, instruction)(a, b, flags=["contract"]))
+    """Emit the instruction in place: an ``overload`` would compile a function per pair of types."""
+
+    def typed(a: Any, b: Any) -> Any:
+        known = all(isinstance(kind, Vector | types.Number) for kind in (a, b))
+        return vector if known and vector in (a, b) else None
+
+    def emit(builder: Any, a: Any, b: Any) -> Any:
+        # Products may fuse with sums, but nothing is reordered and NaN stays NaN.
+        return getattr(builder, instruction)(a, b, flags=["contract"])
+
     for symbol in operators:
-        overload(symbol)(lambda a, b: (lambda a, b: apply(a, b)) if vector in (a, b) else None)
+        type_callable(symbol)(lambda context: typed)
+        for kinds in ((Vector, Vector), (Vector, types.Number), (types.Number, Vector)):
+            lower_builtin(symbol, *kinds)(_lanewise(emit)(vector, vector)[1])
 
 
 _define_operator("fadd", operator.add, operator.iadd)
 _define_operator("fsub", operator.sub, operator.isub)
 _define_operator("fmul", operator.mul, operator.imul)
 _define_operator("fdiv", operator.truediv)
-_negate = _unary(lambda builder, a: builder.fneg(a))
-overload(operator.neg)(lambda a: (lambda a: _negate(a)) if a == vector else None)
+type_callable(operator.neg)(lambda context: lambda a: vector if a == vector else None)
+lower_builtin(operator.neg, Vector)(_lanewise(lambda builder, a: builder.fneg(a))(vector)[1])
 
 
 def _power_of_two(builder: Any, n: Any) -> Any:
@@ -135,6 +146,30 @@ def total(typing: Any, a: Any) -> Any:
     return types.float32(vector), generate
 
 
+def has_wide_registers(context: Any) -> bool:
+    """Whether the CPU has AVX-512: 32 registers of a vector each, and masks that cost nothing."""
+    return "+avx512f" in context.codegen().magic_tuple()[2]
+
+
+def lanes_below(builder: Any, count: Any) -> Any:
+    """LLVM code for a mask of the first ``count`` lanes."""
+    lanes = broadcast(builder, builder.trunc(count, ir.IntType(32)))
+    return builder.icmp_signed("<", ir.Constant(_INTS, list(range(LANES))), lanes)
+
+
+def move(builder: Any, start: Any, mask: Any, value: Any = None) -> Any:
+    """LLVM code that loads a vector from ``start``, or stores ``value`` there; under any mask."""
+    pointer, alignment = builder.bitcast(start, _FLOATS.as_pointer()), ir.IntType(32)(4)
+    if mask is None:
+        return builder.load(pointer, align=4) if value is None else builder.store(value, pointer, 4)
+    if value is None:
+        zeros = ir.Constant(_FLOATS, None)
+        name = "llvm.masked.load.v16f32.p0"
+        return _call(builder, name, _FLOATS, pointer, alignment, mask, zeros)
+    name = "llvm.masked.store.v16f32.p0"
+    return _call(builder, name, ir.VoidType(), value, pointer, alignment, mask)
+
+
 def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     """Load from ``array[index]``, or store there if a third value is given."""
     kind, index_kinds = signature.args[:2]
@@ -146,34 +181,19 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         offset = builder.add(offset, builder.mul(i, stride))
     row = builder.gep(builder.bitcast(array.data, ir.IntType(8).as_pointer()), [offset])
     start = builder.gep(builder.bitcast(row, ir.FloatType().as_pointer()), [index[-1]])
-    pointer = builder.bitcast(start, _FLOATS.as_pointer())
 
     left = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], index[-1])
-    lanes = _splat(builder, builder.trunc(left, ir.IntType(32)))
-    mask = builder.icmp_signed("<", ir.Constant(_INTS, list(range(LANES))), lanes)
-    storing, alignment = len(values) == 3, ir.IntType(32)(4)
-
-    def masked() -> Any:
-        if storing:
-            name = "llvm.masked.store.v16f32.p0"
-            return _call(builder, name, ir.VoidType(), values[2], pointer, alignment, mask)
-        zeros = ir.Constant(_FLOATS, None)
-        return _call(
-            builder, "llvm.masked.load.v16f32.p0", _FLOATS, pointer, alignment, mask, zeros
-        )
-
-    if "+avx512f" in context.codegen().magic_tuple()[2]:  # Masks cost nothing there.
-        return masked()
+    mask, stored = lanes_below(builder, left), values[2:]
+    if has_wide_registers(context):
+        return move(builder, start, mask, *stored)
     result = cgutils.alloca_once(builder, _FLOATS)
     is_whole = builder.icmp_signed(">=", left, left.type(LANES))
-    with builder.if_else(is_whole, likely=True) as (whole, partial):
-        with whole:
-            if storing:
-                builder.store(values[2], pointer, align=4)
-            else:
-                builder.store(builder.load(pointer, align=4), result)
-        with partial:
-            masked() if storing else builder.store(masked(), result)
+    with builder.if_else(is_whole, likely=True) as branches:
+        for branch, lanes in zip(branches, (None, mask), strict=True):
+            with branch:
+                moved = move(builder, start, lanes, *stored)
+                if not stored:
+                    builder.store(moved, result)
     return builder.load(result)
 
 

@@ -9,6 +9,7 @@ from td_core.ops.simd import if_less, load, power_of_two, rint, store
 LOG2_E = math.log2(math.e)
 # 2^f on [-1/2, 1/2]: the Taylor coefficients ln(2)^k / k!.
 _E1, _E2, _E3, _E4, _E5, _E6 = (math.log(2) ** k / math.factorial(k) for k in range(1, 7))
+_NORMAL_PEAK = 1 / math.sqrt(math.tau)
 # 2π in two parts; the first has so few bits that its multiples are exact.
 _TAU_HIGH = 6.28125
 _TAU_LOW = math.tau - _TAU_HIGH
@@ -40,6 +41,17 @@ def exp(x: Any) -> Any:
 @helper
 def sigmoid(x: Any) -> Any:
     return 1 / (1 + exp(-x))
+
+
+@helper
+def gelu_with_slope(x: Any) -> tuple[Any, Any]:
+    """``x Φ(x)``, with the normal tail from Abramowitz and Stegun's formula 26.2.17."""
+    density = exp2_negative(x * x * (-LOG2_E / 2)) * _NORMAL_PEAK
+    t = 1 / (1 + 0.2316419 * if_less(x, 0.0, -x, x))
+    tail = -0.356563782 + t * (1.781477937 + t * (-1.821255978 + t * 1.330274429))
+    tail = density * t * (0.319381530 + t * tail)
+    share = if_less(x, 0.0, tail, 1 - tail)
+    return x * share, share + x * density
 
 
 @helper

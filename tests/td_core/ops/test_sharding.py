@@ -42,7 +42,7 @@ def mesh():
 
 @pytest.mark.full
 @pytest.mark.filterwarnings("ignore:.*returned a view tensor")
-@pytest.mark.parametrize("name", ["mamba", "mamba_nd", "mamba3", "memory-rls"])
+@pytest.mark.parametrize("name", ["mamba", "mamba_nd", "mamba3", "memory-rls", "lstm", "s4d"])
 def test_two_passes_under_fully_shard(name, mesh):
     from torch.distributed.fsdp import fully_shard
 
@@ -51,6 +51,7 @@ def test_two_passes_under_fully_shard(name, mesh):
     for module in (*sharded.stack.branches, sharded):
         fully_shard(module, mesh=mesh)
     for model in (plain, sharded) * 2:
-        model(x).square().sum().backward()
+        with td.use_backend("numba"):
+            model(x).square().sum().backward()
     got = [parameter.grad.full_tensor() for parameter in sharded.parameters()]
     torch.testing.assert_close(got, [parameter.grad for parameter in plain.parameters()])

@@ -1,0 +1,32 @@
+"""A narrow linear layer on many rows, with the GELU before it and the GLU after it, if any."""
+
+from torch import Tensor
+
+from td_core.ops.linear import reference, torch_backend
+from td_core.ops.stand_in import StandIn
+
+# The weights must stay in cache, and a call must outweigh its fixed cost.
+MOST_WEIGHTS = 2**17
+LEAST_ROWS = 512
+LEAST_PRODUCTS = 2**22
+
+
+def _pays(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
+    rows, weights = x.shape[:-1].numel(), weight.numel()
+    return rows >= LEAST_ROWS and weights <= MOST_WEIGHTS and rows * weights >= LEAST_PRODUCTS
+
+
+class Linear(StandIn):
+    """See ``reference.run``."""
+
+    def differentiable(self, backend: str, *inputs: Tensor) -> Tensor:
+        return self.run(backend, *inputs, gelu=True, glu=True)
+
+
+linear = Linear(
+    "linear",
+    reference.run,
+    torch_backend.run,
+    example=lambda draw: (draw(3, 7, 20), draw(70, 20) / 4, draw(70)),
+    pays=_pays,
+)

@@ -1,0 +1,83 @@
+"""The inner loop of a matrix product, written as LLVM code, which compiles in a moment."""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+from td_core.ops.simd import LANES, broadcast, has_wide_registers, lanes_below, move
+
+ROWS = 4
+
+
+@intrinsic
+def columns_of_product(
+    typing: Any, out: Any, a: Any, b: Any, add: Any, rows: Any, inner: Any, columns: Any
+) -> Any:
+    """Compute part of ``out = a @ b``, or of ``out += a @ b``, and give how many columns it took.
+
+    The last three arguments are ``(start, stop)``. The part is ``ROWS`` rows, and as many of the
+    columns as the registers hold.
+    """
+    return types.intp(out, a, b, add, rows, inner, columns), _generate
+
+
+def _generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    out, a, b = (
+        context.make_array(kind)(context, builder, value)
+        for kind, value in zip(signature.args[:3], values, strict=False)
+    )
+    (row, row_stop), inner, (column, column_stop) = (
+        cgutils.unpack_tuple(builder, pair) for pair in values[4:]
+    )
+    number = row.type
+    # Past the last row, a tile repeats it, and writes the same result again.
+    last = builder.sub(row_stop, number(1))
+    rows = [builder.add(row, number(i)) for i in range(ROWS)]
+    rows = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in rows]
+    width = builder.sub(cgutils.unpack_tuple(builder, out.shape)[1], column)
+
+    def address(array: Any, i: Any, j: Any) -> Any:
+        down, across = cgutils.unpack_tuple(builder, array.strides)
+        across = across if array is a else number(4)
+        offset = builder.add(builder.mul(i, down), builder.mul(j, across))
+        byte = builder.gep(builder.bitcast(array.data, ir.IntType(8).as_pointer()), [offset])
+        return builder.bitcast(byte, ir.FloatType().as_pointer())
+
+    def tile(n_vectors: int, whole: bool) -> None:
+        starts = [builder.add(column, number(LANES * v)) for v in range(n_vectors)]
+        tail = lanes_below(builder, builder.sub(width, number(LANES * (n_vectors - 1))))
+        masks = [None] * (n_vectors - 1) + [None if whole else tail]
+        places = [(i, j, mask) for i in rows for j, mask in zip(starts, masks, strict=True)]
+        zeros = ir.Constant(ir.VectorType(ir.FloatType(), LANES), None)
+        sums = [cgutils.alloca_once_value(builder, zeros) for _ in places]
+        with builder.if_then(values[3]):
+            for total, (i, j, mask) in zip(sums, places, strict=True):
+                builder.store(move(builder, address(out, i, j), mask), total)
+        with cgutils.for_range(builder, inner[1], inner[0]) as loop:
+            right = [move(builder, address(b, loop.index, j), m) for _, j, m in places[:n_vectors]]
+            for r, i in enumerate(rows):
+                left = broadcast(builder, builder.load(address(a, i, loop.index)))
+                for total, factor in zip(sums[r * n_vectors :], right, strict=False):
+                    product = builder.fmul(left, factor, flags=["contract"])
+                    added = builder.fadd(builder.load(total), product, flags=["contract"])
+                    builder.store(added, total)
+        for total, (i, j, mask) in zip(sums, places, strict=True):
+            move(builder, address(out, i, j), mask, builder.load(total))
+
+    if not has_wide_registers(context):  # One vector a row fills them, and masks are slow.
+        with builder.if_else(builder.icmp_signed(">=", width, number(LANES))) as branches:
+            for branch, whole in zip(branches, (True, False), strict=True):
+                with branch:
+                    tile(1, whole)
+        return number(LANES)
+    wanted = builder.sub(column_stop, column)
+    for n_vectors in (4, 3, 2, 1):
+        fits = builder.icmp_signed(">", wanted, number(LANES * (n_vectors - 1)))
+        if n_vectors < 4:
+            fits = builder.and_(fits, builder.icmp_signed("<=", wanted, number(LANES * n_vectors)))
+        with builder.if_then(fits):
+            tile(n_vectors, False)
+    return number(4 * LANES)
