@@ -78,7 +78,7 @@ def clues(
         (since[-kept:] - 1).clamp(min=0).log1p() / 2,
         count[-kept:].log1p() / 3,
         (count[-kept:] / season).log1p() / 2,
-        unit.new_tensor(math.log(season) / 3),
+        unit.new_full((), math.log(season) / 3),
         *(strength / 3 for strength in (guesses.evidence, *evidence)),
     ]
     records = (records[-kept:] / unit[:, None] + 0.05).log()

@@ -73,7 +73,7 @@ class FoldReadout(Forecasting):
         with no_autocast(y):
             mapped = torch.einsum("btnf,th->bhnf", (filled - level) * begun, self.matrix.to(y))
         # The quantiles move with the median.
-        own = y[..., [_MIDDLE] * len(LEVELS) + [-1]]
+        own = torch.cat([*[y[..., _MIDDLE, None]] * len(LEVELS), y[..., -1:]], -1)
         return y + self.share * begun[:, -1:, ..., None] * ((level + mapped)[..., None] - own)
 
     def _distribution(self, hidden: Tensor, window: Window) -> Tensor:

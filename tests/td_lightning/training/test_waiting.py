@@ -121,6 +121,12 @@ def test_a_task_waits_only_when_it_logs(kind, tmp_path):
     assert list(waiting_steps(kind(TCN), DATA[kind](2), tmp_path)) == [4]
 
 
+def test_so_does_the_builtin_forecaster(tmp_path, monkeypatch):
+    monkeypatch.setattr(Forecaster, "must_beat_its_start", False)  # That takes real scores.
+    task = Forecaster(weights="builtin", quantiles=[0.2, 0.5, 0.9])
+    assert list(waiting_steps(task, DATA[Forecaster](2), tmp_path)) == [4]
+
+
 def test_so_do_ranks_that_accumulate_blocks(tmp_path, two_ranks):
     task, data = Forecaster(TCN, features={"block_cells": 2}), DATA[Forecaster](2)
     data.scaling_choice = "cell"  # Each block then takes its rows of the stored scale.
