@@ -6,8 +6,9 @@ the cores: that made whole steps up to twice as slow.
 
 import ctypes
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import torch
 
@@ -42,3 +43,18 @@ def at_once(job: Callable[[int], None], n_jobs: int) -> None:
     if failures or unfinished:
         raise failures[0] if failures else RuntimeError("A CPU kernel was interrupted.")
     return None
+
+
+@contextmanager
+def brief_spinning() -> Iterator[None]:
+    """Within this context, all of OpenMP's workers go to sleep almost as soon as they wait.
+
+    GNU's OpenMP reads its wait policy only when it is loaded. But as its manual says under
+    GOMP_SPINCOUNT, it spins 100 times and not 300,000 while it has more threads than there are
+    cores. So this keeps a second team asleep, which ends with the thread that started it.
+    """
+    with ThreadPoolExecutor(1) as owner:
+        if _parallel is not None:
+            size = len(os.sched_getaffinity(0)) + 1
+            owner.submit(_parallel, _Callback(lambda _: None), None, size, 0).result()
+        yield

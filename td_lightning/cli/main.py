@@ -1,16 +1,19 @@
 """The `td` command: picks the subcommand, and turns a user's mistake into one message."""
 
 import argparse
+import gc
 import importlib
 import os
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
 
 from td_lightning.cli.imports import import_modules
 from td_lightning.cli.summaries import COMMANDS
 from td_lightning.outputs.console import complain, quiet
+from td_lightning.training.quota import keep_to_quota
 from td_lightning.training.stopping import RankLost, Stopped
 
 
@@ -21,9 +24,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The two options of `td` itself are also accepted after the subcommand.
     options, arguments = _shared().parse_known_args([*unknown, *options.arguments], options)
     try:
-        import_modules(options.imports)
-        # Imported only now, as Lightning takes seconds and not every command needs it.
-        command = importlib.import_module(f"td_lightning.cli.commands.{options.command}")
+        with _starting():
+            import_modules(options.imports)
+            # Imported only now, as Lightning takes seconds and not every command needs it.
+            command = importlib.import_module(f"td_lightning.cli.commands.{options.command}")
         with quiet():
             return command.main(arguments, options.imports)
     except Stopped as stop:
@@ -44,6 +48,22 @@ def main(argv: Sequence[str] | None = None) -> int:
             time.sleep(10)
         complain(f"error: {error}")
         return 2
+
+
+@contextmanager
+def _starting() -> Iterator[None]:
+    """Set up the process for the imports, unless it belongs to a program that called ``main``."""
+    if "torch" in sys.modules or not gc.isenabled():
+        yield
+        return
+    keep_to_quota()
+    # The imports make a million objects that never die, which each collection would look through.
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _shared() -> argparse.ArgumentParser:

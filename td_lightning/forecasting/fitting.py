@@ -16,6 +16,7 @@ from td_lightning.outputs.console import quiet, say
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.tasks.refit import Refit
 from td_lightning.training.checkpoints import read_checkpoint
+from td_lightning.training.cores import sharing_cores
 from td_lightning.training.run import Run
 from td_lightning.training.trainer import build_trainer
 
@@ -128,7 +129,7 @@ def forecast_of(task: Forecaster, data: SeriesDataModule, arguments: dict[str, o
     """
     settings = {key: x for key, x in arguments.items() if key in ("accelerator", "precision")}
     settings |= {"enable_checkpointing": False, "enable_progress_bar": False}
-    with quiet():
+    with quiet(), sharing_cores():
         trainer = build_trainer(settings, [], [], None)
         (outputs,) = trainer.predict(task, datamodule=data)  # type: ignore[misc]
     return outputs["prediction"][0].float()  # type: ignore[call-overload]

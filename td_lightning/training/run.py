@@ -21,6 +21,7 @@ from td_lightning.training import ranks
 from td_lightning.training.checkpoints import MONITOR, Checkpoints
 from td_lightning.training.compiling import Compiling
 from td_lightning.training.continuity import StepSeeds
+from td_lightning.training.cores import sharing_cores
 from td_lightning.training.first_check import FirstCheck
 from td_lightning.training.opening import RunFolder
 from td_lightning.training.progress import Throughput
@@ -218,7 +219,7 @@ class Run:
     def _stage(self) -> Iterator[None]:
         """Hide Lightning's banners, and put its refusals and the loss of a rank plainly."""
         try:
-            with quiet(), ranks.noticing_losses(lambda: self._trainer):
+            with quiet(), sharing_cores(), ranks.noticing_losses(lambda: self._trainer):
                 yield
         except MisconfigurationException as error:
             raise ValueError(str(error)) from error

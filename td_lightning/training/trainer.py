@@ -10,7 +10,7 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from td_lightning import internals
-from td_lightning.training import launchers, ranks
+from td_lightning.training import launchers, quota, ranks
 from td_lightning.training.checkpoints import AtomicCheckpointIO, Checkpoints
 from td_lightning.training.continuity import Patience
 from td_lightning.training.progress import EpochLines
@@ -76,6 +76,7 @@ def build_trainer(
     if rank_timeout is not None:
         internals.set_timeout(trainer.strategy, timedelta(seconds=rank_timeout))
     internals.leave_signals_alone(trainer)
+    quota.share_among(trainer.num_devices)
     ranks.remember(trainer)
     return trainer
 
