@@ -1,11 +1,14 @@
 """Chooses the backend that computes an op, and says why the others declined."""
 
 import functools
+import gc
 import importlib
+import logging
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -20,6 +23,7 @@ BACKENDS = (*PORTABLE, "numba", "triton", "mamba_ssm")
 # A fused backend is trusted on a device once its relative error on a tiny input is below this.
 # It admits TF32 products, and nothing that is wrong. A 16-bit input adds its own epsilon.
 SELF_CHECK_TOLERANCE = 5e-3
+_SECONDS_IN_SILENCE = 3.0
 _RAISED, _WRONG = "it failed on its first use", "it is off by"
 
 OPS: dict[str, "Dispatcher"] = {}
@@ -81,7 +85,7 @@ class Dispatcher:
         raise NotImplementedError
 
     def probe(self, backend: str, device: torch.device, trial: Trial | None = None) -> list[Tensor]:
-        """Outputs and gradients from ``backend`` on ``trial``, or on a fixed float32 input."""
+        """Outputs, and gradients if they are enabled, on ``trial`` or a fixed float32 input."""
         raise NotImplementedError
 
     def module(self, backend: str) -> ModuleType:
@@ -94,6 +98,8 @@ class Dispatcher:
         request = _request.backend
         if request in PORTABLE:
             return request
+        if torch.compiler.is_exporting():  # The program must run without this package.
+            return "torch"
         device, dtypes = inputs[0].device, tuple([x.dtype for x in inputs])
         if torch.compiler.is_compiling():
             from td_core.ops.traced import chosen_once, static_shapes
@@ -145,6 +151,9 @@ class Dispatcher:
         module = self.module(backend)
         if shapes and hasattr(module, "declines") and (reason := module.declines(shapes)):
             return reason
+        needs_gradients = torch.is_grad_enabled() or (backend, device, None) in self._faults
+        if backend == "numba" and not needs_gradients:  # Backward takes the longest to compile.
+            return self._once(self._self_check, backend, device, None, False)
         # Triton compiles a kernel anew for each set of widths and dtypes, so each is tried.
         trials = self.trials(shapes, dtypes, options) if shapes and backend == "triton" else []
         for trial in trials or (None,):
@@ -166,12 +175,13 @@ class Dispatcher:
         device: torch.device,
         against: str = "reference",
         trial: Trial | None = None,
+        gradients: bool = True,
     ) -> float:
         """The largest relative error of ``backend``'s outputs and gradients on a tiny input."""
         # The first use may come under no_grad, autocast, or a checkpoint's saved-tensor hooks.
         with (
             torch.inference_mode(False),
-            torch.enable_grad(),
+            torch.set_grad_enabled(gradients),
             torch.autocast(device.type, enabled=False),
             torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
         ):
@@ -197,12 +207,39 @@ class Dispatcher:
         module = self.module(backend)
         return module.declines_device(device) if hasattr(module, "declines_device") else None
 
-    def _self_check(self, backend: str, device: torch.device, trial: Trial | None) -> str | None:
-        error = self.error(backend, device, "torch", trial)
+    def _self_check(
+        self, backend: str, device: torch.device, trial: Trial | None, gradients: bool = True
+    ) -> str | None:
+        with _explaining_a_wait(self.name) if backend == "triton" else _not_collecting():
+            error = self.error(backend, device, "torch", trial, gradients)
         rounding = max(torch.finfo(dtype).eps for dtype in trial.dtypes) if trial else 0
         if not error < SELF_CHECK_TOLERANCE + rounding:
             return f"{_WRONG} {error:.1e} on {trial or 'a tiny input'}"
         return None
+
+
+@contextmanager
+def _explaining_a_wait(op: str) -> Iterator[None]:
+    """Triton tells of a compilation only once it is over, so this goes by the clock."""
+    text = f"Compiling the GPU kernels of {op}. Later runs skip this."
+    timer = threading.Timer(_SECONDS_IN_SILENCE, logging.getLogger(__name__).warning, [text])
+    timer.start()
+    try:
+        yield
+    finally:
+        timer.cancel()
+
+
+@contextmanager
+def _not_collecting() -> Iterator[None]:
+    """A compiler makes so many objects that looking through them for garbage slows it down."""
+    was_collecting = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_collecting:
+            gc.enable()
 
 
 def _choose(op: str, *arguments: Any) -> str:

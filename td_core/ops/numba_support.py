@@ -13,13 +13,27 @@ import torch
 from torch import Tensor
 from torch.utils.dlpack import from_dlpack, to_dlpack
 
+from td_core.ops.numba_cache import cached, only_for
 from td_core.ops.threads import at_once
 
 # Below this many values per thread, waking another costs more than it saves.
 LEAST_WORK = 2**15
 
-kernel = numba.njit(nogil=True, cache=True, error_model="numpy")
 helper = numba.njit(forceinline=True, error_model="numpy")
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """``function``, compiled on its first use and then kept on disk."""
+    return cached(numba.njit(function, nogil=True, error_model="numpy"))
+
+
+def kernel_for(*kinds: Any) -> Callable[[Callable[..., Any]], Any]:
+    """A ``kernel`` for other kernels to call. It is compiled once, for arguments of these types."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        return only_for(kernel(function), kinds)
+
+    return decorate
 
 
 def n_parts(n_items: int, work: int) -> int:
@@ -55,7 +69,7 @@ def floats(*tensors: Tensor) -> list[Tensor]:
     return [x.float().contiguous() for x in tensors]
 
 
-@numba.njit(cache=True)
+@kernel
 def scratch(size: int) -> Any:
     """``size`` float32 zeros that start on a cache line."""
     buffer = np.zeros(size + 16, np.float32)

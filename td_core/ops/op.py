@@ -82,6 +82,8 @@ class Op(Dispatcher):
             if backend in PORTABLE:  # It is the yardstick, and in float32 it might take TF32.
                 inputs = [x.double() for x in given]
         output = self.differentiable(backend, *[x.requires_grad_() for x in inputs])
+        if not torch.is_grad_enabled():
+            return [output]
         grad = draw(*output.shape).to(given[0].dtype).to(output.dtype)
         return [output.detach(), *torch.autograd.grad(output, inputs, grad, materialize_grads=True)]
 

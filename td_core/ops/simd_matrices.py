@@ -9,6 +9,7 @@ from typing import Any
 import numba
 from torch import Tensor
 
+from td_core.ops.numba_support import kernel_for
 from td_core.ops.simd import LANES, load, splat, store, total
 from td_core.ops.simd_tiles import ROWS, columns_of_product
 
@@ -27,11 +28,7 @@ def spaced(matrix: Tensor) -> Tensor:
     return copy
 
 
-def _compiled(*arguments: Any) -> Any:
-    return numba.njit(arguments, nogil=True, cache=True, error_model="numpy")
-
-
-@_compiled(_MATRIX, _MATRIX, _MATRIX, numba.boolean, numba.intp)
+@kernel_for(_MATRIX, _MATRIX, _MATRIX, numba.boolean, numba.intp)
 def matmul(out: Any, a: Any, b: Any, add: bool, form: int) -> None:
     """``out = a @ b``, or ``out += a @ b``. A band of ``b`` serves all rows while in cache."""
     rows, columns = out.shape
@@ -50,7 +47,7 @@ def matmul(out: Any, a: Any, b: Any, add: bool, form: int) -> None:
         c += taken
 
 
-@_compiled(_MATRIX, _MATRIX)
+@kernel_for(_MATRIX, _MATRIX)
 def transposed(buffer: Any, a: Any) -> Any:
     """``a.T``, with contiguous rows, in the corner of ``buffer``."""
     rows, columns = a.shape
@@ -61,7 +58,7 @@ def transposed(buffer: Any, a: Any) -> Any:
     return out
 
 
-@_compiled(_MATRIX, _MATRIX, numba.float32[:], numba.boolean)
+@kernel_for(_MATRIX, _MATRIX, numba.float32[:], numba.boolean)
 def scale_rows(out: Any, a: Any, factors: Any, add: bool) -> None:
     """``out = a * factors[:, None]``, or ``out +=`` that."""
     for i in range(len(out)):
@@ -70,7 +67,7 @@ def scale_rows(out: Any, a: Any, factors: Any, add: bool) -> None:
             store(out, (i, c), value + load(out, (i, c)) if add else value)
 
 
-@_compiled(_MATRIX, _MATRIX, numba.intp)
+@kernel_for(_MATRIX, _MATRIX, numba.intp)
 def row_dot(a: Any, b: Any, i: int) -> float:
     """``a[i] @ b[i]``."""
     products = splat(0.0)

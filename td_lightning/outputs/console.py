@@ -2,6 +2,7 @@
 
 import logging
 import math
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -91,6 +92,26 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if whole else f"{value:.4f}"
 
 
+def _say_instead(record: logging.LogRecord) -> bool:
+    if not int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))):
+        say(record.getMessage())
+    return False
+
+
+@contextmanager
+def _saying_what_compiles() -> Iterator[None]:
+    """The core logs that it is compiling. Here that is progress, for one rank to print."""
+    loggers = [logging.getLogger(f"td_core.ops.{name}") for name in ("numba_cache", "dispatch")]
+    loggers = [logger for logger in loggers if _say_instead not in logger.filters]
+    for logger in loggers:
+        logger.addFilter(_say_instead)
+    try:
+        yield
+    finally:
+        for logger in loggers:
+            logger.removeFilter(_say_instead)
+
+
 @contextmanager
 def quiet() -> Iterator[None]:
     """Hide Lightning's banners and tips, and show any other warning as one line."""
@@ -102,7 +123,7 @@ def quiet() -> Iterator[None]:
         "lightning.fabric.strategies.launchers.subprocess_script": logging.INFO,
     }
     before = {name: logging.getLogger(name).level for name in levels}
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), _saying_what_compiles():
         for advice in (
             ".*does not have many workers",
             ".*is smaller than the logging interval",

@@ -67,6 +67,8 @@ class DepthWindow(Dispatcher):
         # With whole steps a deep stack is chaotic, and two right backends would differ.
         sublayers = [lambda y: y.sin() * min(1, 7 / S)] * (S - 1)
         y = self.run(backend, inputs[0], sublayers, Weights(*inputs[1:]), *options)
+        if not torch.is_grad_enabled():
+            return [y]
         return [y.detach(), *torch.autograd.grad(y, inputs, draw(*y.shape), materialize_grads=True)]
 
 

@@ -1,3 +1,4 @@
+import threading
 import warnings
 
 import pytest
@@ -80,3 +81,33 @@ def test_checkpointing_recomputes_with_the_backend_of_its_forward_pass(backend, 
     with td.use_backend(backend):
         losses = [model(x).square().sum() for model in (recomputing, plain)]
     assert torch.equal(*(torch.autograd.grad(loss, x)[0] for loss in losses))
+
+
+def test_backward_is_not_compiled_or_trusted_until_gradients_are_wanted(monkeypatch, unverified):
+    monkeypatch.setattr(numba_backend, "backward", lambda *_: 1 / 0)
+    with torch.no_grad():
+        assert causal_conv.select(*INPUTS) == "numba"
+    with pytest.warns(UserWarning, match="ZeroDivisionError"):
+        assert causal_conv.select(*INPUTS) == "torch"
+    with torch.no_grad():
+        assert causal_conv.select(*INPUTS) == "torch"
+
+
+def test_forward_is_checked_without_gradients_too(monkeypatch, unverified):
+    monkeypatch.setattr(numba_backend, "forward", lambda x, *_: 1 * x)
+    with torch.inference_mode(), pytest.warns(UserWarning, match="off by"):
+        assert causal_conv.select(*INPUTS) == "torch"
+
+
+def test_only_a_slow_first_use_of_a_gpu_kernel_is_explained(monkeypatch, caplog):
+    def check(*_):
+        for thread in threading.enumerate():
+            if isinstance(thread, threading.Timer) and not thread.interval:
+                thread.join()
+        return 0.0
+
+    monkeypatch.setattr(causal_conv, "error", check)
+    for seconds, said in ((60, ""), (0, "Compiling the GPU kernels of causal_conv")):
+        monkeypatch.setattr(dispatch, "_SECONDS_IN_SILENCE", seconds)
+        assert causal_conv._self_check("triton", torch.device("cpu"), None) is None
+        assert "".join(caplog.messages).partition(".")[0] == said

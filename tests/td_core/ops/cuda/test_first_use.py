@@ -92,7 +92,7 @@ def test_allowing_tf32_asks_for_new_trials():
 def test_the_depth_memory_is_tried_with_every_kernel_of_its_stack(depth, window, rule, monkeypatch):
     op, tried = OPS["depth_window"], set()
 
-    def probe_only(backend, device, against, trial):
+    def probe_only(backend, device, against, trial, gradients):
         assert trial.shapes[0][0] <= 3 * window + 1
         op.probe(backend, device, trial)
         tried.update(started)
