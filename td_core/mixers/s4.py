@@ -31,6 +31,8 @@ class _ConvolutionMixer(nn.Module):
     def forward(self, x: Tensor, *, ring: bool = False) -> Tensor:
         if ring:
             return self.output(ring_conv(x, self.kernel.taps(x.shape[1])), x)
+        if self.kernel.is_brief(x):
+            return self.output(self.kernel(x), x)
         skip = F.pad(self.output.D[:, None], (0, x.shape[1] - 1))  # As a tap, it costs no pass.
         return self.output(long_conv(x, self.kernel.taps(x.shape[1]) + skip), None)
 

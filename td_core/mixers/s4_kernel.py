@@ -5,6 +5,7 @@ Discretised, both are ``h_t = d h_{t-1} + u <v, h_{t-1}> + b x_t`` and ``y_t = <
 """
 
 import math
+from collections.abc import Callable, Hashable
 from typing import NamedTuple
 
 import torch
@@ -13,12 +14,15 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import ssm_parts as parts
+from td_core.mixers.remembering import Result, can_remember, remembered
 from td_core.mixers.ssm_parts import as_complex, as_parameter
+from td_core.ops.dispatch import requested_backend
 from td_core.ops.long_conv import long_conv
 from td_core.ops.long_conv.torch_backend import convolve, toeplitz
 from td_core.ops.precision import no_autocast, widen
 
 DIRECT_TERMS = 64
+MOST_BRIEF_PRODUCTS = 2**18
 
 
 class System(NamedTuple):
@@ -71,7 +75,20 @@ class SSMKernel(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """Convolve lines ``(M, L, d_model)`` with the kernel."""
-        return long_conv(x, self.taps(x.shape[1]))
+        length = x.shape[1]
+        if not self.is_brief(x):
+            return long_conv(x, self.taps(length))
+        # (t, s, channel), so that the product runs along whole rows.
+        matrices = self._remembered(
+            length, lambda: toeplitz(self.taps(length), length).permute(1, 2, 0).contiguous()
+        )
+        return (matrices * x[:, None]).sum(2).to(x.dtype)
+
+    def is_brief(self, x: Tensor) -> bool:
+        """Whether convolving ``x`` is mostly fixed cost, as in one step of a stream."""
+        if not can_remember() or not x.is_cpu or requested_backend() != "auto":
+            return False
+        return 0 < x.numel() * x.shape[1] <= MOST_BRIEF_PRODUCTS
 
     def taps(self, length: int) -> Tensor:
         """``(d_model, length)`` from lag 0, or if two-sided ``(d_model, 2 length - 1)``."""
@@ -100,15 +117,26 @@ class SSMKernel(nn.Module):
 
     def step(self, x_t: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
         """One position ``(M, d_model)`` of the causal side, by the recurrence."""
-        system = self._system()
-        h = system.b * widen(x_t)[..., None]
-        if state is not None:
-            before = as_complex(state)
-            h = h + system.log_d.exp() * before
-            if system.feedback is not None:
-                u, v = system.feedback
-                h = h + u * _inner(v, before)
-        return _inner(as_complex(self.C[0]), h)[..., 0].to(x_t.dtype), torch.view_as_real(h)
+        d, b, c, feedback = self._remembered("step", self._recurrence)
+        h = (b * widen(x_t)[..., None, None]).contiguous()
+        if state is not None:  # In place, as the state is by far the largest tensor of a step.
+            before = state.to(h.dtype).contiguous()
+            torch.view_as_complex(h).addcmul_(d, torch.view_as_complex(before))
+            if feedback is not None:
+                h.addcmul_(feedback[0], _read(feedback[1], before)[..., None, None])
+        return _read(c, h).to(x_t.dtype), h
+
+    def _recurrence(self) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None]:
+        """``d``, ``b``, ``c`` and ``(u, v)``, in the forms that ``step`` multiplies."""
+        log_d, b, feedback = self._system()
+        if feedback is not None:
+            feedback = torch.view_as_real(feedback[0]), _as_reader(feedback[1])
+        return log_d.exp(), torch.view_as_real(b), _as_reader(as_complex(self.C[0])), feedback
+
+    def _remembered(self, what: Hashable, compute: Callable[[], Result]) -> Result:
+        weights = [self.log_dt, self.log_A_real, self.A_imag, self.C]
+        weights += [self.P, self.B] if self.low_rank else []
+        return remembered(self, weights, (what, self.step_scale), compute)
 
     def _system(self, length: int = 1) -> System:
         # S4's feedback amplifies the rounding of high powers. Apple's GPUs have no float64.
@@ -129,6 +157,16 @@ class SSMKernel(nn.Module):
 
 def _inner(c: Tensor, h: Tensor) -> Tensor:
     return 2 * (c * h).real.sum(-1, keepdim=True)
+
+
+def _as_reader(c: Tensor) -> Tensor:
+    return 2 * torch.stack([c.real, -c.imag], -1).flatten(1)[:, None]
+
+
+def _read(reader: Tensor, pairs: Tensor) -> Tensor:
+    """``<c, h>`` for states ``(M, channels, modes, 2)``, in real arithmetic."""
+    with no_autocast(pairs):
+        return torch.bmm(reader.to(pairs.dtype), pairs.flatten(2).permute(1, 2, 0))[:, 0].T
 
 
 def _powers(log_d: Tensor, exponents: Tensor) -> Tensor:
