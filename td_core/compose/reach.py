@@ -14,7 +14,7 @@ class Sweep:
     """Information moving along lines. A branch's ``sweeps`` apply one after another.
 
     Attributes:
-        axes: The axes that a line runs over, the fastest last. Time stands alone.
+        axes: The axes that a line runs over, the fastest last.
         direction: 1 carries it toward later positions, -1 toward earlier ones, 0 both ways.
         limit: How many positions it can move, if that is bounded.
         skip: Whether ``limit`` counts valid cells only.

@@ -11,6 +11,7 @@ from td_core.checks import one_of
 from td_core.compose.lines import Shape, lines_of
 from td_core.compose.reach import Sweep
 from td_core.compose.scan import LineScan, TimeScan
+from td_core.compose.side_by_side import SideBySide
 from td_core.lattice import TIME, Lattice
 from td_core.mixers import LSTMMixer, SetMixer
 from td_core.models.backbone import Backbone
@@ -46,7 +47,7 @@ class _Across(nn.Module):
     def __init__(self, d_model: int, lattice: Lattice, axes: Sequence[str]) -> None:
         super().__init__()
         self.mixer = SetMixer(d_model)
-        self.sweeps = tuple(Sweep((axis,), 0) for axis in axes)
+        self.sweeps = (SideBySide(tuple(axes), 0),) if axes else ()
         self.scans = nn.ModuleList()
         for axis in axes:
             lines = lines_of(lattice, (axis,), False, True, True, d_model)
