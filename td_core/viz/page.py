@@ -14,13 +14,28 @@ from typing import Any
 
 from torch import nn
 
-from td_core.checkpoint import load, rebuild
+from td_core.checkpoint import BUILTIN, load, rebuild
 from td_core.config import read_yaml
 from td_core.viz.scene import describe
 
 Target = nn.Module | Mapping[str, Any] | str | os.PathLike[str]
 
-_SCRIPTS = ("field.js", "dom.js", "raster.js", "picture.js", "plan.js", "axes.js", "viewer.js")
+_SCRIPTS = (
+    "field.js",
+    "dom.js",
+    "shorten.js",
+    "labels.js",
+    "raster.js",
+    "layout.js",
+    "frame.js",
+    "gestures.js",
+    "picture.js",
+    "plan.js",
+    "axes.js",
+    "boxes.js",
+    "answers.js",
+    "viewer.js",
+)
 
 
 def show(
@@ -34,10 +49,11 @@ def show(
     """Write a self-contained page of ``target``'s lattice, plan and receptive fields.
 
     Args:
-        target: A backbone or a whole model, a config as a mapping or a YAML file, or a model file.
+        target: A backbone or a whole model, a config as a mapping or a YAML file, a model file,
+            or ``"builtin"`` for the built-in forecaster.
         path: The ``.html`` file to write; by default a new one in the temporary folder.
         open: Show the page: inline in a notebook, and otherwise in the browser.
-        shape: The sizes to draw, for a model built with ``dim``.
+        shape: The sizes to draw, for a model built with ``dim`` or for ``"builtin"``.
         n_steps: The time steps to draw; by default a forecast's window, or else 32.
 
     Returns:
@@ -62,6 +78,8 @@ def _model_of(target: Target) -> object:
         return rebuild(target)
     if not isinstance(target, str | os.PathLike):
         return getattr(target, "_orig_mod", target)  # torch.compile's wrapper
+    if isinstance(target, str) and target in BUILTIN:
+        return load(target)
     path = Path(target).expanduser()
     if not path.is_file():
         hint = " Of a run, give its model.safetensors." if path.is_dir() else ""

@@ -9,16 +9,15 @@ from torch import nn
 
 from td_core.checks import positive
 from td_core.compose.reach import Sweep
+from td_core.compose.side_by_side import SideBySide
 from td_core.heads.model import Model
 from td_core.lattice import TIME, Lattice
 from td_core.models.backbone import Backbone
 from td_core.models.parts import bare
+from td_core.viz.drawn import Drawn, Layers
+from td_core.viz.folding import Folding
 
-# The page keeps a few numbers for each cell, and for each position of an axis.
-MAX_CELLS = 2**23
 DEFAULT_STEPS = 32
-
-Layers = Sequence[Sequence[Sweep]]
 
 
 def describe(model: object, shape: Sequence[int] | None, n_steps: int | None) -> dict[str, Any]:
@@ -28,29 +27,32 @@ def describe(model: object, shape: Sequence[int] | None, n_steps: int | None) ->
             "The viewer takes a td_core backbone or Model (of a task, its .model), a config or a "
             f"model file, not a {type(model).__name__}."
         )
+    folding = Folding.of(model)
+    if folding and shape is not None and folding.model.lattice.n_cells == 1:
+        return describe(folding.on(shape), None, n_steps)
     backbone = model.backbone if isinstance(model, Model) else model
     if not isinstance(backbone, Backbone):
         raise ValueError(
             f"{type(backbone).__name__} does not say how it sweeps its lattice. To view it, "
             "subclass td_core.Backbone."
         )
-    lattice, sweeps = _lattice(backbone, shape), backbone.sweeps()
-    steps = _steps(model, lattice, n_steps)
-    _check_drawable(lattice, steps, sweeps)
-    labels = {name: list(map(str, words)) for name, words in lattice.labels.items()}
+    tokens, sweeps = _lattice(backbone, shape), backbone.sweeps()
+    steps = _steps(model, tokens, n_steps)
+    drawn = Drawn.of(tokens, sweeps, steps)
+    cells, labels = drawn.cells, folding.labels if folding else tokens.labels
     return {
         "title": type(backbone).__name__,
-        "facts": _facts(model, backbone, lattice),
-        "axes": [
-            {"name": name, "size": size, "labels": labels.get(name)}
-            for name, size in zip(lattice.names, lattice.shape, strict=True)
-        ],
-        "coords": None if lattice.is_dense else lattice.coords.T.tolist(),
+        "whole": isinstance(model, Model),
+        "facts": _facts(model, backbone, cells),
+        "axes": [drawn.axis(name, labels.get(name)) for name in cells.names],
+        "coords": None if cells.is_dense else cells.coords.T.tolist(),
+        "blocks": drawn.blocks(model),
         "steps": steps,
+        "inner": None if drawn.inner is None else drawn.axis(drawn.inner, labels.get(drawn.inner)),
         "layers": list(_layers(backbone, sweeps)),
         "parts": _parts(model, backbone),
-        "warnings": list(_warnings(lattice, sweeps)),
-        "notes": list(_notes(model, backbone)),
+        "warnings": [*_axis_warnings(cells, sweeps), *_time_warnings(tokens, sweeps)],
+        "notes": [*_notes(model, backbone), *(folding.notes(steps) if folding else ())],
     }
 
 
@@ -75,28 +77,11 @@ def _steps(model: Backbone | Model, lattice: Lattice, n_steps: int | None) -> in
             raise ValueError("n_steps is for a model with a time axis, and this one has none.")
         positive(n_steps=n_steps)
         return n_steps
+    if folding := Folding.of(model):
+        return folding.behind + folding.ahead
     if isinstance(model, Model) and (window := getattr(model.readout, "input_len", None)):
         return math.ceil(window / model.readout.patches.steps)
     return DEFAULT_STEPS if lattice.time else 0
-
-
-def _check_drawable(lattice: Lattice, steps: int, layers: Layers) -> None:
-    sweeps = [sweep for layer in layers for sweep in layer]
-    on_grid = any(sweep.through_absent for sweep in sweeps)
-    sizes = {"cells": lattice.n_cells if on_grid else lattice.n_valid, "time steps": steps}
-    sizes["positions on an axis"] = max(lattice.shape, default=1)
-    for what, size in sizes.items():
-        if size > MAX_CELLS:
-            raise ValueError(
-                f"The viewer draws up to {MAX_CELLS:,} {what}, not {size:,}. View the model on a "
-                "smaller lattice, such as lattice.sliced(...), which needs the same weights."
-            )
-    for sweep in sweeps:
-        if sweep.axes != (TIME,) and not set(sweep.axes) <= set(lattice.names):
-            raise ValueError(
-                f"A sweep runs over time alone, or over some of {lattice.names}, and a branch "
-                f"declares one over {sweep.axes}."
-            )
 
 
 def _count(module: nn.Module) -> int:
@@ -108,7 +93,7 @@ def _facts(model: nn.Module, backbone: Backbone, lattice: Lattice) -> list[str]:
     if not lattice.is_dense:
         facts += [f"{lattice.n_valid:,} of {lattice.n_cells:,} cells", f"absent: {backbone.absent}"]
     elif lattice.rank:
-        facts.append(f"{lattice.n_cells:,} cells")
+        facts.append(f"{lattice.n_cells:,} cell{'s' * (lattice.n_cells > 1)}")
     method = bare(backbone.nd_method)
     return [*facts, method.__name__] if hasattr(method, "__name__") else facts
 
@@ -119,7 +104,7 @@ def _layers(backbone: Backbone, sweeps: Layers) -> Iterator[dict[str, Any]]:
     for layer, branch, own in zip(stack.layers, stack.branches, sweeps, strict=True):
         yield {
             "mixer": type(getattr(branch, "mixer", branch)).__name__,
-            "sweeps": [asdict(sweep) for sweep in own],
+            "sweeps": [asdict(s) | {"side_by_side": isinstance(s, SideBySide)} for s in own],
             "parameters": _count(layer),
             "shared": sum(p.numel() for p in layer.parameters() if p in seen),
         }
@@ -136,7 +121,7 @@ def _parts(model: nn.Module, backbone: Backbone) -> list[tuple[str, int]]:
     return [*counts.items(), *([("Other", rest)] if rest > 0 else [])]
 
 
-def _warnings(lattice: Lattice, layers: Layers) -> Iterator[str]:
+def _axis_warnings(lattice: Lattice, layers: Layers) -> Iterator[str]:
     """What the layers leave uncovered.
 
     This reads the sweeps and not the plan: under attention a forward step goes both ways, and
@@ -149,17 +134,29 @@ def _warnings(lattice: Lattice, layers: Layers) -> Iterator[str]:
         if not sweeps:
             yield f"No layer sweeps {axis}, so its positions never influence each other."
             continue
+        # Around a ring, one direction makes up for the other.
+        ahead, behind = (_reach([s for s in sweeps if s.wraps], way, lattice) for way in (1, -1))
+        if ahead + behind >= size - 1:
+            continue
+        if all(sweep.wraps for sweep in sweeps):
+            yield (
+                f"{axis} is a ring of {size:,} positions, and the layers reach {ahead:,} forward "
+                f"and {behind:,} backward."
+            )
+            continue
         short = []
         for way, direction in (("forward", 1), ("backward", -1)):
-            these = [sweep for sweep in sweeps if sweep.direction in (direction, 0)]
-            reach = sum(_span(sweep, lattice) for sweep in these)
-            if not these:
+            reach = _reach(sweeps, direction, lattice)
+            if not any(sweep.direction in (direction, 0) for sweep in sweeps):
                 yield f"No layer sweeps {axis} {way}."
             elif reach < size - 1:
                 short.append(f"{reach:,} {way}")
         if short:
             yield f"{axis} has {size:,} positions, and the layers reach {' and '.join(short)}."
-    timed = [(k, s) for k, layer in enumerate(layers, 1) for s in layer if s.axes == (TIME,)]
+
+
+def _time_warnings(lattice: Lattice, layers: Layers) -> Iterator[str]:
+    timed = [(k, s) for k, layer in enumerate(layers, 1) for s in layer if TIME in s.axes]
     if lattice.time and not timed:
         yield "No layer sweeps time, so the backbone treats each step on its own."
     if backward := [str(k) for k, sweep in timed if sweep.direction != 1]:
@@ -167,15 +164,23 @@ def _warnings(lattice: Lattice, layers: Layers) -> Iterator[str]:
         yield f"Time runs backward in {which}, so outputs depend on later steps."
 
 
+def _reach(sweeps: Sequence[Sweep], direction: int, lattice: Lattice) -> float:
+    return sum(_span(sweep, lattice) for sweep in sweeps if sweep.direction in (direction, 0))
+
+
 def _span(sweep: Sweep, lattice: Lattice) -> float:
     """A bound on how many positions of one axis ``sweep`` can cross."""
-    jumps = len(sweep.axes) > 1 or (sweep.skip and not lattice.is_dense)
+    winds = len(sweep.axes) > 1 and not isinstance(sweep, SideBySide)
+    jumps = winds or (sweep.skip and not lattice.is_dense)
     return math.inf if sweep.limit is None or jumps else sweep.limit
 
 
 def _notes(model: nn.Module, backbone: Backbone) -> Iterator[str]:
     if backbone.lattice is None:
         yield f"This model takes any sizes on its {backbone.dim} axes; those drawn are an example."
+    else:
+        for axis in backbone.lattice.periodic:
+            yield f"{axis} wraps around (↻): its first position follows its last."
     for k, branch in enumerate(backbone.stack.branches, 1):
         if not hasattr(branch, "sweeps"):
             yield f"Layer {k} does not declare its sweeps, so it is given the widest reach."
@@ -185,4 +190,9 @@ def _notes(model: nn.Module, backbone: Backbone) -> Iterator[str]:
             yield f"Each cell drawn is a patch of {patches.cells:,} cells of the data."
         if patches.steps > 1:
             yield f"Each step drawn is a patch of {patches.steps:,} steps of the data."
+        if len(model.blocks) > 1:
+            yield (
+                f"The lattice is run in {len(model.blocks):,} blocks of at most "
+                f"{model.features.block_cells:,} cells of the data. No layer crosses them."
+            )
         yield "Influence is traced through the backbone. The parts around it may mix further."

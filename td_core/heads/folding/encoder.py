@@ -89,16 +89,21 @@ class FoldEncoder(nn.Module):
             self.by_column = nn.Linear(self.in_features + known, self.d_model, bias=False)
             nn.init.zeros_(self.by_column.weight)
 
+    def cycles(self, length: int, horizon: int) -> tuple[int, int, int]:
+        """The steps in a cycle, and how many cycles hold the window's end and the horizon."""
+        cycle = self.season
+        if cycle == 1:
+            cycle = self.phases * math.ceil(horizon / _PLAIN_TOKENS_AHEAD)
+        behind = min(math.ceil(length / cycle), PAST_TOKENS // self.phases)
+        return cycle, behind, math.ceil(horizon / cycle)
+
     def forward(
         self, channels: Tensor, window: Window, covariates: Tensor | None, horizon: int
     ) -> tuple[Tensor, Window]:
         """The ``(B, cycles, N * F * phases, d_model)`` stream, and the window with ``Ahead``."""
         batch, length = window.values.shape[:2]
-        cycle = self.season
-        if cycle == 1:
-            cycle = self.phases * math.ceil(horizon / _PLAIN_TOKENS_AHEAD)
-        behind = min(math.ceil(length / cycle), PAST_TOKENS // self.phases)
-        n_cycles = behind + math.ceil(horizon / cycle)
+        cycle, behind, to_come = self.cycles(length, horizon)
+        n_cycles = behind + to_come
         kept = min(length, behind * cycle) + horizon
         steps = torch.arange(horizon - kept, horizon, device=channels.device) + behind * cycle
         token = steps * self.phases // cycle

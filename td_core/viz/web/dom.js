@@ -3,6 +3,9 @@
 const byId = (id) => document.getElementById(id);
 const clamp = (value, low, high) => Math.max(low, Math.min(high, value));
 const grouped = (number) => number.toLocaleString("en-US");
+const listed = (words, type) => new Intl.ListFormat("en-GB", { type }).format(words);
+/** Whether the plan lies along the bottom of the screen, and not beside the pictures. */
+const isNarrow = () => getComputedStyle(byId("plan")).position === "sticky";
 
 /** `kind` is a tag with any classes, as in "div.panel". */
 function element(kind, ...children) {
@@ -19,6 +22,12 @@ function styled(target, properties) {
     target.style.setProperty(name, typeof value === "number" ? `${value}px` : value);
   }
   return target;
+}
+
+/** Scroll `list`, and not the page, until `item` shows. The list must be its offset parent. */
+function scrollWithin(list, item) {
+  const least = item.offsetTop + item.offsetHeight - list.clientHeight;
+  list.scrollTop = clamp(list.scrollTop, Math.min(least, item.offsetTop), item.offsetTop);
 }
 
 /** How `sweeps` move along the axis `name`: a `{way, seconds}` for each direction. */

@@ -1,13 +1,18 @@
 // Receptive fields: the sweeps of td_core.compose.reach, followed for all depths in one pass.
 
 /** The depth of a cell that cannot influence the chosen one after any layer. */
-const NEVER = 0xffff;
+const NEVER = 0xfffe;
+/** The depth of a cell that is not even run with the chosen one. */
+const OTHER_BLOCK = 0xffff;
 
 /** The cells that exist on some axes, numbered in row-major order. */
 class Cells {
-  /** `axes` are `{name, size, labels}`. `coords` has a list per axis, or is null for all cells. */
-  constructor(axes, coords) {
-    this.axes = axes;
+  /**
+   * `axes` have a `name` and a `size`. `coords` has a list per axis, or is null for all cells.
+   * If the model runs them in several `blocks`, each has a `start`, a `shape` and `periodic` axes.
+   */
+  constructor(axes, coords, blocks = null) {
+    Object.assign(this, { axes, blocks });
     this.gridSize = axes.reduce((product, axis) => product * axis.size, 1);
     this.count = coords ? coords[0].length : this.gridSize;
     this.coords = coords ? coords.map((column) => new Int32Array(column)) : gridCoords(axes);
@@ -22,8 +27,14 @@ class Cells {
     return this.coords.map((column) => column[cell]);
   }
 
-  label(axis, position) {
-    return this.axes[axis].labels?.[position] ?? String(position);
+  /** Calls `visit(cell)` for each cell at `position`, in which -1 stands for any. */
+  eachAt(position, visit) {
+    const given = [...position.keys()].filter((axis) => position[axis] >= 0);
+    for (let cell = 0; cell < this.count; cell++) {
+      let i = 0;
+      while (i < given.length && this.coords[given[i]][cell] === position[given[i]]) i++;
+      if (i === given.length) visit(cell);
+    }
   }
 
   /** The cell at `position`, or -1 if it is absent. */
@@ -108,20 +119,46 @@ function markChanges(marks, order, column) {
  *
  * Going back from the last layer, `cell` enters layer k with the depth k, and each sweep hands the
  * least depth to the cells that it reads. Sweeps over other axes than those of `cells` are passed
- * over: none joins time with another axis, so a field is a set of steps times a set of cells.
+ * over: none joins the axes of the two pictures, so a field is a set of steps times a set of cells.
  */
 function depthsFrom(cells, layers, cell) {
+  if (cells.blocks) return depthsInBlocks(cells, layers, cell);
   const depths = new Uint16Array(cells.count).fill(NEVER);
   for (let k = layers.length; k > 0; k--) {
     depths[cell] = k;
     const sweeps = layers[k - 1].sweeps.filter(({ axes }) => cells.indexOf(axes[0]) >= 0).reverse();
-    if (cells.count < cells.gridSize && sweeps.some((sweep) => sweep.through_absent)) {
+    const onGrid = layers[k - 1].sweeps.some((sweep) => sweep.through_absent);
+    if (onGrid && cells.count < cells.gridSize) {
       spreadOnGrid(depths, cells, sweeps);
     } else {
       for (const sweep of sweeps) spread(depths, cells, sweep);
     }
   }
   depths[cell] = 0;
+  return depths;
+}
+
+/** Each block is run as a lattice of its own. Where they overlap, an output blends theirs. */
+function depthsInBlocks(cells, layers, cell) {
+  const depths = new Uint16Array(cells.count).fill(OTHER_BLOCK), all = [...cells.axes.keys()];
+  for (const { start, shape, periodic } of cells.blocks) {
+    // A block may lie across the seam of a ring.
+    const within = (axis, i) =>
+      (cells.coords[axis][i] - start[axis] + cells.axes[axis].size) % cells.axes[axis].size;
+    const holds = (i) => all.every((axis) => within(axis, i) < shape[axis]);
+    if (!holds(cell)) continue;
+    const members = [], offset = (i) => all.reduce((sum, a) => sum * shape[a] + within(a, i), 0);
+    for (let i = 0; i < cells.count; i++) if (holds(i)) members.push(i);
+    members.sort((i, j) => offset(i) - offset(j));
+    const block = new Cells(
+      all.map((axis) => ({ name: cells.axes[axis].name, size: shape[axis] })),
+      all.map((axis) => members.map((i) => within(axis, i))),
+    );
+    const cut = (sweep) => ({ ...sweep, wraps: sweep.wraps && periodic.includes(sweep.axes[0]) });
+    const own = layers.map(({ sweeps }) => ({ sweeps: sweeps.map(cut) }));
+    const found = depthsFrom(block, own, members.indexOf(cell));
+    members.forEach((member, i) => (depths[member] = Math.min(depths[member], found[i])));
+  }
   return depths;
 }
 
@@ -134,20 +171,56 @@ function spreadOnGrid(depths, cells, sweeps) {
   for (let i = 0; i < slots.length; i++) depths[i] = onGrid[slots[i]];
 }
 
-function spread(depths, cells, { axes, direction, limit, skip }) {
+function spread(depths, cells, sweep) {
+  if (!sweep.side_by_side) return spreadAlong(depths, cells, sweep);
+  const before = depths.slice();
+  for (const axis of sweep.axes) {
+    const after = before.slice();
+    spreadAlong(after, cells, { ...sweep, axes: [axis] });
+    for (let i = 0; i < after.length; i++) if (after[i] < depths[i]) depths[i] = after[i];
+  }
+}
+
+function spreadAlong(depths, cells, { axes, direction, limit, skip, wraps }) {
   const along = axes.map((name) => cells.indexOf(name));
   const { order, bounds } = cells.lines(along);
   const holesCount = limit !== null && !skip && cells.count < cells.gridSize;
   const offsets = holesCount ? cells.offsets(along) : null;
-  const queue = limit === null ? null : new Int32Array(cells.count);
+  const lap = along.reduce((product, axis) => product * cells.axes[axis].size, 1);
   // A forward sweep reads earlier cells, so depths travel against its direction.
   for (const step of direction ? [-direction] : [1, -1]) {
-    for (let line = 1; line < bounds.length; line++) {
-      const first = step > 0 ? bounds[line - 1] : bounds[line] - 1;
-      const end = step > 0 ? bounds[line] : bounds[line - 1] - 1;
-      if (queue) windowMinimum(depths, order, first, end, step, limit, offsets, queue);
-      else runningMinimum(depths, order, first, end, step);
+    if (wraps) walkRings(depths, { order, bounds, offsets }, step, limit, lap);
+    else walkLines(depths, { order, bounds, offsets }, step, limit);
+  }
+}
+
+function walkLines(depths, { order, bounds, offsets }, step, limit) {
+  const queue = limit === null ? null : new Int32Array(order.length);
+  for (let line = 1; line < bounds.length; line++) {
+    const first = step > 0 ? bounds[line - 1] : bounds[line] - 1;
+    const end = step > 0 ? bounds[line] : bounds[line - 1] - 1;
+    if (queue) windowMinimum(depths, order, first, end, step, limit, offsets, queue);
+    else runningMinimum(depths, order, first, end, step);
+  }
+}
+
+/** Each ring is walked as a line of two laps, of which the later has a whole lap behind it. */
+function walkRings(depths, { order, bounds, offsets }, step, limit, lap) {
+  const twice = new Uint16Array(2 * order.length), places = new Int32Array(twice.length);
+  const spaced = offsets && new Float64Array(twice.length);
+  for (let line = 1; line < bounds.length; line++) {
+    for (let i = bounds[line - 1]; i < bounds[line]; i++) {
+      const one = bounds[line - 1] + i, other = bounds[line] + i;
+      twice[one] = twice[other] = depths[order[i]];
+      if (spaced) spaced[other] = lap + (spaced[one] = offsets[order[i]]);
     }
+  }
+  for (let i = 0; i < places.length; i++) places[i] = i;
+  const lines = { order: places, bounds: bounds.map((bound) => 2 * bound), offsets: spaced };
+  walkLines(twice, lines, step, limit);
+  for (let line = 1; line < bounds.length; line++) {
+    const shift = step > 0 ? bounds[line] : bounds[line - 1];
+    for (let i = bounds[line - 1]; i < bounds[line]; i++) depths[order[i]] = twice[shift + i];
   }
 }
 
@@ -179,7 +252,7 @@ function windowMinimum(depths, order, first, end, step, limit, offsets, queue) {
 /** At index k: how many of `depths` are at most k. */
 function reachedCounts(depths, nLayers) {
   const counts = new Array(nLayers + 1).fill(0);
-  for (let i = 0; i < depths.length; i++) if (depths[i] !== NEVER) counts[depths[i]]++;
+  for (let i = 0; i < depths.length; i++) if (depths[i] < NEVER) counts[depths[i]]++;
   for (let k = 1; k <= nLayers; k++) counts[k] += counts[k - 1];
   return counts;
 }

@@ -5,6 +5,7 @@ const RAMP = [
   [250, 190, 40], [247, 122, 58], [226, 62, 122], [146, 76, 222], [58, 122, 240], [24, 184, 190],
 ];
 const PRESENT = [128, 140, 165, 145];
+const ELSEWHERE = [128, 140, 165, 66];
 const ABSENT = [128, 140, 165, 20];
 const SMALLEST_TILE = 5;
 
@@ -15,6 +16,14 @@ function layerColour(k, nLayers) {
   const at = (Math.max(k - 1, 0) / Math.max(nLayers - 1, 1)) * (RAMP.length - 1);
   const low = Math.floor(at), high = Math.ceil(at);
   return [...RAMP[low].map((c, i) => Math.round(c + (RAMP[high][i] - c) * (at - low))), 255];
+}
+
+/** Black or white, whichever stands out more from a colour. One always reaches WCAG's 4.5 to 1. */
+function inkOn(colour) {
+  const [r, g, b] = colour.map((c) => c / 255)
+    .map((c) => (c <= 0.04045 ? c / 12.92 : ((c + 0.055) / 1.055) ** 2.4));
+  const luminance = 0.2126 * r + 0.7152 * g + 0.0722 * b;
+  return (luminance + 0.05) / 0.05 > 1.05 / (luminance + 0.05) ? "black" : "white";
 }
 
 /**
@@ -45,10 +54,12 @@ function binCells(cells, depths, x, y, panelAxis, fixed) {
 /** Paint one panel's `bins`, with the cells reached within `layer` layers in colour. */
 function paintBins(canvas, bins, x, y, depths, layer, nLayers) {
   const reached = Array.from({ length: layer + 1 }, (_, k) => layerColour(k, nLayers));
-  const colours = [...reached, PRESENT, ABSENT];
+  const colours = [...reached, PRESENT, ABSENT, ELSEWHERE];
   const shades = new Uint16Array(bins.length);
   for (let bin = 0; bin < bins.length; bin++) {
-    shades[bin] = bins[bin] < 0 ? layer + 2 : Math.min(depths[bins[bin]], layer + 1);
+    if (bins[bin] < 0) shades[bin] = layer + 2;
+    else if (depths[bins[bin]] === OTHER_BLOCK) shades[bin] = layer + 3;
+    else shades[bin] = Math.min(depths[bins[bin]], layer + 1);
   }
   const roomy = Math.min(x.pixels / x.bins, y.pixels / y.bins) >= SMALLEST_TILE;
   (roomy ? paintTiles : paintPixels)(canvas, shades, colours, x, y);

@@ -1,121 +1,171 @@
-// The page: one chosen cell and one current layer, shown by the pictures and the plan.
+// The page: an output, an input and a current layer, shown by the pictures, answers and plan.
 
 const SECONDS_PER_LAYER = 3.2;
+const PHASE_HEIGHT = 14;
 
 class Viewer {
   constructor(scene) {
     this.scene = scene;
-    const nLayers = scene.layers.length;
-    const steps = new Cells([{ name: "time", size: Math.max(scene.steps, 1), labels: null }], null);
-    const room = () => {
-      const above = byId("lattice").getBoundingClientRect().top + scrollY;
-      return Math.max(320, innerHeight - above - byId("sliders").offsetHeight - 140);
-    };
-    this.lattice = new Picture(byId("lattice"), new Cells(scene.axes, scene.coords), nLayers, room,
-      (cell) => this.choose(cell, this.step));
-    this.time = new Picture(byId("time"), steps, nLayers, () => 0,
-      (step) => this.choose(this.cell, step));
-    this.pictures = [this.time, this.lattice];
-    this.cell = this.lattice.cells.count >> 1;
-    this.step = steps.count - 1;
-    this.counts = null;
-    this.plan = new PlanList(scene, (k) => {
+    this.fillText();
+    this.addPictures();
+    this.counts = {};
+    this.layer = 1;
+    this.hasChosen = false;
+    this.plan = new PlanList(scene, [...this.lattice.cells.axes, ...this.time.cells.axes], (k) => {
       this.play(false);
       this.showLayer(k);
     });
-    this.controls = new AxisControls(this.lattice);
-    this.fillText();
-    this.addCellInputs();
+    this.controls = new AxisControls(this.lattice, () => this.fit());
+    const boxes = (id, role) =>
+      new CellBoxes(byId(id), role, this.pictures, (entered) => this.update(role, entered));
+    this.boxes = { output: boxes("cell", "output"), input: boxes("source", "input") };
+    this.role = "output";
     this.listen();
-    this.draw();
-    this.showLayer(1);
     this.play(!matchMedia("(prefers-reduced-motion: reduce)").matches);
+    this.readBoxes();
+    this.plan.showLayer(1);
+    this.report();
+    this.fit();
+    this.showLayer(1);
   }
 
   fillText() {
-    const { title, facts, warnings, notes, steps, axes } = this.scene;
+    const { title, facts, warnings, notes, steps, axes, blocks } = this.scene;
     document.title = byId("title").textContent = title;
     for (const [id, lines] of Object.entries({ facts, warnings, notes })) {
       byId(id).append(...lines.map((line) => element("li", line)));
     }
     byId("time").hidden = !steps;
     byId("space").hidden = !axes.length;
-    document.querySelector(".heading").lastChild.textContent = axes.length ? "Cells" : "Steps";
+    byId("other-block").hidden = !blocks;
   }
 
-  /** A box per axis, which shows the chosen cell and takes another by its labels. */
-  addCellInputs() {
-    const boxes = ({ cells }) => cells.axes.map((axis) => {
-      const input = Object.assign(element("input"), { spellcheck: false, placeholder: "–" });
-      input.onkeydown = (event) => event.key === "Enter" && this.chooseTyped();
-      styled(input, { width: clamp(8 * longestLabel(axis) + 24, 60, 160) });
-      byId("cell").append(element("label", element("span", axis.name), input));
-      return input;
+  addPictures() {
+    const { steps, inner, coords, blocks, layers } = this.scene;
+    const inTime = [{ name: "time", size: Math.max(steps, 1), labels: null }, inner].filter(Boolean);
+    const axes = Axis.all([...this.scene.axes, ...inTime]), rank = this.scene.axes.length;
+    const cells = new Cells(axes.slice(0, rank), coords, blocks);
+    const times = new Cells(axes.slice(rank), null);
+    this.lattice = new Picture(byId("lattice"), cells, layers.length, {
+      roles: defaultRoles(cells.axes, byId("stage").clientWidth < 500 ? 1 : 6),
+      usual: cells.count >> 1,
     });
-    this.inputs = { time: this.scene.steps ? boxes(this.time) : [], lattice: boxes(this.lattice) };
+    this.time = new Picture(byId("time"), times, layers.length, {
+      roles: { columns: 0, rows: inner ? 1 : -1, panels: -1 },
+      usual: times.count - 1,
+      stretched: true,
+    });
+    this.pictures = steps ? { time: this.time, lattice: this.lattice } : { lattice: this.lattice };
+    // With one cell, only time is worth counting.
+    this.counted = steps && cells.count === 1 ? "time" : "lattice";
+    this.nouns = { lattice: "cells", time: inner ? "tokens in time" : "steps" };
+    document.querySelector(".heading").lastChild.textContent =
+      this.counted === "lattice" ? "Cells" : inner ? "Tokens" : "Steps";
   }
 
-  chooseTyped() {
-    const found = { time: this.step, lattice: this.cell };
-    for (const [part, inputs] of Object.entries(this.inputs)) {
-      const { cells } = this[part], position = cells.position(found[part]);
-      for (const [axis, { value }] of inputs.entries()) {
-        if (value === "") continue;
-        position[axis] = positionOf(cells.axes[axis], value);
-        if (position[axis] < 0) return this.answer(`${cells.axes[axis].name} has no “${value}”.`);
-      }
-      if (inputs.length) found[part] = cells.find(position);
-    }
-    if (found.lattice < 0) return this.answer("That cell is absent.");
-    this.lattice.chosen = -1; // Typing the chosen cell again brings it back into view.
-    this.choose(found.lattice, found.time);
+  /** Whether a click, a tap or an arrow key names the "output" or the "input". */
+  get role() {
+    return byId("pick-input").checked ? "input" : "output";
   }
 
-  /** Trace what can influence `cell` at `step`. */
+  set role(role) {
+    byId(`pick-${role}`).checked = true;
+  }
+
+  /** Write `cell` of `picture` into the boxes of `role`, and complete them if need be. */
+  pick(picture, cell, role) {
+    const boxes = this.boxes[role], { lattice, time } = this;
+    boxes.set(picture === time ? "time" : "lattice", cell);
+    boxes.setIfEmpty("lattice", lattice.chosen < 0 ? lattice.usual : lattice.chosen);
+    if (this.scene.steps && role === "output") boxes.setIfEmpty("time", time.usual);
+    this.update(role, picture === lattice);
+  }
+
+  /** Make `cell` at `step` the output. */
   choose(cell, step) {
-    const { layers } = this.scene, first = this.counts === null;
-    Object.assign(this, { cell, step, counts: this.counts ?? {} });
-    for (const [part, chosen] of Object.entries({ lattice: cell, time: step })) {
-      const picture = this[part], { cells } = picture, position = cells.position(chosen);
-      this.inputs[part].forEach((input, axis) => (input.value = cells.label(axis, position[axis])));
+    if (this.scene.steps) this.boxes.output.set("time", step);
+    this.pick(this.lattice, cell, "output");
+  }
+
+  /** Trace what the boxes name. */
+  readBoxes() {
+    const { layers } = this.scene;
+    [this.output, this.input] = [this.boxes.output.read(), this.boxes.input.read()];
+    for (const [part, picture] of Object.entries(this.pictures)) {
+      const chosen = this.output.named?.[part] ?? -1;
+      picture.asked = this.input.named?.[part] ?? -1;
       if (chosen === picture.chosen) continue;
-      picture.choose(chosen, depthsFrom(cells, layers, chosen));
-      picture.draw();
-      this.counts[part] = reachedCounts(picture.depths, layers.length);
+      picture.chosen = chosen;
+      if (chosen < 0) picture.depths.fill(NEVER);
+      else picture.depths = depthsFrom(picture.cells, layers, chosen);
+      this.counts[part] = chosen < 0 ? null : reachedCounts(picture.depths, layers.length);
     }
-    const counted = this.scene.axes.length ? "lattice" : "time";
-    this.plan.showCounts(this.counts[counted], this[counted].cells.count);
+    this.plan.showCounts(this.counts[this.counted], this[this.counted].cells.count);
+  }
+
+  /** Follow a change in the boxes of `role`. Its cell comes into view if it is new or `entered`. */
+  update(role, entered) {
+    const mark = role === "output" ? "chosen" : "asked", pictures = Object.values(this.pictures);
+    const before = pictures.map((picture) => picture[mark]);
+    this.readBoxes();
     // The first choice shows the whole field, and later ones keep the layer being studied.
-    if (first) {
+    if (this.output.named && !this.hasChosen) {
+      this.hasChosen = true;
       this.play(false);
-      this.showLayer(layers.length);
-    } else {
-      this.report();
+      this.layer = this.scene.layers.length;
     }
+    pictures.forEach((picture, i) => {
+      const cell = picture[mark];
+      if (cell >= 0 && (entered || cell !== before[i])) picture.reveal(cell);
+      Object.assign(picture, { layer: this.layer, sweeps: this.sweeps });
+      picture.draw();
+    });
+    this.plan.showLayer(this.layer);
+    this.report();
+  }
+
+  get sweeps() {
+    return this.scene.layers[this.layer - 1].sweeps;
   }
 
   showLayer(k) {
     this.layer = k;
-    for (const picture of this.pictures) picture.showLayer(k, this.scene.layers[k - 1].sweeps);
+    for (const picture of Object.values(this.pictures)) picture.showLayer(k, this.sweeps);
     this.plan.showLayer(k);
     this.report();
   }
 
   report() {
+    const { output, input, boxes, scene } = this, noun = scene.axes.length ? "cell" : "step";
     this.controls.update();
-    const { axes, steps } = this.scene;
-    if (!this.counts) {
-      return this.answer(`Click a ${axes.length ? "cell" : "step"} to see what can influence it.`);
+    const reach = output.named
+      ? reachAnswer(this.layer, this.shares((part) => this.counts[part][this.layer]))
+      : [`Pick a ${noun}, or type one, to see what can influence it.`];
+    say("answer", output.problem ?? reach, "problem" in output);
+    let influence = [`Name an input too, to ask from which layer it does.`];
+    if (input.named && !output.named) influence = ["The input needs an output."];
+    if (input.named && output.named) {
+      const depth = this.inputDepth();
+      influence = influenceAnswer(boxes.input.places, boxes.output.places, depth, scene.whole);
     }
-    const share = (part, noun) =>
-      `${grouped(this.counts[part][this.layer])} of ${grouped(this[part].cells.count)} ${noun}`;
-    const parts = [axes.length && share("lattice", "cells"), steps && share("time", "steps")];
-    const seen = parts.filter(Boolean).join(", at ");
-    this.answer(`After layer ${this.layer}, it sees `, element("b", seen));
+    say("influence", input.problem ?? influence, "problem" in input);
   }
 
-  answer(...content) {
-    byId("answer").replaceChildren(...content);
+  /** For each picture that shows: `reached(part)`, its number of cells, and their name. */
+  shares(reached) {
+    return ["lattice", "time"].filter((part) => !this[part].root.closest("[hidden]"))
+      .map((part) => [reached(part), this[part].cells.count, this.nouns[part]]);
+  }
+
+  /** The fewest layers after which the input reaches the output, at any time that it allows. */
+  inputDepth() {
+    const { lattice, time } = this;
+    let inTime = this.scene.steps ? NEVER : 0;
+    if (this.scene.steps) {
+      const lower = (step) => (inTime = Math.min(inTime, time.depths[step]));
+      time.cells.eachAt(this.boxes.input.position("time"), lower);
+    }
+    return Math.max(lattice.depths[lattice.asked], inTime);
   }
 
   play(on) {
@@ -128,11 +178,33 @@ class Viewer {
     this.showLayer((this.layer % this.scene.layers.length) + 1);
   }
 
-  draw() {
-    for (const picture of this.pictures) picture.draw();
+  /** Size everything for the screen, so that the pictures, sliders and plan show together. */
+  fit() {
+    const row = Math.max(byId("cell").clientWidth, byId("source").clientWidth);
+    for (const { all } of Object.values(this.boxes)) all.forEach((box) => box.fit(row));
+    this.controls.fit();
+    const { clientHeight } = document.documentElement;
+    const { inner, steps, layers, blocks, whole } = this.scene;
+    const last = this.boxes.output.places.map(({ axis }) => ({ axis, position: axis.size - 1 }));
+    reserveRoom([
+      reachAnswer(layers.length, this.shares((part) => this[part].cells.count)),
+      influenceAnswer(last, last, blocks ? OTHER_BLOCK : layers.length, whole),
+    ]);
+    const dock = isNarrow() ? byId("plan").offsetHeight : 0;
+    styled(byId("stage"), { "--dock": dock });
+    if (inner) this.time.room = Math.min(PHASE_HEIGHT * inner.size, clientHeight / 7) + 36;
+    if (steps) this.time.draw();
+    // On a narrow screen, the header may be scrolled away.
+    const top = (id) => byId(id).getBoundingClientRect().top + scrollY;
+    const above = top("lattice") - (dock ? top("stage") : 0);
+    const below = byId("sliders").offsetHeight + (dock ? dock + 24 : byId("tools").offsetHeight + 60);
+    this.lattice.room = Math.max(dock ? 220 : 340, clientHeight - above - below);
+    this.lattice.draw();
   }
 
   listen() {
+    for (const picture of Object.values(this.pictures)) new Gestures(picture, this);
+    for (const event of ["pointerdown", "keydown", "scroll"]) addEventListener(event, hideTooltip);
     byId("play").onclick = () => {
       this.play(this.timer === null);
       if (this.timer !== null) this.advance();
@@ -144,22 +216,18 @@ class Viewer {
       const system = matchMedia("(prefers-color-scheme: dark)").matches ? "dark" : "light";
       style.colorScheme = (style.colorScheme || system) === "dark" ? "light" : "dark";
     };
-    // The stage's width also changes when the page gains a scroll bar, which is no resize.
-    let drawnFor = `${byId("stage").clientWidth} ${innerHeight}`;
+    // The stage's width also changes when the page gains a scroll bar, which is no resize. Unlike
+    // innerHeight, clientHeight stays as it is while a phone's address bar comes and goes.
+    const screen = () => `${byId("stage").clientWidth} ${document.documentElement.clientHeight}`;
+    let drawnFor = screen();
     const refit = () => {
-      const room = `${byId("stage").clientWidth} ${innerHeight}`;
-      if (room !== drawnFor) this.draw();
-      drawnFor = room;
+      const now = screen();
+      if (now !== drawnFor) this.fit();
+      drawnFor = now;
     };
     addEventListener("resize", refit);
     new ResizeObserver(() => requestAnimationFrame(refit)).observe(byId("stage"));
   }
-}
-
-/** The position that `typed` names: a label, or a number on an axis that has none. Else -1. */
-function positionOf({ labels, size }, typed) {
-  if (labels) return labels.indexOf(labels.includes(typed) ? typed : typed.trim());
-  return /^\s*\d+\s*$/.test(typed) && Number(typed) < size ? Number(typed) : -1;
 }
 
 const viewer = new Viewer(JSON.parse(byId("scene").textContent));

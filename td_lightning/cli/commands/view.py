@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 from td_core import viz
+from td_core.checkpoint import BUILTIN
 from td_core.config import read_yaml
 from td_lightning.cli import configs
 from td_lightning.cli.imports import import_modules
@@ -28,7 +29,7 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
         "target",
         nargs="?",
         metavar="TARGET",
-        help="a config file, a name from `td configs`, a model file or a run folder",
+        help="a config file, a name from `td configs`, a model file, a run folder or `builtin`",
     )
     parser.add_argument(
         "-c", "--config", action="append", default=[], metavar="TARGET", help="the same as TARGET"
@@ -36,7 +37,11 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     parser.add_argument("--output", metavar="PAGE.html", help="by default a temporary file")
     parser.add_argument("--no-open", action="store_true", help="only write the page")
     parser.add_argument(
-        "--shape", type=int, nargs="+", metavar="N", help="the sizes to draw, for a model with dim"
+        "--shape",
+        type=int,
+        nargs="+",
+        metavar="N",
+        help="the sizes to draw, for a model with dim or for `builtin`",
     )
     parser.add_argument("--steps", type=int, metavar="N", help="the time steps to draw")
     options = parser.parse_args(arguments)
@@ -51,8 +56,10 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     return 0
 
 
-def _resolve(name: str) -> Path | Mapping[str, Any] | nn.Module:
-    """What ``viz.show`` needs for ``name``: a model file, a core config or a built model."""
+def _resolve(name: str) -> str | Path | Mapping[str, Any] | nn.Module:
+    """What ``viz.show`` needs for ``name``: weights, a core config or a built model."""
+    if name in BUILTIN:
+        return name
     path = Path(name).expanduser()
     if path.suffix == ".ckpt":
         raise ValueError(f"{path} is a checkpoint. Give its run's folder instead.")
@@ -89,7 +96,8 @@ def _untrained_model(config: Path) -> nn.Module:
             )
     built = parsed.build("model", "data")
     built.data.prepare_data()
-    built.data.setup("fit")
+    # A table that is too short to train on can still be forecast.
+    built.data.setup("predict" if built.model.needs_no_fit else "fit")
     built.model.build(built.data)
     return built.model.model
 

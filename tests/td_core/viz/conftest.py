@@ -1,23 +1,37 @@
+from functools import cache
+
 import pytest
 
 import td_core as td
 
+SCREENS = {
+    "desktop": {"viewport": {"width": 1280, "height": 900}},
+    "phone": {"viewport": {"width": 390, "height": 750}, "has_touch": True, "is_mobile": True},
+}
+
 
 @pytest.fixture(scope="package")
-def tab():
-    """One browser and one tab for all the tests: starting either costs more than a test does."""
+def tab_for():
+    """One browser, and one tab per screen: starting either costs more than a test does."""
     pytest.importorskip("playwright")
     from scripts.browser import CHROMIUM, chromium
 
     if CHROMIUM is None:
         pytest.skip("no chromium on the PATH")
     with chromium() as browser:
-        yield browser.new_page(viewport={"width": 1280, "height": 900})
+        yield cache(lambda screen: browser.new_page(**SCREENS[screen]))
 
 
 @pytest.fixture
-def view(tab, tmp_path):
+def screen():
+    """A test that is parametrized by ``screen`` gets another."""
+    return "desktop"
+
+
+@pytest.fixture
+def view(tab_for, screen, tmp_path):
     """Opens a target's page. No page may log an error, or request anything but its own file."""
+    tab = tab_for(screen)
     pages, requests, errors = [], [], []
     listeners = {
         "request": lambda request: requests.append(request.url),

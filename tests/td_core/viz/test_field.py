@@ -10,12 +10,17 @@ from torch import nn
 
 import td_core as td
 from td_core.compose.reach import Sweep
-from tests.td_core.viz.support import holed
+from td_core.compose.side_by_side import SideBySide
+from tests.td_core.viz.support import holed, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:With n_layers")
 
 SHAPE = (4, 5, 9)
 LATTICES = {"dense": td.Lattice(SHAPE, time=True), "sparse": holed(SHAPE, 0.35, time=True)}
+RINGS = {
+    "dense": td.Lattice(SHAPE, time=True, periodic=["dim0", "dim2"]),
+    "sparse": holed(SHAPE, 0.5, time=True, periodic=["dim0", "dim2"]),
+}
 SHORT_TCN = partial(td.TCN, kernel_size=3, levels=1)
 TRACE = """(choices) => JSON.stringify(choices.map(([position, step]) => {
   viewer.choose(viewer.lattice.cells.find(position), step);
@@ -84,6 +89,20 @@ def test_s4nd(view, kind, bidirectional):
     assert_same_fields(view, model)
 
 
+@pytest.mark.parametrize("kind", [slow("dense"), "sparse"])
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        slow(td.GRU, {}),
+        (SHORT_TCN, {"absent": "zero"}),
+        (SHORT_TCN, {"absent": "skip"}),
+        slow(partial(td.S4ND, d_state=2), {}),
+    ],
+)
+def test_periodic_axes(view, kind, build, options):
+    assert_same_fields(view, build(4, 8, RINGS[kind], **options))
+
+
 @pytest.mark.parametrize("shape", [(), (9,), (1, 7), (2, 1, 3, 2, 2, 3)])
 def test_any_rank(view, shape):
     assert_same_fields(view, SHORT_TCN(4, 7, td.Lattice(shape, time=len(shape) < 2)))
@@ -102,7 +121,9 @@ def test_any_sweeps_that_a_branch_may_declare(view, seed):
     def sweep():
         axes = ["time"] if pick.random() < 0.2 else pick.sample(lattice.names, pick.randint(1, 3))
         flags = {"skip": pick.random() < 0.5, "through_absent": pick.random() < 0.2}
-        return Sweep(tuple(axes), pick.randint(-1, 1), pick.randint(0, 3), **flags)
+        flags["wraps"] = axes != ["time"] and pick.random() < 0.4
+        kind = SideBySide if pick.random() < 0.3 else Sweep
+        return kind(tuple(axes), pick.randint(-1, 1), pick.randint(0, 3), **flags)
 
     layers = [tuple(sweep() for _ in range(pick.randint(0, 2))) for _ in range(6)] + [None]
     mixer = partial(nn.Linear, 4, 4)
@@ -135,7 +156,8 @@ def test_large_lattices(view, size):
     assert page.locator("*").count() < 400
     assert page.evaluate("viewer.lattice.panels[0].bins.length") < 1280 * 900 / 2
 
-    page.click("#zoom-in")
+    assert page.locator("#lattice .caption").count() == 1
+    page.dblclick("#zoom-in")
     assert page.locator("#lattice .caption").count() == (size == "scattered")
     page.evaluate("viewer.lattice.zoomBy(1000)")
     assert page.locator("#lattice .caption").count() == 0

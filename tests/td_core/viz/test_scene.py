@@ -1,9 +1,12 @@
+from functools import partial
+
 import pytest
 from torch import nn
 
 import td_core as td
 from td_core.compose.reach import Sweep
-from td_core.viz.scene import MAX_CELLS, describe
+from td_core.viz.drawn import MAX_CELLS
+from td_core.viz.scene import describe
 from tests.td_core.viz.support import holed
 
 pytestmark = pytest.mark.filterwarnings("ignore:With n_layers")
@@ -44,6 +47,21 @@ def test_coverage_warnings(build, options, warnings):
     found = scene(build(4, lattice=GRID, **options))["warnings"]
     assert len(found) == len(warnings)
     assert all(map(str.startswith, found, warnings))
+
+
+@pytest.mark.parametrize(
+    ("build", "plan", "reach"),
+    [
+        (td.GRU, ["b+"], None),
+        (partial(td.TCN, levels=1), ["b+", "b+", "b+", "b-"], None),
+        (partial(td.TCN, levels=1), ["b+", "b+", "b-"], "4 forward and 2 backward"),
+    ],
+)
+def test_a_ring_may_be_covered_from_either_side(build, plan, reach):
+    model = build(4, lattice=td.Lattice((9,), ("b",), periodic="b"), plan=plan)
+    warnings = [f"b is a ring of 9 positions, and the layers reach {reach}."] if reach else []
+    assert scene(model)["warnings"] == warnings
+    assert model.receptive_field((0,)).all() == (reach is None)
 
 
 def test_no_warning_where_nothing_is_lost():
@@ -116,8 +134,16 @@ def test_refusals(options, arguments, message):
         scene(model, **arguments)
 
 
-def test_a_sweep_that_the_page_cannot_follow_is_refused():
-    model = td.GRU(4, lattice=GRID, plan=FULL)
-    model.stack.branches[0].sweeps = (Sweep(("time", "a"), 1),)
-    with pytest.raises(ValueError, match="time alone"):
+@pytest.mark.parametrize(
+    ("lattice", "axes", "message"),
+    [
+        (GRID, ("c",), r"One runs over \('c',\)"),
+        (GRID, ("time", "a", "b"), "at most one axis"),
+        (holed((3, 9), names=("a", "b"), time=True), ("time", "a"), "an absent cell"),
+    ],
+)
+def test_a_sweep_that_the_page_cannot_follow_is_refused(lattice, axes, message):
+    model = td.GRU(4, lattice=lattice, plan=FULL)
+    model.stack.branches[0].sweeps = (Sweep(axes, 1),)
+    with pytest.raises(ValueError, match=message):
         scene(model)

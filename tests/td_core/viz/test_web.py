@@ -1,52 +1,29 @@
 """The page, used as a person would use it."""
 
-import json
 from types import SimpleNamespace
 
 import pytest
 import torch
 
 import td_core as td
-from tests.td_core.viz.support import holed, pretend_notebook
+from tests.td_core.viz.support import (
+    LABELS,
+    PLAN,
+    SHOPS,
+    VALID,
+    chosen,
+    holed,
+    painted,
+    pretend_notebook,
+    texts,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:With n_layers")
 centre_of = pytest.importorskip("scripts.browser").centre_of
 
-LABELS = {"store": ["north", "south", "west"], "item": ["tea", "rye", "oat", "fig"]}
-VALID = [[1, 1, 0, 1], [1, 1, 1, 1], [0, 1, 1, 1]]
-SHOPS = td.Lattice((3, 4), tuple(LABELS), VALID, time=True, labels=LABELS)
-PLAN = ["time+", "item+", "store-", "item-"]
-
-# The opacity of the canvas at each cell's centre tells the three kinds of cell apart.
-PAINTED = """() => {
-  const { x, y, panels } = viewer.lattice, range = (n) => [...Array(n).keys()];
-  return panels.map(({ canvas }) => {
-    const { width, height } = canvas;
-    const { data } = canvas.getContext("2d").getImageData(0, 0, width, height);
-    const at = (i, count, pixels) => Math.floor(((i + 0.5) * pixels) / count);
-    return range(y.count).map((row) => range(x.count).map((column) => {
-      const alpha = data[4 * (at(row, y.count, height) * width + at(column, x.count, width)) + 3];
-      return alpha === 255 ? 2 : Number(alpha > 60);
-    }));
-  });
-}"""
-
-
-def painted(page):
-    """``(panel, row, column)``: 0 where a cell is drawn absent, 1 present, 2 reached."""
-    return torch.tensor(json.loads(page.evaluate(f"JSON.stringify(({PAINTED})())")))
-
 
 def expected(model, cell, k=None):
     return model.lattice.valid.long() + model.receptive_field(cell, n_layers=k)
-
-
-def texts(page, selector):
-    return page.locator(selector).all_text_contents()
-
-
-def chosen(page):
-    return page.evaluate("[...document.querySelectorAll('#cell input')].map((box) => box.value)")
 
 
 def test_a_click_shows_the_field_after_each_layer(view):
@@ -72,20 +49,23 @@ def test_a_click_shows_the_field_after_each_layer(view):
     assert texts(page, "#tooltip dd, #tooltip p") == ["west", "tea", "absent"]
     page.mouse.move(*centre_of(page, (2, 1)))
     assert page.inner_text("#tooltip p") == "influences it from layer 3 on"
+    page.keyboard.down("Shift")
+    page.mouse.click(*centre_of(page, (2, 1)))
+    page.keyboard.up("Shift")
+    assert page.inner_text("#influence") == (
+        "store west, item rye can influence store south, item rye, time 2 from layer 3 on."
+    )
 
 
-def test_a_cell_can_be_typed(view):
-    page = view(td.GRU(4, lattice=SHOPS, plan=PLAN))
-    for words, answer in [
-        (["32", "west", "fig"], "time has no “32”."),
-        (["3", "east", "fig"], "store has no “east”."),
-        (["3", "west", "tea"], "That cell is absent."),
-        (["3", " west ", "fig"], "After layer 4, it sees 3 of 10 cells, at 4 of 32 steps"),
-    ]:
-        for box, word in zip(page.locator("#cell input").all(), words, strict=True):
-            box.fill(word)
-        page.keyboard.press("Enter")
-        assert page.inner_text("#answer") == answer
+def test_the_page_keeps_its_ids(view):
+    page = view(td.GRU(4, 6, td.Lattice((2, 3, 4))))
+    ids = (
+        "title facts theme warnings stage cell answer time space lattice sliders roles legend zoom "
+        "zoom-out zoom-in play layers parts notes tooltip scene columns rows panels"
+    )
+    found = page.evaluate("[...document.querySelectorAll('[id]')].map(({ id }) => id)")
+    assert set(ids.split()) <= set(found)
+    assert len(set(found)) == len(found)
 
 
 def test_sliders_and_menus_choose_the_slice(view):
@@ -192,6 +172,14 @@ def test_labels_stay_text(view):
     assert texts(page, ".ticks.down span") == words * 4
     assert texts(page, ".slider > span, .slider output") == [names[0], words[0]]
     assert texts(page, "#columns option") == texts(page, "#layers bdi") == list(names)
+    page.keyboard.down("Shift")
+    page.mouse.click(*centre_of(page, (0, 2, 1, 2)))
+    page.keyboard.up("Shift")
+    assert f"{names[1]} {words[2]}," in page.text_content("#influence")
+    page.locator("#cell input").first.click()
+    assert texts(page, "#suggestions li") == words
+    page.keyboard.type("<u>")
+    assert page.text_content("#answer") == "<u>0</u> has no “<u>”."
     assert texts(page, "#warnings li")[0] == "No layer sweeps <u>0</u> backward."
     assert page.locator("img, u").count() == 0
     assert page.locator("script").count() == 2

@@ -6,7 +6,7 @@ import yaml
 
 import td_core
 from tests.td_core.viz.support import scene_in
-from tests.td_lightning.cli.support import td, write_project
+from tests.td_lightning.cli.support import BRIEF, td, write_project, write_sales
 
 OWN_PART = """
 import td_core
@@ -28,7 +28,8 @@ def opened(monkeypatch, tmp_path):
 
 def viewed(arguments):
     outcome = td(f"view {arguments} --output page.html").ok()
-    assert outcome.out == f"Wrote {Path('page.html').absolute()}\n"
+    said = outcome.out.removeprefix("Starting from builtin-1, the built-in forecaster.\n")
+    assert said == f"Wrote {Path('page.html').absolute()}\n"
     return scene_in(Path("page.html"))
 
 
@@ -59,6 +60,36 @@ def test_a_run_shows_the_model_that_its_config_promised():
     Path("away.csv").rename("sales.csv")
     Path("runs/version_0/model.safetensors").unlink()
     assert viewed("runs/version_0") == planned
+
+
+@pytest.mark.full
+def test_the_builtin_forecaster_with_no_fit_and_after_one():
+    data = yaml.safe_load(Path("sales.yaml").read_text())["data"]
+    model = {"class_path": "td_lightning.Forecaster", "init_args": {"weights": "builtin"}}
+    edit_config(model=model)
+    planned = viewed("sales.yaml")
+    assert [axis["labels"] for axis in planned["axes"]] == [
+        ["north", "south", "west"],
+        ["rye", "tea"],
+        ["units"],
+    ]
+    assert (planned["inner"]["size"], planned["warnings"]) == (7, [])
+    td("predict --config sales.yaml").ok()
+    td(f"fit --config sales.yaml {BRIEF}").ok()
+    assert viewed("runs/version_0") == planned
+    fitted = viewed("runs/version_1")
+    for key in ("axes", "coords", "steps", "inner", "layers", "notes"):
+        assert fitted[key] == planned[key]
+
+    write_sales("sales.csv", days=2)  # It can be forecast, though not trained on.
+    del data["init_args"]["split"], data["init_args"]["input_len"]
+    edit_config(data=data)
+    assert viewed("sales.yaml")["axes"] == planned["axes"]
+
+
+def test_the_bare_builtin_weights():
+    assert viewed("builtin")["title"] == "Folded"
+    assert [axis["size"] for axis in viewed("builtin-1 --shape 3 4")["axes"]] == [3, 4, 1]
 
 
 def test_a_shipped_name():

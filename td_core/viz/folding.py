@@ -1,0 +1,63 @@
+"""What the page says of a model with the ``fold`` encoder, such as the built-in forecaster."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import cast
+
+from td_core.heads.folding.encoder import FoldEncoder
+from td_core.heads.model import Model
+from td_core.heads.reshaping import BLOCK_CELLS, reshaped
+from td_core.heads.series_readouts import Forecasting
+from td_core.lattice import Lattice
+
+
+@dataclass(frozen=True)
+class Folding:
+    """How a model's window and horizon become the backbone's time axis.
+
+    Attributes:
+        model: The whole model.
+        encoder: Its encoder.
+        cycle: The steps of the data in each position of that axis.
+        behind: The positions that hold the end of the window.
+        ahead: Those that hold the forecast.
+    """
+
+    model: Model
+    encoder: FoldEncoder
+    cycle: int
+    behind: int
+    ahead: int
+
+    @classmethod
+    def of(cls, model: object) -> "Folding | None":
+        """The folding of ``model``, if it has one."""
+        if not isinstance(model, Model) or not isinstance(model.encoder, FoldEncoder):
+            return None
+        encoder, readout = model.encoder, cast(Forecasting, model.readout)
+        return cls(model, encoder, *encoder.cycles(readout.input_len, readout.horizon))
+
+    @property
+    def labels(self) -> dict[str, Sequence[object]]:
+        """By axis. The encoder's tokens carry none of their own."""
+        return {**self.model.lattice.labels, "(target)": self.model.features.value_names}
+
+    def on(self, shape: Sequence[int]) -> Model:
+        """The same weights for a dense lattice of series, in the blocks that a table would get."""
+        features = replace(self.model.features, block_cells=BLOCK_CELLS)
+        return reshaped(self.model, Lattice(shape), features, self.encoder.seasons)
+
+    def notes(self, steps: int) -> Iterator[str]:
+        """How to read a page that draws ``steps`` positions of time."""
+        if self.model.lattice.n_cells == 1:
+            yield "This is the model for one series. Its weights suit any lattice: give a shape."
+        folded = (
+            f"Time counts cycles of {self.cycle:,} steps, each in {self.encoder.phases} phases."
+        )
+        if steps == self.behind + self.ahead:
+            folded += f" The forecast begins with cycle {self.behind:,}."
+        yield folded
+        yield (
+            "Before layer 1, the encoder has read each series' whole window, and the patterns of "
+            "the series in line with it. That influence is not drawn."
+        )
