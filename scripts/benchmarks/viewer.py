@@ -1,7 +1,7 @@
-"""How long the viewer's page keeps its user waiting, in headless Chromium with no GPU.
+"""What each action costs the viewer's page, in headless Chromium with no GPU.
 
-Each action is timed inside the page, from the event to the frame after it, so the least possible
-wait is one frame. Lattices alternate, and each is set beside a small one in the same run.
+The cost is the CPU time of the page's main thread, from the event to the frame after it, which a
+busy machine does not lengthen. Lattices alternate, and each is set beside a small one in one run.
 """
 
 import argparse
@@ -12,20 +12,18 @@ from collections import defaultdict
 from pathlib import Path
 
 import torch
-from playwright.sync_api import Page
+from playwright.sync_api import Browser
 
 import td_core as td
 from scripts.browser import chromium
 
-WAIT = """async (action) => {
+ACT = """async (action) => {
   const frame = () => new Promise((done) => requestAnimationFrame(() => setTimeout(done)));
   const choose = (share) => viewer.choose(Math.floor(viewer.lattice.cells.count * share), 0);
   const slider = document.querySelector(".slider input");
-  if (action === "slider" && !slider) return null;
-  await frame();
-  if (action === "load") return performance.now();
-  const start = performance.now();
+  if (action === "slider" && !slider) return false;
   ({
+    load: () => {},
     "first click": () => choose(0.4321),
     "next click": () => choose(0.6789),
     layer: () => byId("layers").children[5].click(),
@@ -33,7 +31,7 @@ WAIT = """async (action) => {
     zoom: () => byId("zoom-in").click(),
   })[action]();
   await frame();
-  return performance.now() - start;
+  return true;
 }"""
 ACTIONS = ("load", "first click", "next click", "layer", "slider", "zoom")
 
@@ -50,11 +48,22 @@ def lattices(quick: bool) -> dict[str, td.Lattice]:
     }
 
 
-def waits(page: Page, path: Path) -> dict[str, float]:
+def costs(browser: Browser, path: Path) -> dict[str, float]:
     """Milliseconds for each action that the page at ``path`` offers."""
+    page = browser.new_page(viewport={"width": 1440, "height": 900}, reduced_motion="reduce")
+    session = page.context.new_cdp_session(page)
+    session.send("Performance.enable", {"timeDomain": "threadTicks"})
     page.goto(path.as_uri())
-    measured = {action: page.evaluate(WAIT, action) for action in ACTIONS}
-    return {action: wait for action, wait in measured.items() if wait is not None}
+    measured, before = {}, 0.0
+    for action in ACTIONS:
+        offered = page.evaluate(ACT, action)
+        metrics = session.send("Performance.getMetrics")["metrics"]
+        spent = 1000 * next(each["value"] for each in metrics if each["name"] == "TaskDuration")
+        if offered:
+            measured[action] = spent - before
+        before = spent
+    page.close()
+    return measured
 
 
 def main() -> None:
@@ -72,22 +81,21 @@ def main() -> None:
             for name, lattice in cases.items()
         }
         sizes = {name: path.stat().st_size for name, path in paths.items()}
-        page = browser.new_page(viewport={"width": 1440, "height": 900})
-        for _ in range(1 if quick else 7):
+        for _ in range(1 if quick else 5):
             for name, path in paths.items():
-                for action, milliseconds in waits(page, path).items():
+                for action, milliseconds in costs(browser, path).items():
                     seen[name, action].append(milliseconds)
 
     medians = {key: statistics.median(values) for key, values in seen.items()}
-    print("Median milliseconds with 12 layers, and the ratio to the small lattice\n")
+    print("Median CPU milliseconds with 12 layers, and the ratio to the small lattice\n")
     print(f"| lattice | cells | page | {' | '.join(ACTIONS)} |\n{'|---' * (3 + len(ACTIONS))}|")
     for name, lattice in cases.items():
         row = [" x ".join(map(str, lattice.shape)), f"{lattice.n_valid:,}"]
         row.append(f"{math.ceil(sizes[name] / 1000):,} kB")
         for action in ACTIONS:
-            wait = medians.get((name, action))
+            cost = medians.get((name, action))
             row.append(
-                "" if wait is None else f"{wait:.0f} ({wait / medians['small', action]:.1f}x)"
+                "" if cost is None else f"{cost:.0f} ({cost / medians['small', action]:.1f}x)"
             )
         print(f"| {' | '.join(row)} |")
 
