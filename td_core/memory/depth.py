@@ -3,12 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, overload
 
 import torch
 from torch import Tensor, nn
 
 from td_core.checks import one_of, positive
+from td_core.memory.stream import Stream
 from td_core.ops.depth_window import depth_window
 from td_core.ops.depth_window.reference import Sublayer, Weights
 from td_core.ops.precision import widen
@@ -29,10 +30,12 @@ class DepthMemory:
         key_dim: The length of an address. The state holds ``key_dim`` times the stream's floats.
         groups: How many independent memories share the width; by default one per 64 channels.
         window: The number of sublayers whose writes are applied to the state together. It changes
-            time and memory, and the result only by rounding.
+            time and memory, and the result only by rounding. The CPU's kernel has no use for it.
         rule: ``"rls"`` for recursive least squares, or ``"delta"``, which keeps no covariance.
         reversible: Rebuild states in backward. If false, autograd keeps every state, there are no
             windows, and any derivative is available.
+        zero_init: Start with every read at zero, so that adding the memory to trained weights
+            changes no output until it has trained.
     """
 
     key_dim: int = 8
@@ -40,17 +43,19 @@ class DepthMemory:
     window: int = 4
     rule: Literal["rls", "delta"] = "rls"
     reversible: bool = True
+    zero_init: bool = False
 
     def __post_init__(self) -> None:
         positive(key_dim=self.key_dim, window=self.window)
         if self.groups is not None:
             positive(groups=self.groups)
         one_of("rule", self.rule, ("rls", "delta"))
-        if not isinstance(self.reversible, bool):
-            raise ValueError(f"reversible must be true or false, not {self.reversible!r}.")
+        for name in ("reversible", "zero_init"):
+            if not isinstance(getattr(self, name), bool):
+                raise ValueError(f"{name} must be true or false, not {getattr(self, name)!r}.")
 
     def build(self, d_model: int, n_sublayers: int) -> "Memory":
-        """The module for a stack of this width and this many branches and MLPs."""
+        """The module for a stream of this width, to which this many sublayers add in turn."""
         positive(d_model=d_model, n_sublayers=n_sublayers)
         most = max(1, d_model // GROUP_WIDTH)
         groups = self.groups or next(n for n in range(most, 0, -1) if d_model % n == 0)
@@ -81,7 +86,7 @@ class Memory(nn.Module):
         self.b2 = nn.Parameter(torch.zeros(writes, 2, groups, options.key_dim))
         self.wg = nn.Parameter(torch.zeros(writes, 2, groups, HIDDEN))
         self.bg = nn.Parameter(torch.zeros(writes, 2, groups))
-        self.gamma = nn.Parameter(torch.ones(writes, groups))
+        self.gamma = nn.Parameter(torch.full((writes, groups), 0.0 if options.zero_init else 1.0))
         self.lambda_logit = nn.Parameter(torch.full((writes, groups), logit))
 
     def weights(self) -> Weights:
@@ -90,21 +95,38 @@ class Memory(nn.Module):
         own = (self.norm, self.w1, self.b1, self.w2, self.b2, self.wg, self.bg, self.gamma, lam)
         return Weights(*[widen(parameter) for parameter in own])
 
-    def forward(self, x: Tensor, sublayers: Sequence[Sublayer]) -> Tensor:
-        """``x`` is ``(..., d_model)``. Each sublayer is called once, in order, and gives its δ."""
+    @overload
+    def forward(self, x: Tensor) -> Stream: ...
+    @overload
+    def forward(self, x: Tensor, sublayers: Sequence[Sublayer]) -> Tensor: ...
+    def forward(self, x: Tensor, sublayers: Sequence[Sublayer] | None = None) -> Tensor | Stream:
+        """A ``Stream`` that starts as ``x`` (..., d_model), for your own loop over the sublayers.
+
+        Given ``sublayers``, functions that each return what they add, it runs that loop itself
+        and returns the output.
+        """
         writes, _, d_model = self.norm.shape
-        if len(sublayers) != writes - 1 or x.shape[-1] != d_model:
+        if x.shape[-1:] != (d_model,) or (sublayers is not None and len(sublayers) != writes - 1):
+            given = "" if sublayers is None else f"{len(sublayers)} with "
             raise ValueError(
                 f"This memory was built for {writes - 1} sublayers of width {d_model}, and got "
-                f"{len(sublayers)} with an input of shape {tuple(x.shape)}."
+                f"{given}an input of shape {tuple(x.shape)}."
             )
         weights, options = self.weights(), self.options
         if widen(x[..., :0]).dtype != weights.w1.dtype:
             raise ValueError(f"The input is {x.dtype} and the memory {self.w1.dtype}: convert one.")
+        if x.device != weights.w1.device:
+            raise ValueError(f"The input is on {x.device} and the memory on {self.w1.device}.")
         backend = "reference"
         if options.reversible:
             backend = depth_window.backend_for(weights, options.rule, options.window)
-        return depth_window.run(backend, x, sublayers, weights, options.rule, options.window)
+        memory = depth_window.begin(backend, x, weights, options.rule, options.window)
+        stream = Stream(memory, x, writes - 1)
+        if sublayers is None:
+            return stream
+        for sublayer in sublayers:
+            stream.add(sublayer(stream.read()))
+        return stream.output()
 
     def optimizer_settings(self) -> dict[str, dict[str, float]]:
         """Stacking makes gains and biases look like matrices, which optimisers would decay."""

@@ -1,5 +1,6 @@
 """Pre-norm residual layers around any list of branches."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
@@ -90,7 +91,12 @@ class Stack(nn.Module):
         return [pair for both in pairs for pair in both if pair[1] is not None]
 
     def forward(
-        self, x: Tensor, mask: Tensor | None = None, *, shape: tuple[int, ...] | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        *,
+        shape: tuple[int, ...] | None = None,
+        **keywords: Any,
     ) -> Tensor:
         """Run all layers.
 
@@ -99,10 +105,13 @@ class Stack(nn.Module):
             mask: Shaped like ``x`` less its last axis. Where it is false, branches read zeros and
                 the output is zero.
             shape: The lattice's sizes, for branches that were built without them.
+            keywords: Each goes to every branch whose ``forward`` names it or has ``**``.
         """
         calls: list[Sublayer] = []
-        for branch in self.branches:
-            extra: dict[str, Any] = {} if shape is None else {"shape": shape}
+        shares = _shared_out(keywords, self.branches)
+        for branch, extra in zip(self.branches, shares, strict=True):
+            if shape is not None:
+                extra["shape"] = shape
             if mask is not None and takes_mask(branch):
                 extra["mask"] = mask
             calls.append(partial(branch, **extra))
@@ -135,6 +144,20 @@ class Stack(nn.Module):
         if y.shape != x.shape:
             raise ValueError(f"A branch turned {tuple(x.shape)} into {tuple(y.shape)}.")
         return _only(mask, F.dropout(y, self.dropout, self.training) if self.dropout else y)
+
+
+def _shared_out(keywords: Mapping[str, Any], branches: list[nn.Module]) -> list[dict[str, Any]]:
+    """The keywords that each branch takes. One that none takes is refused."""
+    shares = [{k: v for k, v in keywords.items() if _takes(branch, k)} for branch in branches]
+    for name in keywords:
+        if not any(name in share for share in shares):
+            raise TypeError(f"No branch of this stack takes the keyword {name!r}.")
+    return shares
+
+
+def _takes(branch: nn.Module, name: str) -> bool:
+    _, *others = inspect.signature(branch.forward).parameters.values()  # The first is the stream.
+    return any(p.kind is p.VAR_KEYWORD or p.name == name for p in others)
 
 
 def _only(mask: Tensor | None, x: Tensor) -> Tensor:

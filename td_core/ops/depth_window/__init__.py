@@ -1,19 +1,19 @@
 """The depth memory's pass through a stack.
 
-``reference`` is the whole method in plain autograd. Every other backend is the five kernels of
-``torch_backend``, which ``address`` and ``window`` make into differentiable ops and ``reversible``
-strings together.
+``reference`` is the whole method in plain autograd. The torch and Triton backends are five kernels
+each, which ``address`` and ``window`` make into differentiable ops and ``reversible`` strings
+together. The numba backend is one kernel for a whole write, and ``fused`` strings those together.
 """
-
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from td_core.ops.depth_window import reference, reversible
-from td_core.ops.depth_window.reference import Sublayer, Weights
+from td_core.ops.depth_window import fused, reference, reversible
+from td_core.ops.depth_window.reference import Weights
 from td_core.ops.dispatch import Dispatcher
 from td_core.ops.trial import Options, Shapes, Trial
+
+Pass = reference.Pass | reversible.Pass | fused.Pass
 
 # Three windows: one with no state before it, one with no gradient after, and one with both.
 FIXED_TRIAL = Trial(((7, 2, 24), (7, 2, 2, 8, 32)), (torch.float32,) * 2, ("rls", 2))
@@ -23,22 +23,16 @@ class DepthWindow(Dispatcher):
     """The number of cells plays no part in the choice of a backend."""
 
     def backend_for(self, weights: Weights, rule: str, window: int) -> str:
-        """The name of the backend to give to ``run``."""
+        """The name of the backend to give to ``begin``."""
         return self.select(weights.norm, weights.w2, options=(rule, window))
 
-    def run(
-        self,
-        backend: str,
-        x: Tensor,
-        sublayers: Sequence[Sublayer],
-        weights: Weights,
-        rule: str,
-        window: int,
-    ) -> Tensor:
-        """The stack's output for ``x`` (..., d), computed by ``backend``."""
+    def begin(self, backend: str, x: Tensor, weights: Weights, rule: str, window: int) -> Pass:
+        """An empty memory for an input like ``x`` (..., d), whose writes ``backend`` computes."""
         if backend == "reference":
-            return reference.run(x, sublayers, weights, rule)
-        return reversible.run(x, sublayers, weights, rule, window, backend)
+            return reference.Pass(x, weights, rule)
+        if backend == "numba":
+            return fused.Pass(x, weights, rule)
+        return reversible.Pass(x, weights, rule, window, backend)
 
     def trials(
         self, shapes: Shapes, dtypes: tuple[torch.dtype, ...], options: Options
@@ -64,9 +58,11 @@ class DepthWindow(Dispatcher):
         nets = [draw(S, 2, *shape) for shape in shapes]
         nets[1] *= (24 / d) ** 0.5  # Keeps the hidden units' size at any width.
         inputs = [t.requires_grad_() for t in (draw(5, d), *nets, draw(S, G), 1 + draw(S, G) / 5)]
-        # With whole steps a deep stack is chaotic, and two right backends would differ.
-        sublayers = [lambda y: y.sin() * min(1, 7 / S)] * (S - 1)
-        y = self.run(backend, inputs[0], sublayers, Weights(*inputs[1:]), *options)
+        memory = self.begin(backend, inputs[0], Weights(*inputs[1:]), *options)
+        y = memory.write(inputs[0])
+        for _ in range(S - 1):
+            # With whole steps a deep stack is chaotic, and two right backends would differ.
+            y = memory.write(y.sin() * min(1, 7 / S))
         if not torch.is_grad_enabled():
             return [y]
         return [y.detach(), *torch.autograd.grad(y, inputs, draw(*y.shape), materialize_grads=True)]

@@ -1,13 +1,19 @@
 """What the depth memory's ``torch.library`` ops share."""
 
+from collections.abc import Sequence
 from types import ModuleType
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from td_core.ops.dispatch import OPS
 
 REMEDY = "Use DepthMemory(reversible=False), which is plain autograd."
+NOT_FROM_THE_END = (
+    "A reversible depth memory rebuilds its states from the last one, so backward must pass "
+    f"through the stack's output, and this loss depends only on an inner layer. {REMEDY}"
+)
 
 
 def kernels(backend: str, like: Tensor) -> ModuleType:
@@ -23,6 +29,17 @@ def absent(like: Tensor) -> Tensor:
 def present(x: Tensor) -> Tensor | None:
     """``x`` made contiguous, or None if it is ``absent``."""
     return None if x.ndim == 1 else x.contiguous()
+
+
+def placeholders(like: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+    """Tensors of these shapes with one number of storage each. Only their gradients matter."""
+    return [like.new_ones(()).expand(shape) for shape in shapes]
+
+
+def no_forward_mode() -> None:
+    """Refuse tangents, which ``torch.library`` ops would drop without a word."""
+    if forward_ad._current_level >= 0:
+        raise RuntimeError(f"A reversible depth memory has no forward-mode derivative. {REMEDY}")
 
 
 def first_order_only() -> None:

@@ -1,6 +1,6 @@
 """The depth memory as its equations, one state per write, differentiated by autograd."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -50,20 +50,28 @@ def write(
     return M, (P - kappa * (k.mT @ P)) / lam if rule == "rls" else P
 
 
-def run(x: Tensor, sublayers: Sequence[Sublayer], w: Weights, rule: str) -> Tensor:
-    """``x`` (..., d) through all sublayers. The input is the first write."""
-    dtype, (G, K) = x.dtype, w.b2.shape[2:]
-    delta = x = widen(x)
-    M = x.new_zeros(G, x.shape[-1] // G, K)
-    P = torch.eye(K, dtype=x.dtype, device=x.device)
-    for i in range(len(sublayers) + 1):
+class Pass:
+    """The memory of one pass through a stack, whose input is like ``x`` (..., d)."""
+
+    def __init__(self, x: Tensor, w: Weights, rule: str) -> None:
+        self.w, self.rule, self.dtype, self.done = w, rule, x.dtype, 0
+        G, K = w.b2.shape[2:]
+        self.x = widen(x)
+        self.M = self.x.new_zeros(G, x.shape[-1] // G, K)
+        self.P = torch.eye(K, dtype=self.x.dtype, device=x.device)
+
+    def write(self, delta: Tensor) -> Tensor:
+        """Add δ to the stream and the memory, and give the next read. The input is the first δ."""
+        w, i, delta = self.w, self.done, delta.to(self.x.dtype)
+        x = self.x = self.x + delta if i else delta
+        self.done += 1
         with no_autocast(x):
             k, omega = address(x, w, i, WRITE)
-            v = delta.unflatten(-1, (G, -1))[..., None]
-            M, P = write(M, P, omega.sqrt() * k, omega.sqrt() * v, w.lam[i, :, None, None], rule)
+            k, v = (
+                omega.sqrt() * k,
+                omega.sqrt() * delta.unflatten(-1, (k.shape[-3], -1))[..., None],
+            )
+            self.M, self.P = write(self.M, self.P, k, v, w.lam[i, :, None, None], self.rule)
             q, gate = address(x, w, i, READ)
-            y = (x + (M @ (w.gamma[i, :, None, None] * gate * q)).flatten(-3)).to(dtype)
-        if i < len(sublayers):
-            delta = sublayers[i](y).to(x.dtype)
-            x = x + delta
-    return y
+            read = self.M @ (w.gamma[i, :, None, None] * gate * q)
+            return (x + read.flatten(-3)).to(self.dtype)

@@ -1,53 +1,52 @@
 """The pass through a stack that keeps one state, and writes it once per window."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from td_core.ops.depth_window.address import fuse, gain, networks
-from td_core.ops.depth_window.library import REMEDY, absent
-from td_core.ops.depth_window.reference import Sublayer, Weights
-from td_core.ops.depth_window.window import boundary, open_relay, refold, step
-from td_core.ops.precision import widen
+from td_core.ops.depth_window.library import absent, no_forward_mode
+from td_core.ops.depth_window.reference import Weights
+from td_core.ops.depth_window.window import boundary, fold, open_relay, step
 
 
-def run(
-    x: Tensor, sublayers: Sequence[Sublayer], w: Weights, rule: str, window: int, backend: str
-) -> Tensor:
-    """As ``reference.run``. The input's write joins the first window of ``window`` sublayers."""
-    # torch.library ops would drop the tangents without a word.
-    if forward_ad._current_level >= 0:
-        raise RuntimeError(f"A reversible depth memory has no forward-mode derivative. {REMEDY}")
-    shape, dtype, depth = x.shape, x.dtype, len(sublayers)
-    G, K = w.b2.shape[2:]
-    delta = x = widen(x).reshape(-1, shape[-1]).contiguous()
-    grouped = (x.shape[0], G, shape[-1] // G)
-    P = _identity(x, G, K) if rule == "rls" else absent(x)
-    M = [absent(x)]
-    relay: list[Tensor] = []
-    per_write = zip(*[t.unbind() for t in (*fuse(w), w.gamma, w.lam)], strict=True)
-    for i, (w1, b1, w2, b2, gamma, lam) in enumerate(per_write):
-        raw = networks(x, w1, b1, w2, b2)[0].unflatten(1, (G, 2, K + 1))
-        k, kappa, q, P = gain(raw, gamma, lam, P, backend)
-        inputs = [x.view(grouped), delta.reshape(grouped), k, kappa, q]
+class Pass:
+    """As ``reference.Pass``. The input's write joins the first window of ``window`` sublayers."""
+
+    def __init__(self, x: Tensor, w: Weights, rule: str, window: int, backend: str) -> None:
+        no_forward_mode()
+        self.shape, self.dtype, self.window, self.backend = x.shape, x.dtype, window, backend
+        self.G, self.K = w.b2.shape[2:]
+        self.nets = list(zip(*[t.unbind() for t in (*fuse(w), w.gamma, w.lam)], strict=True))
+        self.x = absent(w.w2)
+        self.P = (
+            _identity(self.x, x.shape[:-1].numel(), self.G, self.K) if rule == "rls" else self.x
+        )
+        self.M = [self.x]
+        self.relay: list[Tensor] = []
+        self.done = 0
+
+    def write(self, delta: Tensor) -> Tensor:
+        i, depth, window, backend = self.done, len(self.nets) - 1, self.window, self.backend
+        self.done += 1
+        delta = delta.to(self.x.dtype).reshape(-1, self.shape[-1]).contiguous()
+        x = self.x = self.x + delta if i else delta
+        grouped = (x.shape[0], self.G, x.shape[1] // self.G)
+        w1, b1, w2, b2, gamma, lam = self.nets[i]
+        raw = networks(x, w1, b1, w2, b2)[0].unflatten(1, (self.G, 2, self.K + 1))
+        k, kappa, q, self.P = gain(raw, gamma, lam, self.P, backend)
+        inputs = [x.view(grouped), delta.view(grouped), k, kappa, q]
         if i == 0 and torch.is_grad_enabled():
-            relay = open_relay(inputs[0], kappa, min(window, depth) + 1, True, window >= depth)
-        y, u, *relay = step(inputs, M, relay, i == depth, backend)
-        y = y.view(shape).to(dtype)
-        if i == depth:
-            break
-        M = [*M, u.detach(), kappa.detach()]
-        if i and i % window == 0:
-            if relay:
-                relay = boundary(M[1:], relay, min(window, depth - i), i + window >= depth, backend)
-            M = [refold(M, 1.0, backend)]
-        delta = sublayers[i](y).to(x.dtype).reshape(x.shape)
-        x = x + delta
-    return y
+            self.relay = open_relay(inputs[0], kappa, min(window, depth) + 1, True, window >= depth)
+        y, u, *self.relay = step(inputs, self.M, self.relay, i == depth, backend)
+        self.M = [*self.M, u.detach(), kappa.detach()]
+        if 0 < i < depth and i % window == 0:
+            if self.relay:
+                steps, last = min(window, depth - i), i + window >= depth
+                self.relay = boundary(self.M[1:], self.relay, steps, last, backend)
+            self.M = [fold(self.M, 1.0, backend)]
+        return y.view(self.shape).to(self.dtype)
 
 
-def _identity(x: Tensor, G: int, K: int) -> Tensor:
+def _identity(x: Tensor, N: int, G: int, K: int) -> Tensor:
     row, column = torch.triu_indices(K, K, device=x.device)
-    return (row == column).to(x.dtype)[:, None, None].expand(-1, x.shape[0], G)
+    return (row == column).to(x.dtype)[:, None, None].expand(-1, N, G)

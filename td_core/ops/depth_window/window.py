@@ -18,25 +18,24 @@ import torch
 from torch import Tensor
 
 from td_core.ops.depth_window.deferred import Deferred
-from td_core.ops.depth_window.library import REMEDY, absent, first_order_only, kernels, present
+from td_core.ops.depth_window.library import (
+    NOT_FROM_THE_END,
+    absent,
+    first_order_only,
+    kernels,
+    placeholders,
+    present,
+)
 from td_core.ops.precision import no_autocast
 
 PER_STEP = 4
-NOT_FROM_THE_END = (
-    "A reversible depth memory rebuilds its states from the last one, so backward must pass "
-    f"through the stack's output, and this loss depends only on an inner layer. {REMEDY}"
-)
 
 
 def open_relay(u: Tensor, kappa: Tensor, steps: int, first: bool, last: bool) -> list[Tensor]:
     """The relay into a window of ``steps`` steps, whose terms are shaped as ``u`` and ``kappa``."""
     state = (*kappa.shape, u.shape[-1])
     shapes = [(), (0,) if first else state, (0,) if last else state]
-    return _placeholders(u, shapes + [u.shape, kappa.shape] * 2 * steps)
-
-
-def _placeholders(like: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-    return [like.new_ones(()).expand(shape) for shape in shapes]
+    return placeholders(u, shapes + [u.shape, kappa.shape] * 2 * steps)
 
 
 def _deferred(matrix: Sequence[Tensor]) -> Deferred:
@@ -56,7 +55,7 @@ def step(
     x = inputs[0]
     with no_autocast(x):
         y, u = kernels(backend, x).step(*[t.contiguous() for t in inputs], _deferred(M))
-    return [y, u, *_placeholders(x, [t.shape for t in relay[:-PER_STEP]])]
+    return [y, u, *placeholders(x, [t.shape for t in relay[:-PER_STEP]])]
 
 
 @step.register_fake
@@ -64,7 +63,7 @@ def _(
     inputs: list[Tensor], M: list[Tensor], relay: list[Tensor], last: bool, backend: str
 ) -> list[Tensor]:
     x = inputs[0]
-    onward = _placeholders(x, [t.shape for t in relay[:-PER_STEP]])
+    onward = placeholders(x, [t.shape for t in relay[:-PER_STEP]])
     return [x.new_empty(x.shape), x.new_empty(x.shape), *onward]
 
 
@@ -126,18 +125,6 @@ def _(M: list[Tensor], sign: float, backend: str) -> Tensor:
     return M[1].new_empty(*M[2].shape, M[1].shape[-1])
 
 
-def refold(M: list[Tensor], sign: float, backend: str) -> Tensor:
-    """``fold``, for a stored part that nothing else needs and that may be overwritten.
-
-    On a CPU, faulting in a fresh state takes several times as long as computing it. A GPU's
-    allocator and a compiled graph reuse the memory by themselves.
-    """
-    is_real = not torch.compiler.is_compiling() and type(M[0]) is Tensor
-    if backend == "numba" and is_real and M[0].numel():
-        return kernels(backend, M[1]).fold_in_place(_deferred(M), sign)
-    return fold(M, sign, backend)
-
-
 @torch.library.custom_op("td::depth_boundary", mutates_args=())
 def boundary(
     terms: list[Tensor], relay: list[Tensor], steps: int, last: bool, backend: str
@@ -157,7 +144,7 @@ def _(
 
 
 def _save_boundary(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    terms, relay, _, ctx.before_last, ctx.backend = inputs
+    terms, relay, _, _, ctx.backend = inputs
     ctx.first = relay[1].ndim == 1
     ctx.save_for_backward(*terms)
     ctx.set_materialize_grads(False)
@@ -167,10 +154,8 @@ def _boundary_backward(ctx: Any, relay: list[Tensor]) -> tuple[Any, ...]:
     seal, base, *dM = relay
     terms = ctx.saved_tensors
     # The first window starts from an exact zero, which needs no unwinding.
-    # The last window's state is the one that forward kept, and a second backward needs it again.
-    unwind = fold if ctx.before_last else refold
-    base = absent(base) if ctx.first else unwind([base, *terms], -1.0, ctx.backend)
-    return [None] * len(terms), [seal, base, refold(dM, 1.0, ctx.backend)], None, None, None
+    base = absent(base) if ctx.first else fold([base, *terms], -1.0, ctx.backend)
+    return [None] * len(terms), [seal, base, fold(dM, 1.0, ctx.backend)], None, None, None
 
 
 boundary.register_autograd(_boundary_backward, setup_context=_save_boundary)

@@ -68,6 +68,7 @@ def test_stepping_through_time_equals_forward():
 
 def test_it_survives_a_config_a_file_and_copying(tmp_path):
     options = {"key_dim": 4, "groups": 2, "window": 3, "rule": "delta", "reversible": True}
+    options["zero_init"] = False
     model = td.build({"model": {"kind": "gru", "d_model": 8, "memory": options}})
     assert model.memory == td.DepthMemory(**options)
     assert schema.describe("model", model)["memory"] == options
@@ -87,6 +88,7 @@ def test_it_survives_a_config_a_file_and_copying(tmp_path):
         ({"groups": 3}, "groups=3 must divide d_model=8"),
         ({"rule": "hebb"}, "memory.rule cannot be 'hebb'"),
         ({"reversible": "no"}, "memory.reversible must be true or false"),
+        ({"zero_init": 1}, "memory.zero_init must be true or false"),
         (True, "memory must be a mapping"),
     ],
 )

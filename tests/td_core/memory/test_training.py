@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 import td_core as td
 from scripts.benchmarks.depth_memory import transformer
 from scripts.benchmarks.measuring import kept_bytes
-from td_core.ops.depth_window import numba_backend
+from td_core.ops.depth_window import fused
 from tests.td_core.memory.stacks import assert_agree, results, stack
 
 X, OTHER = torch.randn(2, 5, 6, generator=torch.Generator().manual_seed(0))
@@ -65,14 +65,24 @@ def past_the_backends_self_check():
     stack(1)(X)
 
 
+@pytest.fixture(params=["numba", "torch"])
+def each_backend(request):
+    """They hand the state back through backward in different ways. A GPU's is torch's."""
+    with td.use_backend(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("each_backend")
 def test_gradient_accumulation():
     same_as_plain(lambda model: [model(x).sin().sum().backward() for x in (X, OTHER[:3])])
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_two_forward_passes_before_one_backward():
     same_as_plain(lambda model: (model(model(X)) * model(OTHER)).mean().backward())
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_backward_twice_with_retain_graph():
     def train(model):
         y = model(X)
@@ -82,6 +92,7 @@ def test_backward_twice_with_retain_graph():
     same_as_plain(train)
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_a_partial_backward_leaves_the_next_one_right():
     def train(model):
         y = model(X).sin().sum()
@@ -91,6 +102,7 @@ def test_a_partial_backward_leaves_the_next_one_right():
     same_as_plain(train)
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_a_loss_on_an_inner_layer_as_well_as_the_output():
     def train(model):
         inner = inner_output(model, 2)
@@ -100,6 +112,7 @@ def test_a_loss_on_an_inner_layer_as_well_as_the_output():
 
 
 @pytest.mark.parametrize("trained", ["memory", "layers.3", "memory.gamma"])
+@pytest.mark.usefixtures("each_backend")
 def test_frozen_parameters(trained):
     def train(model):
         for name, parameter in model.named_parameters():
@@ -109,6 +122,7 @@ def test_frozen_parameters(trained):
     same_as_plain(train)
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_a_branch_that_detaches_its_input_and_an_output_changed_in_place():
     def train(model):
         model.branches[2].register_forward_pre_hook(lambda _, inputs: inputs[0].detach())
@@ -119,15 +133,18 @@ def test_a_branch_that_detaches_its_input_and_an_output_changed_in_place():
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.usefixtures("each_backend")
 def test_checkpointing_the_whole_stack(reentrant):
     x = X.clone().requires_grad_()
     same_as_plain(lambda model: checkpoint(model, x, use_reentrant=reentrant).sum().backward())
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_checkpointing_each_sublayer():
     assert_agree(results(stack(checkpoint=True), X), results(stack(reversible=False), X))
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_a_forward_with_no_backward_is_freed_without_the_garbage_collector():
     model = stack()
     gc.disable()
@@ -142,6 +159,7 @@ def test_a_forward_with_no_backward_is_freed_without_the_garbage_collector():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.usefixtures("each_backend")
 def test_no_grad_keeps_no_contexts(mode):
     model = stack(12)
     want, alive = model(X), []
@@ -155,28 +173,41 @@ def test_no_grad_keeps_no_contexts(mode):
 @pytest.mark.parametrize(("window", "boundaries"), [(1, 8), (4, 2), (7, 1), (9, 0), (20, 0)])
 def test_states_and_their_gradients_are_formed_only_between_windows(window, boundaries):
     model = stack(9, window=window)
-    # Writes over an old state make no new tensor, so they are counted apart.
-    spy = mock.patch.object(numba_backend, "fold_in_place", wraps=numba_backend.fold_in_place)
-    with Outputs() as forward, spy as in_place:
+    with Outputs() as forward, td.use_backend("torch"):
         loss = model(X).sum()
     kept = {ref for _, shape, _, ref in forward.seen if shape == STATE and not ref.expired()}
-    assert forward.states() + in_place.call_count == boundaries
+    assert forward.states() == boundaries
     assert len(kept) == min(1, boundaries)
-    with Outputs() as backward, spy as in_place:
+    with Outputs() as backward:
         loss.backward()
     formed = [name for name, shape, _, _ in backward.seen if shape == STATE and "td::" in name]
     assert set(formed) <= {"td::depth_fold"}
-    assert len(formed) + in_place.call_count == max(0, 2 * boundaries - 1)
+    assert len(formed) == max(0, 2 * boundaries - 1)
 
 
-def test_each_write_keeps_at_most_60_percent_of_a_state():
+def test_the_cpu_kernel_makes_one_state_in_forward_and_two_in_backward():
+    with mock.patch.object(fused, "_new_state", wraps=fused._new_state) as made:
+        loss = stack(9)(X).sum()
+        assert made.call_count == 1
+        loss.backward()
+        assert made.call_count == 3
+
+
+def test_writing_in_place_equals_the_registered_op():
+    with Outputs() as outputs:
+        registered = results(stack(), X)
+    assert {"td::depth_write", "td::depth_write_grad"} <= {name for name, *_ in outputs.seen}
+    torch.testing.assert_close(results(stack(), X), registered, rtol=0, atol=0)
+
+
+def test_each_write_keeps_at_most_30_percent_of_a_state():
     def kept(memory, layers):
-        model, x = transformer(memory, layers, 256, 2)
+        model, x = transformer(memory, layers, 256, 4)
         return kept_bytes(model, torch.cat([x, x])) - kept_bytes(model, x)
 
     added = [kept(td.DepthMemory(), layers) - kept(None, layers) for layers in (3, 4)]
-    state = 8 * 256 * 8 * 4
-    assert 0 < (added[1] - added[0]) / 2 <= 0.6 * state
+    state = 32 * 256 * 8 * 4
+    assert 0 < (added[1] - added[0]) / 2 <= 0.3 * state
 
 
 @pytest.mark.parametrize("backend", ["torch", "numba"])
@@ -214,6 +245,7 @@ def test_ddp_finds_no_unused_parameter(tmp_path, rule):
     assert all(p.grad.flatten(1).any(1).all() for p in model.memory.parameters())
 
 
+@pytest.mark.parametrize("backend", ["numba", pytest.param("torch", marks=pytest.mark.full)])
 @pytest.mark.parametrize(
     ("compiler", "dynamic"),
     [
@@ -223,12 +255,13 @@ def test_ddp_finds_no_unused_parameter(tmp_path, rule):
         pytest.param("inductor", True, marks=pytest.mark.full),
     ],
 )
-def test_it_compiles_in_one_graph(compiler, dynamic):
+def test_it_compiles_in_one_graph(compiler, dynamic, backend):
     torch.compiler.reset()
     model = stack(3, window=1)
     compiled = torch.compile(model, backend=compiler, fullgraph=True, dynamic=dynamic)
     for x in (X, OTHER[:4])[: 1 + dynamic]:
-        assert_agree(results(model, x, compiled), results(stack(3, reversible=False), x))
+        with td.use_backend(backend):
+            assert_agree(results(model, x, compiled), results(stack(3, reversible=False), x))
 
 
 @pytest.mark.full
@@ -259,12 +292,14 @@ def test_function_transforms_raise():
         torch.func.jvp(model, (X,), (OTHER,))
 
 
+@pytest.mark.usefixtures("each_backend")
 def test_forward_mode_raises():
     with forward_ad.dual_level(), pytest.raises(RuntimeError, match="no forward-mode"):
         stack().requires_grad_(False)(forward_ad.make_dual(X, OTHER))
 
 
 @pytest.mark.parametrize("layer", range(5))
+@pytest.mark.usefixtures("each_backend")
 def test_a_loss_on_an_inner_layer_alone_raises(layer):
     model = stack()
     inner = inner_output(model, layer)

@@ -5,8 +5,7 @@ import torch
 
 import td_core as td
 from scripts.benchmarks.depth_memory import gradient_error, least_eigenvalue
-from td_core.ops.depth_window import address, numba_backend, window
-from td_core.ops.depth_window.deferred import Deferred
+from td_core.ops.depth_window import address, fused, numba_backend, window
 from tests.td_core.memory.stacks import assert_agree, results, stack
 
 BACKENDS = ["torch", "numba"]
@@ -70,10 +69,13 @@ def test_numba_on_several_threads_equals_one():
 
 
 def test_numba_takes_no_address_of_a_tensor_that_does_not_fit():
-    column, row = torch.zeros(4, 2, 8), torch.zeros(4, 2, 3)
-    for bad in (column[:3], column.double(), torch.zeros(4, 2, 16)[..., ::2]):
+    sizes, x = fused.Sizes(4, 8, 2, 3, 32, 6), torch.zeros(4, 8)
+    weights, state = torch.zeros(sizes.weights), torch.zeros(sizes.state)
+    for bad in (x[:3], x.double(), torch.zeros(4, 16)[..., ::2]):
         with pytest.raises(ValueError, match="contiguous float32"):
-            numba_backend.fold(Deferred(None, [column, bad], [row, row]), 1.0)
+            numba_backend.write(sizes, bad, x, weights, state, state)
+    with pytest.raises(ValueError, match="contiguous float32"):
+        numba_backend.write(sizes, x, x, weights, state, state[1:])
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -117,13 +119,35 @@ def samples(backend):
     }
 
 
-@pytest.mark.parametrize("backend", ["numba", pytest.param("torch", marks=pytest.mark.full)])
 @pytest.mark.parametrize("op", samples("torch"), ids=lambda op: op._name)
-def test_opcheck(op, backend):
-    assert set(torch.library.opcheck(op, samples(backend)[op]).values()) == {"SUCCESS"}
+def test_opcheck(op):
+    assert set(torch.library.opcheck(op, samples("torch")[op]).values()) == {"SUCCESS"}
+
+
+def fused_samples():
+    """Arguments for the CPU's two ops, from a middle write."""
+    numbers = [2, 3, 32, 6]
+    sizes = fused.Sizes(16, 8, *numbers)
+    x, delta = torch.rand(2, *sizes.stream)
+    weights, state = torch.rand(sizes.weights), torch.rand(sizes.state)
+    state[-1] = 1
+    free = [t.clone().requires_grad_() for t in (x, delta, weights, state, state)]
+    saved = [delta, x, weights, torch.rand(sizes.kept)]
+    return {
+        fused.write: (*free, state, numbers, True),
+        fused.write_grad: (saved, [x.clone(), state, state.clone()], numbers),
+    }
+
+
+@pytest.mark.parametrize("op", [fused.write, fused.write_grad], ids=lambda op: op._name)
+def test_opcheck_of_the_cpus_ops(op):
+    assert set(torch.library.opcheck(op, fused_samples()[op]).values()) == {"SUCCESS"}
 
 
 def test_a_relay_of_zeros_is_refused():
+    saved, after, numbers = fused_samples()[fused.write_grad]
+    with pytest.raises(RuntimeError, match="inner layer"):
+        fused.write_grad(saved, [torch.zeros_like(t) for t in after], numbers)
     inputs, M, dM, _, backend = samples("torch")[window.step_grad]
     with pytest.raises(RuntimeError, match="inner layer"):
         window.step_grad(inputs, M, dM, torch.zeros(()), backend)
