@@ -6,16 +6,20 @@ from data_modules.samples import SampleDataModule
 from data_modules.series import SeriesDataModule
 from data_modules.sources.arrays.source import ArraySource
 from data_modules.sources.hub.source import HubSource
+from data_modules.sources.hub.tokens import HubTokenSource
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.synthetic.source import SyntheticSource
 from data_modules.sources.table import TableSource
+from data_modules.sources.text import TextSource
 from data_modules.synthetic import SyntheticDataModule
 from data_modules.timelines.timeline import Timeline
+from data_modules.tokens import TokenDataModule
 from td_core.moved import redirect
 
 __all__ = [
     "ArraySource",
     "HubSource",
+    "HubTokenSource",
     "LatticeDataModule",
     "SampleDataModule",
     "Scaling",
@@ -24,7 +28,9 @@ __all__ = [
     "SyntheticDataModule",
     "SyntheticSource",
     "TableSource",
+    "TextSource",
     "Timeline",
+    "TokenDataModule",
 ]
 
 # A config may name a class or a scaling function by the module that it was in.

@@ -14,6 +14,7 @@ from td_core.heads.assembly import build_parts, specs_of
 from td_core.heads.calibration import Calibration
 from td_core.heads.features import Features
 from td_core.heads.model import Model
+from td_core.heads.token_model import model_class
 from td_core.lattice import Lattice
 
 VERSION = 2  # Version 1 lacks some keys, whose defaults give what it meant.
@@ -62,7 +63,8 @@ def assemble(
     _, options = schema.split("model", backbone, path)
     lattice = _pop_lattice(options, path)
     kind = backbone["kind"] if isinstance(backbone, Mapping) else backbone
-    return Model(*build_parts({"kind": kind, **options}, encoder, readout, features, lattice, path))
+    parts = build_parts({"kind": kind, **options}, encoder, readout, features, lattice, path)
+    return model_class(parts.encoder, parts.readout)(*parts)
 
 
 def to_config(model: nn.Module) -> dict[str, Any]:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
         Classifier,
         Forecaster,
         Imputer,
+        LanguageModel,
         Segmenter,
         Task,
     )
@@ -22,6 +23,7 @@ __all__ = [
     "Classifier",
     "Forecaster",
     "Imputer",
+    "LanguageModel",
     "Pretrainer",
     "Run",
     "Segmenter",

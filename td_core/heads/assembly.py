@@ -8,7 +8,7 @@ from torch import nn
 
 from td_core import schema
 from td_core.checks import positive
-from td_core.heads import encoders, series_readouts  # noqa: F401  (they register their kinds)
+from td_core.heads import encoders, series_readouts, tokens  # noqa: F401  (they register their kinds)
 from td_core.heads.channels import Channels
 from td_core.heads.features import Features
 from td_core.heads.folding import encoder as _fold_encoder  # noqa: F401

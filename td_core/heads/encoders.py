@@ -41,8 +41,7 @@ class LinearEncoder(nn.Module):
         nn.Module.__init__(self)
         self.patches = Patches(self.lattice, self._size())
         tokens = self.patches.tokens
-        width = self.patches.steps * self.patches.cells * self.in_features
-        self.project = nn.Linear(width, self.d_model)
+        self._make_weights()
         self.positions = None
         self.hidden_labels: Tensor | None = None
         self.rows: Tensor
@@ -60,9 +59,16 @@ class LinearEncoder(nn.Module):
     def _size(self) -> Mapping[str, int]:
         return {}
 
+    def _make_weights(self) -> None:
+        width = self.patches.steps * self.patches.cells * self.in_features
+        self.project = nn.Linear(width, self.d_model)
+
+    def _embedded(self, x: Tensor) -> Tensor:
+        return self.project(self.patches.join(x))
+
     def forward(self, x: Tensor) -> Tensor:
         """``(B, [T], N, in_features)`` to ``(B, [T'], tokens, d_model)``."""
-        hidden = self.project(self.patches.join(x))
+        hidden = self._embedded(x)
         if self.positions is None:
             return hidden
         rows, shown = self.rows.clamp(min=0), self.rows >= 0

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from td_core.blocks import box_of, cut_into_blocks
 from td_core.checks import positive
-from td_core.heads import moving
+from td_core.heads import moving, stepping
 from td_core.heads.assembly import Parts
 from td_core.heads.calibration import Calibration, finished
 from td_core.heads.channels import Channels, whole_history
@@ -23,6 +23,7 @@ from td_core.heads.readouts import Readout
 from td_core.heads.scale import Scale
 from td_core.heads.series_readouts import Forecasting, ImputeReadout
 from td_core.lattice import Lattice
+from td_core.models.stepping import State
 from td_core.wrapping import Call, wrapped
 
 _BLOCKS_KEPT = 256  # Past this many, a block's model is built anew at each use.
@@ -49,7 +50,7 @@ class Model(nn.Module):
         self.inputs, self.encoder, self.backbone, self.readout = inputs, encoder, backbone, readout
         self.features: Features = inputs.features
         self.lattice = readout.patches.lattice
-        if readout.answers != "values":
+        if readout.answers in ("sample", "cells"):
             rows = self.lattice.n_valid if readout.answers == "cells" else 1
             self.output_scale = Scale(rows, self.features.n_outputs)
         if self._scales_by_history:
@@ -89,6 +90,46 @@ class Model(nn.Module):
         horizon = self.readout.horizon if isinstance(self.readout, Forecasting) else 0
         checked = self._checked(values, times, covariates, history, horizon)
         return self._in_form_of(values, self._answer(checked))
+
+    def prefill(
+        self, values: Tensor, times: Tensor | None = None, covariates: Tensor | None = None
+    ) -> tuple[Tensor, State]:
+        """``forward`` over a whole history, and the state from which ``step`` continues."""
+        y, state = self._advance(values, times, covariates, None)
+        return self._in_form_of(values, y), state
+
+    def step(
+        self,
+        values: Tensor,
+        state: State | None = None,
+        times: Tensor | None = None,
+        covariates: Tensor | None = None,
+    ) -> tuple[Tensor, State]:
+        """Advance one time step: the arguments are ``forward``'s without their time axis.
+
+        The model must answer per cell and step, from the past alone; any other says why it cannot.
+        The state is a flat dict of tensors, and the one passed in is left as it was.
+        """
+        values, times, covariates = map(stepping.with_time_axis, (values, times, covariates))
+        y, state = self._advance(values, times, covariates, state)
+        return self._in_form_of(values, y)[:, 0], state
+
+    def _advance(
+        self, values: Tensor, times: Tensor | None, covariates: Tensor | None, state: State | None
+    ) -> tuple[Tensor, State]:
+        stepping.require_causal(self.parts)
+        inputs = self._checked(values, times, covariates, None, 0)
+        if len(self.blocks) == 1:
+            return stepping.advance(self.parts, self._compute, inputs, state)
+        answers, after = [], State()
+        for i, cells in enumerate(self.blocks):
+            block, prefix = self.block(i), f"block {i}: "
+            own = None if state is None else stepping.part_of(state, prefix)
+            y, own = stepping.advance(block.parts, block._compute, inputs.cells(cells), own)
+            answers.append(y)
+            after |= {prefix + key: tensor for key, tensor in own.items()}
+        order = torch.cat(self.blocks).argsort().to(values.device)
+        return torch.cat(answers, 2).index_select(2, order), after
 
     def rollout(
         self,
@@ -203,7 +244,7 @@ class Model(nn.Module):
     def _twin(self, lattice: Lattice) -> "Model":
         parts = moving.parts_on(self.parts, lattice)
         with torch.inference_mode(False):
-            twin = Model(*parts).to(self.scale.mean.device)
+            twin = type(self)(*parts).to(self.scale.mean.device)
         moving.share_weights(self, twin)
         twin.calibration = self.calibration
         return twin
@@ -244,7 +285,9 @@ class Model(nn.Module):
     def _answer_at_once(self, inputs: Inputs) -> Tensor:
         return wrapped(self._compute, self.wrappers)(inputs)
 
-    def _compute(self, inputs: Inputs) -> Tensor:
+    def _compute(
+        self, inputs: Inputs, backbone: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
         values, readout = inputs.values, self.readout
         channels, window = self.inputs(*inputs)
         channels = channels.to(readout.norm.weight.dtype)
@@ -252,7 +295,7 @@ class Model(nn.Module):
             stream, window = self.encoder(channels, window, inputs.covariates, readout.horizon)
         else:
             stream = self.encoder(channels)
-        y = readout(self.backbone(stream), window)
+        y = readout((self.backbone if backbone is None else backbone)(stream), window)
         if readout.answers != "values":
             y = self.output_scale.mean + self.output_scale.std * y
         else:

@@ -25,13 +25,14 @@ class Readout(nn.Module):
     Attributes:
         answers: ``"sample"`` for ``(B, outputs)``; ``"cells"`` for ``(B, [T], N, outputs)``; or
             ``"values"`` for ``(B, steps, N, F, [quantiles])`` on the scale of ``window.values``.
+            The tied readout alone answers in ``"tokens"``.
     """
 
     d_model: int
     patches: Patches
     features: Features
 
-    answers: ClassVar[Literal["sample", "cells", "values"]] = "cells"
+    answers: ClassVar[Literal["sample", "cells", "values", "tokens"]] = "cells"
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)

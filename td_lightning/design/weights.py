@@ -16,6 +16,7 @@ from td_core.checks import nearest
 from td_core.heads.assembly import specs_of
 from td_core.heads.features import CYCLES
 from td_core.heads.model import Model
+from td_core.heads.token_model import TokenModel
 from td_core.heads.transfer import Fate, transfer
 from td_core.lattice import Lattice
 from td_lightning.design.parts import Design, Spec
@@ -68,7 +69,13 @@ def design_from(
     backbone: Any = getattr(source, "backbone", source)
     spec = schema.describe("model", backbone, omit=["lattice", "dim", "time"])
     for key, value in asked["backbone"].items():
-        if key not in _FREE and not _agrees(backbone, key, value):
+        if key == "memory" and value is not None and spec.get(key, False) is None:
+            if not (isinstance(value, Mapping) and value.get("zero_init")):
+                raise ValueError(
+                    "model.weights has no depth memory, and a new one would change what it has "
+                    "learnt. Set model.backbone.memory.zero_init to true."
+                )
+        elif key not in _FREE and not _agrees(backbone, key, value):
             raise ValueError(
                 f"model.backbone.{key} is {value}, and the architecture comes from model.weights. "
                 f"Remove it; only {', '.join(_FREE)} may differ."
@@ -82,6 +89,8 @@ def design_from(
     design = replace(design, backbone=spec)
     if not isinstance(source, Model) or is_folding(source):
         return design
+    if isinstance(source, TokenModel) != (design.encoder["kind"] == "token"):
+        return design  # Ids and values have only the backbone in common.
     specs, features = specs_of(source.parts), schema.dump(source.features)
     encoder = {key: value for key, value in specs["encoder"].items() if key != "vocabulary"}
     if set(encoder.get("size", ())) <= set(lattice.axes):
@@ -116,9 +125,12 @@ def take_weights(source: nn.Module, model: Model) -> dict[str, Fate]:
     if isinstance(source, Model):
         _keep_static_scales(source, model)
         return transfer(source, model)
-    model.backbone.load_state_dict(source.state_dict())
+    given = source.state_dict()
+    new = {k: v for k, v in model.backbone.state_dict().items() if k.startswith("stack.memory.")}
+    model.backbone.load_state_dict(new | given)  # A depth memory may have been added.
     names = (name for name, _ in model.named_parameters())
-    return {name: "kept" if name.startswith("backbone.") else "new" for name in names}
+    kept = {f"backbone.{name}" for name in given}
+    return {name: "kept" if name in kept else "new" for name in names}
 
 
 def _keep_static_scales(source: Model, model: Model) -> None:

@@ -167,7 +167,8 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
             item, cells = data.batch("train", [0]), model.blocks[0]
             model = model.to("meta") if len(model.blocks) == 1 else model.to("meta").block(0)
             inputs = [item.get(key) for key in ("values", "times", "covariates")]
-            inputs = [x if x is None or x.ndim < 3 else x[..., cells, :] for x in inputs]
+            if len(cells) < data.lattice.n_valid:
+                inputs = [x if x is None or x.ndim < 3 else x[..., cells, :] for x in inputs]
             inputs = [None if x is None else x.to("meta") for x in inputs]
             sizes.check_batch(model, lambda: model(*inputs), items, limit)
 

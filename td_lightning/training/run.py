@@ -190,6 +190,8 @@ class Run:
             if not self.trainer.is_global_zero:
                 return None
             table = self.task.predictions_table(outputs, data)
+            if hasattr(self.task, "preview") and (preview := self.task.preview(table)):
+                say(preview)
             path = self.folder / self.task.predictions_name
             reports.report_table("Predictions", table, path, Path(output) if output else None)
             if self._folder.tracker:

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import math
-import os
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.hub.columns import Column
-from data_modules.sources.hub.image_folders import ImageFolder
 from data_modules.sources.hub.images import CHANNELS, Images
+from data_modules.sources.hub.loading import load_split
 from data_modules.sources.hub.masks import Masks
 from data_modules.sources.info import SourceInfo, numbered
 from td_core.checks import one_of, positive
@@ -86,7 +84,7 @@ class HubSource(GridSource):
     def _open(self) -> Grid:
         from datasets import ClassLabel, Image
 
-        data, notes = self._load()
+        data, notes = load_split(self.path, self.split, self.name, self.revision)
         kinds = data.features
         if not len(data):
             raise ValueError(f"Split {self.split!r} of the data has no rows. Choose another split.")
@@ -158,38 +156,6 @@ class HubSource(GridSource):
             info=SourceInfo(targets=tuple(features), notes=tuple(notes)),
             names=axes,
         )
-
-    def _load(self) -> tuple[Any, tuple[str, ...]]:
-        """The split as a ``datasets.Dataset``, and notes on how it was found."""
-        import datasets
-
-        if isinstance(self.path, datasets.Dataset):
-            return self.path, ()
-        if isinstance(self.path, datasets.DatasetDict):
-            one_of("split", self.split, self.path)
-            return self.path[self.split], ()
-        path, local, files = str(self.path), Path(self.path).expanduser(), None
-        if local.is_file():
-            path, files = str(local.absolute().parent), local.name
-        elif local.is_dir():
-            path = str(local.absolute())
-        elif local.is_absolute() or path.startswith(".") or len(local.parts) > 2:
-            raise FileNotFoundError(f"There is no file or folder {local}. Check the path.")
-        if "HF_UPDATE_DOWNLOAD_COUNTS" not in os.environ:
-            # Otherwise it reports each load to its makers, even that of a local folder.
-            datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
-        try:
-            if local.is_dir() and not self.name and (folder := ImageFolder.at(Path(path))):
-                return folder.load(self.split)
-            data = datasets.load_dataset(
-                path, self.name, split=self.split, data_files=files, revision=self.revision
-            )
-            return data, ()
-        except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-            raise ValueError(
-                f"Could not open split {self.split!r} of {self.path}: "
-                f"{error.__cause__ or error} Check path, split and name."
-            ) from None
 
 
 def _only(candidates: list[str], option: str) -> str | None:

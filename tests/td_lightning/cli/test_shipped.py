@@ -54,7 +54,13 @@ def ostia():
     return "--data.source.path sea.nc"
 
 
+def austen():
+    Path("novel.txt").write_text("It is a truth universally acknowledged. " * 20)
+    return "--data.source.path novel.txt --model.new_tokens 2"
+
+
 DATA = {"etth1": etth1, "beijing": beijing, "mnist": mnist, "smnist": mnist, "ostia": ostia}
+DATA["austen"] = austen
 DATA["pretrain"] = lambda: "--data.val_batches 2"
 
 

@@ -5,7 +5,7 @@ import pandas as pd
 import torch
 from lightning.pytorch import Trainer
 
-from data_modules import SampleDataModule, SeriesDataModule
+from data_modules import SampleDataModule, SeriesDataModule, TokenDataModule
 from data_modules.sources.table import TableSource
 from td_core.data import TensorSource
 from td_core.lattice import Lattice
@@ -51,6 +51,13 @@ def samples(targets_of, batch_size=16):
     x = torch.randn(121, 3, 4, 1, generator=torch.Generator().manual_seed(0))
     targets = None if targets_of is None else targets_of(x)
     return SampleDataModule(TensorSource(5 * x + 50, GRID), targets, batch_size=batch_size)
+
+
+def tokens(batch_size=8, n_tokens=None):
+    """Ids for three shops, a tenth of them missing: 35 training windows and 13 to test."""
+    ids = torch.randint(-1, 9, (213, 3, 1), generator=torch.Generator().manual_seed(0))
+    source = TensorSource(ids, Lattice((3,), ("shop",), time=True, labels={"shop": SHOPS}))
+    return TokenDataModule(source, 4, [141, 21, 51], n_tokens, batch_size=batch_size)
 
 
 DATA = {

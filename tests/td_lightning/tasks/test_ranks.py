@@ -9,14 +9,14 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from td_lightning import Imputer
-from tests.td_lightning.tasks.small import DATA, GRU, trainer
+from td_lightning import Imputer, LanguageModel
+from tests.td_lightning.tasks.small import DATA, GRU, tokens, trainer
 
 
 def outcomes(devices):
     """Each task's weights and scores after an epoch."""
     results = {}
-    for kind, make in DATA.items():
+    for kind, make in (DATA | {LanguageModel: tokens}).items():
         torch.manual_seed(0)
         # These leave a rank with no share of the last batch: of 35 training windows, and of 13
         # test samples.
