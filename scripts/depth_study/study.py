@@ -1,0 +1,94 @@
+"""Which runs the study has, and the file that holds those that have finished."""
+
+import json
+import math
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from data_modules import TokenDataModule
+from scripts.depth_study.training import Recipe, equal_width, train_together
+
+PLAIN, WIDER, RLS, DELTA = "Plain", "Plain, widened", "Memory", "Memory, delta rule"
+SHORTER = "Memory, in the plain stack's seconds"
+FIRST_RATES = (0.005, 0.01)
+MOST_RATES = 6
+
+
+@dataclass
+class Study:
+    """A search for each variant's rate at each depth, and longer runs with several seeds at one.
+
+    Args:
+        path: One line of JSON for each finished run. Those are not repeated.
+        data: The text. Without it nothing is trained, and only finished runs are found.
+    """
+
+    path: Path
+    data: TokenDataModule | None
+    width: int
+    search_steps: int
+    steps: int
+    results: dict[Recipe, dict[str, Any]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        lines = self.path.read_text().splitlines() if self.path.exists() else []
+        self.results = {Recipe(**result["recipe"]): result for result in map(json.loads, lines)}
+
+    def _finish(self, recipes: list[Recipe]) -> bool:
+        """Train those that have no result. Whether all have one now."""
+        missing = [recipe for recipe in recipes if recipe not in self.results]
+        if missing and self.data is not None:
+            results = train_together(missing, self.data)
+            self.path.parent.mkdir(parents=True, exist_ok=True)
+            with self.path.open("a") as file:
+                file.writelines(json.dumps(result) + "\n" for result in results)
+            for recipe, result in zip(missing, results, strict=True):
+                print(f"{recipe}: {result['loss']:.4f} in {result['seconds']:.0f} s", flush=True)
+                self.results[recipe] = result
+        return all(recipe in self.results for recipe in recipes)
+
+    def loss(self, recipe: Recipe) -> float:
+        """A run that diverged is the worst."""
+        loss = self.results[recipe]["loss"]
+        return math.inf if math.isnan(loss) else loss
+
+    def search(self, layers: int) -> dict[str, Recipe] | None:
+        """Each variant's best run. The rate is halved or doubled until both sides are worse."""
+        plain = Recipe(layers, self.width, None, FIRST_RATES[0], self.search_steps, 0)
+        variants = {
+            PLAIN: plain,
+            WIDER: replace(plain, width=equal_width(layers, self.width)),
+            RLS: replace(plain, rule="rls"),
+            DELTA: replace(plain, rule="delta"),
+        }
+        for lr in FIRST_RATES:
+            if not self._finish([replace(recipe, lr=lr) for recipe in variants.values()]):
+                return None
+        tried = {name: [replace(r, lr=lr) for lr in FIRST_RATES] for name, r in variants.items()}
+        for _ in range(MOST_RATES - len(FIRST_RATES)):
+            for runs in tried.values():
+                best = min(runs, key=self.loss)
+                beside = (replace(best, lr=best.lr * factor) for factor in (0.5, 2))
+                runs += [recipe for recipe in beside if recipe not in runs]
+            if not self._finish([recipe for runs in tried.values() for recipe in runs]):
+                return None
+        return {name: min(runs, key=self.loss) for name, runs in tried.items()}
+
+    def time_beside_plain(self, recipe: Recipe) -> float:
+        """A variant's seconds over the plain stack's, in the runs where all four took turns."""
+        plain = replace(recipe, width=self.width, rule=None)
+        own, plains = (
+            sum(self.results[replace(variant, lr=lr)]["seconds"] for lr in FIRST_RATES)
+            for variant in (recipe, plain)
+        )
+        return own / plains
+
+    def longer(self, layers: int, seed: int) -> dict[str, Recipe] | None:
+        """The variants at their best rates, and the memory again on a schedule that ends sooner."""
+        if (best := self.search(layers)) is None:
+            return None
+        runs = {name: replace(r, steps=self.steps, seed=seed) for name, r in best.items()}
+        fewer = max(1, round(self.steps / self.time_beside_plain(best[RLS])))
+        runs[SHORTER] = replace(runs[RLS], steps=fewer)
+        return runs if self._finish(list(dict.fromkeys(runs.values()))) else None
