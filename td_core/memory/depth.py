@@ -118,7 +118,8 @@ class Memory(nn.Module):
         if x.device != weights.w1.device:
             raise ValueError(f"The input is on {x.device} and the memory on {self.w1.device}.")
         backend = "reference"
-        if options.reversible:
+        # An exported program must run without our ops, and has no backward pass to save for.
+        if options.reversible and not torch.compiler.is_exporting():
             backend = depth_window.backend_for(weights, options.rule, options.window)
         memory = depth_window.begin(backend, x, weights, options.rule, options.window)
         stream = Stream(memory, x, writes - 1)

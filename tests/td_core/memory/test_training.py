@@ -277,6 +277,12 @@ def test_a_branch_that_breaks_the_graph():
         inner[-1].sum().backward()
 
 
+def test_an_exported_program_has_none_of_our_ops():
+    program = torch.export.export(model := stack(1), (X,))
+    assert not [node for node in program.graph.nodes if str(node.target).startswith("td.")]
+    assert_agree([program.module()(OTHER)], [model(OTHER)])
+
+
 def test_a_second_derivative_raises_and_the_plain_form_has_one():
     x = X[:1].double().requires_grad_()
     with pytest.raises(RuntimeError, match=r"no second derivative.*reversible=False"):
