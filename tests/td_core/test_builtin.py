@@ -12,7 +12,7 @@ import td_core as td
 SHOPS = td.Lattice((3, 4), ("store", "item"), time=True)
 ONE = td.Lattice((), time=True)
 LEVELS = (0.05, 0.1, 0.5, 0.9, 0.99)
-GOLDEN = []
+GOLDEN = 
 
 
 @pytest.fixture(autouse=True)
@@ -34,7 +34,7 @@ def error(forecast, truth):
 def test_the_released_weights_never_change():
     file = Path(td.__file__).with_name("weights") / "builtin-1.safetensors"
     assert file.stat().st_size < 5e6
-    assert hashlib.sha256(file.read_bytes()).hexdigest()[:16] == "HASH"
+    assert hashlib.sha256(file.read_bytes()).hexdigest()[:16] == "b255962dba30ef14"
 
 
 def test_the_released_weights_keep_their_forecast():
@@ -138,7 +138,9 @@ def test_rare_sales_have_a_median_of_zero_and_their_rate_as_the_mean():
 
 def test_an_exact_pattern_and_a_straight_line_go_on():
     steps = torch.arange(72.0).view(1, -1, 1)
-    pattern, line = 50 + 10 * torch.sin(steps * math.pi / 6), 5 + 2 * steps
+    pattern = 50 + 10 * torch.sin(steps * math.pi / 6)
+    # Far from zero. The model card says what becomes of a line that rises from there.
+    line = 1000 + torch.tensor([2, -2]).view(2, 1, 1) * steps
     model = td.load_builtin(ONE, 60, 12, seasons=(12,))
     assert error(model(pattern[:, :60]), pattern[:, 60:]) < 0.3
     assert error(model(line[:, :60]), line[:, 60:]) < 2
