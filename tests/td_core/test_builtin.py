@@ -12,7 +12,7 @@ import td_core as td
 SHOPS = td.Lattice((3, 4), ("store", "item"), time=True)
 ONE = td.Lattice((), time=True)
 LEVELS = (0.05, 0.1, 0.5, 0.9, 0.99)
-GOLDEN = 
+GOLDEN = [11.677, 13.168, 13.081, 9.782, 11.448, 11.414]
 
 
 @pytest.fixture(autouse=True)
