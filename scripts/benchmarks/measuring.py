@@ -8,6 +8,14 @@ import torch
 from torch import Tensor, nn
 
 Work = Callable[[], object]
+_clock = time.perf_counter
+
+
+def use_threads(count: int) -> None:
+    """Run on ``count`` threads. One thread is timed by its CPU time, which suits a busy machine."""
+    global _clock
+    torch.set_num_threads(count)
+    _clock = time.process_time if count == 1 else time.perf_counter
 
 
 def table(title: str, header: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
@@ -21,9 +29,9 @@ def medians(works: Sequence[Work], rounds: int) -> list[float]:
     """Each work's median seconds. They take turns, after two rounds that are not counted."""
 
     def seconds(work: Work) -> float:
-        start = time.perf_counter()
+        start = _clock()
         work()
-        return time.perf_counter() - start
+        return _clock() - start
 
     times = [[seconds(work) for work in works] for _ in range(2 + rounds)][2:]
     return [statistics.median(column) for column in zip(*times, strict=True)]

@@ -38,7 +38,8 @@ def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:
     return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), arguments)
 
 
-def _shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+def shuffle(builder: Any, a: Any, b: Any, lanes: Sequence[int]) -> Any:
+    """LLVM code that picks ``lanes`` from those of ``a`` followed by those of ``b``."""
     return builder.shuffle_vector(a, b, ir.Constant(_INTS, list(lanes)))
 
 
@@ -46,7 +47,7 @@ def broadcast(builder: Any, scalar: Any) -> Any:
     """LLVM code that puts ``scalar`` in every lane."""
     empty = ir.Constant(ir.VectorType(scalar.type, LANES), ir.Undefined)
     first = builder.insert_element(empty, scalar, ir.IntType(32)(0))
-    return _shuffle(builder, first, empty, [0] * LANES)
+    return shuffle(builder, first, empty, [0] * LANES)
 
 
 def _lanewise(emit: Callable[..., Any], n_results: int = 1) -> Callable[..., Any]:
@@ -109,7 +110,7 @@ def _power_of_two(builder: Any, n: Any) -> Any:
 
 
 def _shuffles(first: Sequence[int], second: Sequence[int]) -> Any:
-    return _binary(lambda builder, a, b: [_shuffle(builder, a, b, s) for s in (first, second)], 2)
+    return _binary(lambda builder, a, b: [shuffle(builder, a, b, s) for s in (first, second)], 2)
 
 
 splat = _unary(lambda builder, a: a)
@@ -119,7 +120,8 @@ lane_numbers = _unary(  # a, a + 1, ..., a + 15
     lambda builder, a: builder.fadd(a, ir.Constant(_FLOATS, [float(i) for i in range(LANES)]))
 )
 _ZIPPED = [i // 2 + LANES * (i % 2) for i in range(2 * LANES)]
-interleave = _shuffles(_ZIPPED[:LANES], _ZIPPED[LANES:])
+ZIPPED = _ZIPPED[:LANES], _ZIPPED[LANES:]
+interleave = _shuffles(*ZIPPED)
 deinterleave = _shuffles(range(0, 2 * LANES, 2), range(1, 2 * LANES, 2))
 
 
@@ -140,7 +142,7 @@ def total(typing: Any, a: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         v = values[0]
         for distance in (8, 4, 2, 1):
-            v = builder.fadd(v, _shuffle(builder, v, v, [i ^ distance for i in range(LANES)]))
+            v = builder.fadd(v, shuffle(builder, v, v, [i ^ distance for i in range(LANES)]))
         return builder.extract_element(v, ir.IntType(32)(0))
 
     return types.float32(vector), generate

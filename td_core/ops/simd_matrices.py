@@ -9,14 +9,18 @@ from typing import Any
 import numba
 from torch import Tensor
 
-from td_core.ops.numba_support import kernel_for
-from td_core.ops.simd import LANES, load, splat, store, total
-from td_core.ops.simd_tiles import ROWS, columns_of_product
+from td_core.ops.numba_support import helper, kernel_for
+from td_core.ops.simd import LANES, load, prefetch, splat, store, total
+from td_core.ops.simd_tiles import ROWS, columns_of_product, transpose_square
 
 # What is known of a product, to skip half its work.
 FULL, LEFT_IS_LOWER, LEFT_IS_UPPER, LOWER_IS_WANTED = range(4)
 
+LINE = 64  # bytes in a cache line
+NOTHING = (0, 0)  # to fetch
+
 _MATRIX = numba.float32[:, :]
+_SPAN = numba.types.UniTuple(numba.int64, 2)
 
 
 def spaced(matrix: Tensor) -> Tensor:
@@ -28,11 +32,26 @@ def spaced(matrix: Tensor) -> Tensor:
     return copy
 
 
-@kernel_for(_MATRIX, _MATRIX, _MATRIX, numba.boolean, numba.intp)
+@helper
+def rows_of(array: Any, first: int, count: int) -> tuple[int, int]:
+    """The address and bytes of ``array[first : first + count]``, which need not exist."""
+    return numba.int64(array.ctypes.data) + first * array.strides[0], count * array.strides[0]
+
+
+@numba.njit(inline="always")
 def matmul(out: Any, a: Any, b: Any, add: bool, form: int) -> None:
-    """``out = a @ b``, or ``out += a @ b``. A band of ``b`` serves all rows while in cache."""
+    """``out = a @ b``, or ``out += a @ b``."""
+    matmul_fetching(out, a, b, add, form, NOTHING, NOTHING)
+
+
+@kernel_for(_MATRIX, _MATRIX, _MATRIX, numba.boolean, numba.intp, _SPAN, _SPAN)
+def matmul_fetching(out: Any, a: Any, b: Any, add: bool, form: int, one: Any, other: Any) -> None:
+    """``matmul``, which meanwhile brings two ``rows_of`` from memory, a share with each tile.
+
+    A band of ``b`` serves all rows while it is in cache.
+    """
     rows, columns = out.shape
-    c = 0
+    c = fetched = share = 0
     while c < columns:
         taken = columns
         for i in range(0, rows, ROWS):
@@ -44,16 +63,30 @@ def matmul(out: Any, a: Any, b: Any, add: bool, form: int) -> None:
             wanted = below if form == LOWER_IS_WANTED else columns
             if c < wanted:
                 taken = columns_of_product(out, a, b, add, (i, rows), inner, (c, wanted))
+            if fetched < one[1] or fetched < other[1]:
+                if not share:
+                    tiles = -(-rows // ROWS) * -(-columns // taken)
+                    share = -(-(one[1] if one[1] > other[1] else other[1]) // (tiles * LINE))
+                for _ in range(share):
+                    if fetched < one[1]:
+                        prefetch(one[0] + fetched)
+                    if fetched < other[1]:
+                        prefetch(other[0] + fetched)
+                    fetched += LINE
         c += taken
 
 
 @kernel_for(_MATRIX, _MATRIX)
 def transposed(buffer: Any, a: Any) -> Any:
-    """``a.T``, with contiguous rows, in the corner of ``buffer``."""
+    """``a.T``, in the corner of ``buffer``. Both have contiguous rows."""
     rows, columns = a.shape
     out = buffer[:columns, :rows]
-    for i in range(rows):
-        for j in range(columns):
+    whole_rows, whole_columns = rows - rows % LANES, columns - columns % LANES
+    for i in range(0, whole_rows, LANES):
+        for j in range(0, whole_columns, LANES):
+            transpose_square(out, a, i, j)
+    for i in range(0 if whole_columns < columns else whole_rows, rows):
+        for j in range(whole_columns if i < whole_rows else 0, columns):
             out[j, i] = a[i, j]
     return out
 

@@ -1,4 +1,4 @@
-"""The inner loop of a matrix product, written as LLVM code, which compiles in a moment."""
+"""The inner loops of a matrix product and a transpose, as LLVM code, which compiles quickly."""
 
 from typing import Any
 
@@ -7,9 +7,48 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from td_core.ops.simd import LANES, broadcast, has_wide_registers, lanes_below, move
+from td_core.ops.simd import (
+    LANES,
+    ZIPPED,
+    broadcast,
+    has_wide_registers,
+    lanes_below,
+    move,
+    shuffle,
+)
 
 ROWS = 4
+
+
+def _address(builder: Any, array: Any, i: Any, j: Any, contiguous: bool = True) -> Any:
+    down, across = cgutils.unpack_tuple(builder, array.strides)
+    offset = builder.add(builder.mul(i, down), builder.mul(j, j.type(4) if contiguous else across))
+    byte = builder.gep(builder.bitcast(array.data, ir.IntType(8).as_pointer()), [offset])
+    return builder.bitcast(byte, ir.FloatType().as_pointer())
+
+
+@intrinsic
+def transpose_square(typing: Any, out: Any, a: Any, i: Any, j: Any) -> Any:
+    """Write the transpose of the 16 x 16 values from ``a[i, j]`` on, from ``out[j, i]`` on."""
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        out, a = (
+            context.make_array(signature.args[n])(context, builder, values[n]) for n in (0, 1)
+        )
+        i, j = values[2:]
+
+        def row(array: Any, first: Any, n: int, column: Any) -> Any:
+            return _address(builder, array, builder.add(first, first.type(n)), column)
+
+        rows = [move(builder, row(a, i, n, j), None) for n in range(LANES)]
+        for _ in range(4):  # Each round moves one bit of the row's number into the lane's.
+            pairs = zip(rows[: LANES // 2], rows[LANES // 2 :], strict=True)
+            rows = [shuffle(builder, *pair, half) for pair in pairs for half in ZIPPED]
+        for n, value in enumerate(rows):
+            move(builder, row(out, j, n, i), None, value)
+        return context.get_dummy_value()
+
+    return types.none(out, a, types.intp, types.intp), generate
 
 
 @intrinsic
@@ -40,11 +79,7 @@ def _generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     width = builder.sub(cgutils.unpack_tuple(builder, out.shape)[1], column)
 
     def address(array: Any, i: Any, j: Any) -> Any:
-        down, across = cgutils.unpack_tuple(builder, array.strides)
-        across = across if array is a else number(4)
-        offset = builder.add(builder.mul(i, down), builder.mul(j, across))
-        byte = builder.gep(builder.bitcast(array.data, ir.IntType(8).as_pointer()), [offset])
-        return builder.bitcast(byte, ir.FloatType().as_pointer())
+        return _address(builder, array, i, j, contiguous=array is not a)
 
     def tile(n_vectors: int, whole: bool) -> None:
         starts = [builder.add(column, number(LANES * v)) for v in range(n_vectors)]

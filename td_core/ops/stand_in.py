@@ -11,8 +11,7 @@ from torch.nn.modules.module import _has_any_global_hook
 from td_core.ops.dispatch import requested_backend
 from td_core.ops.op import Draw, Op
 
-# The kernels are tuned for AVX-512, and have not been shown to beat torch's without it.
-TUNED_CPU = torch.backends.cpu.get_cpu_capability() == "AVX512"
+VECTORS = torch.backends.cpu.get_cpu_capability()
 _ON_TORCH = "_keeps_to_torch"
 
 
@@ -30,6 +29,7 @@ class StandIn(Op):
         portable: The torch backend.
         example: Makes tiny inputs, as for ``Op``.
         pays: Whether the kernel is worth using on some inputs, where no backend was named.
+        vectors: The instruction sets with which it has been shown to beat torch.
     """
 
     def __init__(
@@ -39,9 +39,10 @@ class StandIn(Op):
         portable: Callable[..., Tensor],
         example: Callable[[Draw], Sequence[Tensor]],
         pays: Callable[..., bool],
+        vectors: Sequence[str],
     ) -> None:
         super().__init__(name, reference, portable, example)
-        self.backends, self.pays = (*self.backends, "numba"), pays
+        self.backends, self.pays, self.vectors = (*self.backends, "numba"), pays, vectors
 
     def __call__(self, *inputs: Tensor, **options: bool) -> Tensor:
         return self.run(self.select(*inputs), *inputs, **options)
@@ -61,8 +62,11 @@ class StandIn(Op):
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return "torch"
         request = requested_backend()
-        wanted = TUNED_CPU and self.pays(*inputs) if request == "auto" else request != "torch"
-        return super().select(*inputs) if wanted and are_plain(inputs) else "torch"
+        if request == "torch" or not are_plain(inputs):
+            return "torch"
+        if request == "auto" and not (VECTORS in self.vectors and self.pays(*inputs)):
+            return "torch"
+        return super().select(*inputs)
 
     def run(self, backend: str, *inputs: Tensor, **options: bool) -> Tensor:
         if backend != "numba":
@@ -88,7 +92,9 @@ def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether these are float32 values in a CPU's memory, which nothing is watching or wrapping."""
-    if torch.is_autocast_enabled("cpu") or torch.overrides.has_torch_function(tensors):
+    if not tensors[0].is_cpu or torch.is_autocast_enabled("cpu"):
+        return False
+    if torch.overrides.has_torch_function(tensors):
         return False
     if torch._C._len_torch_dispatch_stack():  # A tracer or a counter would miss the kernel's work.
         return False

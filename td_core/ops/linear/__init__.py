@@ -8,12 +8,14 @@ from td_core.ops.stand_in import StandIn
 # The weights must stay in cache, and a call must outweigh its fixed cost.
 MOST_WEIGHTS = 2**17
 LEAST_ROWS = 512
-LEAST_PRODUCTS = 2**22
+LEAST_PRODUCTS = 2**25
+LEAST_VALUES = 2**20  # in and out, which is enough even with few products
 
 
 def _pays(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> bool:
     rows, weights = x.shape[:-1].numel(), weight.numel()
-    return rows >= LEAST_ROWS and weights <= MOST_WEIGHTS and rows * weights >= LEAST_PRODUCTS
+    large = rows * weights >= LEAST_PRODUCTS or rows * sum(weight.shape) >= LEAST_VALUES
+    return large and rows >= LEAST_ROWS and weights <= MOST_WEIGHTS
 
 
 class Linear(StandIn):
@@ -29,4 +31,5 @@ linear = Linear(
     torch_backend.run,
     example=lambda draw: (draw(3, 7, 20), draw(70, 20) / 4, draw(70)),
     pays=_pays,
+    vectors=("AVX512",),
 )

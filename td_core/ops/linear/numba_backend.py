@@ -8,7 +8,7 @@ from torch import Tensor
 from td_core.ops.numba_support import kernel, n_parts, run
 from td_core.ops.simd import LANES, load, store
 from td_core.ops.simd_maths import add_to, gelu_with_slope, sigmoid
-from td_core.ops.simd_matrices import FULL, matmul, spaced
+from td_core.ops.simd_matrices import FULL, matmul_fetching, rows_of, spaced
 
 BLOCK = 64
 
@@ -92,7 +92,8 @@ def _forward(
         for i in range(n * len(bias)):
             for e in range(0, N, LANES):
                 store(product, (i, e), load(bias, (0, e)))
-        matmul(product, block, w, len(bias) > 0, FULL)
+        next_x, next_y = rows_of(x, first + n, n), rows_of(halves, at + n * every_row, n)
+        matmul_fetching(product, block, w, len(bias) > 0, FULL, next_x, next_y)
         for i in range(n if glu else 0):
             for e in range(0, E, LANES):
                 gate = sigmoid(load(product, (i, E + e)))
@@ -133,7 +134,8 @@ def _backward(
         for i in range(n):
             for e in range(0, db.shape[1], LANES):
                 add_to(db, (part, e), load(dy, (i, e)))
-        matmul(out, dy, w, False, FULL)
+        next_x, next_dx = rows_of(x, first + n, n), rows_of(dx, first + n, n)
+        matmul_fetching(out, dy, w, False, FULL, next_x, next_dx)
         if gelu:
             for i in range(n):
                 for k in range(0, K, LANES):
@@ -141,4 +143,5 @@ def _backward(
                     store(activated, (part, i, k), value)
                     store(out, (i, k), load(out, (i, k)) * slope)
             block = activated[part][:n]
-        matmul(dw[part], dy.T, block, True, FULL)
+        next_grad, next_halves = rows_of(grad, first + n, n), rows_of(halves, first + n, n * glu)
+        matmul_fetching(dw[part], dy.T, block, True, FULL, next_grad, next_halves)

@@ -13,9 +13,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from td_core.ops.numba_support import helper, kernel, n_parts, run
-from td_core.ops.simd import LANES, load, splat, store
+from td_core.ops.simd import LANES, load, prefetch, splat, store
 from td_core.ops.simd_maths import add_to, sigmoid
-from td_core.ops.simd_matrices import FULL, matmul, spaced
+from td_core.ops.simd_matrices import FULL, NOTHING, matmul, matmul_fetching, rows_of, spaced
 
 LINES = 32  # in a block
 ROWS = 64  # lines times steps, at most
@@ -72,6 +72,12 @@ def _tanh(x: Any) -> Any:
     return 2 * sigmoid(2 * x) - 1
 
 
+@helper
+def _fetch(lines: Any, m: int, t: int, e: int) -> None:
+    """The lines of a block lie too far apart for the CPU to see what is read next."""
+    prefetch(rows_of(lines, m, 1)[0] + t * lines.strides[1] + 4 * e)
+
+
 @kernel
 def _forward(
     part: int,
@@ -104,7 +110,9 @@ def _forward(
                     store(inputs, (row, e), load(x, (m + row % n, t0 + row // n, e)))
                 for e in range(0, 4 * P, LANES):
                     store(gates, (at + row, e), load(bias, (0, e)))
-            matmul(gates[at : at + steps * n, :wide], inputs[:, :H], w_x, True, FULL)
+            rows, coming = steps * n, rows_of(gates, at + steps * n, ROWS * keep)
+            fresh = gates[at : at + rows, :wide]
+            matmul_fetching(fresh, inputs[:, :H], w_x, True, FULL, coming, NOTHING)
             for t in range(t0, t0 + steps):
                 now = gates[at + (t - t0) * n : at + (t - t0 + 1) * n]
                 if t:
@@ -128,6 +136,8 @@ def _forward(
                         store(now, (i, 3 * P + e), d)
                         store(hidden, (i, e), h)
                         store(y, (m + i, t, e), h)
+                        _fetch(x, m + i, t + steps, e)
+                        _fetch(y, m + i, t + 1, e)
 
 
 @kernel
@@ -167,6 +177,10 @@ def _backward(
                     for e in range(0, P, LANES):
                         h = load(y, (m + i, t - 1, e)) if t else splat(0.0)
                         store(before, (row, e), h)
+                        _fetch(y, m + i, t - 2, e)
+                        _fetch(x, m + i, t - 1, e)
+                        _fetch(grad, m + i, t - 1, e)
+                        _fetch(dx, m + i, t, e)
                         store(inputs, (row, e), load(x, (m + i, t, e)))
                         dh = load(d_hidden, (i, e)) + load(grad, (m + i, t, e))
                         a, b = load(gates, (at, e)), load(gates, (at, P + e))
@@ -192,7 +206,8 @@ def _backward(
                     now = d_gates[first : first + n, 4 * P - wide : 4 * P]
                     matmul(d_hidden[:n, :H], now, w_h, not lstm, FULL)
             rows = (end - t0) * n
-            matmul(dw[part, 0], d_gates[:rows, :wide].T, inputs, True, FULL)
+            coming, by_gate = rows_of(gates, m * L + t0 * n - ROWS, ROWS), d_gates[:rows, :wide].T
+            matmul_fetching(dw[part, 0], by_gate, inputs, True, FULL, coming, NOTHING)
             matmul(dw[part, 1], d_gates[:rows, 4 * P - wide : 4 * P].T, before, True, FULL)
             matmul(inputs[:rows, :H], d_gates[:rows, :wide], w_x, False, FULL)
             for row in range(rows):

@@ -168,7 +168,14 @@ def test_the_torch_forms_keep_no_state_per_position(name):
 
 @pytest.mark.parametrize(
     ("L", "S", "P", "causal"),
-    [(1, 1, 1, True), (37, 37, 3, True), (7, 7, 35, False), (3, 19, 16, False)],
+    [
+        (1, 1, 1, True),
+        (37, 37, 3, True),
+        (7, 7, 35, False),
+        (3, 19, 16, False),
+        (37, 18, 35, False),
+        (35, 5, 32, False),
+    ],
 )
 @pytest.mark.parametrize("backend", ["torch", "numba"])
 def test_attention_equals_its_reference(backend, L, S, P, causal, monkeypatch):
@@ -213,16 +220,21 @@ def test_kernels_run_in_a_forked_worker_after_running_here():
 
 
 @pytest.mark.full
-def test_kernels_on_a_cpu_without_masked_vectors(tmp_path):
-    env = os.environ | {"NUMBA_CPU_NAME": "generic", "NUMBA_CACHE_DIR": str(tmp_path)}
+@pytest.mark.parametrize("cpu", ["generic", "haswell"])
+def test_kernels_on_a_cpu_with_narrower_vectors(cpu, tmp_path):
+    if cpu == "haswell" and torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+        pytest.skip("this CPU has no AVX2")
+    env = os.environ | {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
+    env["NUMBA_CACHE_DIR"] = str(tmp_path)
     command = [
         sys.executable,
         "-m",
         "pytest",
         "-q",
         __file__,
+        str(Path(__file__).with_name("test_stand_ins.py")),
         "-k",
-        "equal_the_reference and numba",
+        "(equal_the_reference and numba) or equals_its_reference or equals_the_reference",
     ]
     result = subprocess.run(command, env=env, cwd=Path(__file__).parents[3], capture_output=True)
     assert result.returncode == 0, result.stdout.decode()

@@ -94,15 +94,18 @@ def test_a_wrong_width_is_refused(call):
 
 
 def test_auto_takes_a_kernel_only_where_it_pays(monkeypatch):
-    monkeypatch.setattr(stand_in, "TUNED_CPU", True)
-    x, weight = randn(2048, 64), randn(64, 64)
-    assert linear.select(x, weight) == rnn.select(*rnn_inputs(64, 8, 64, 4)) == "numba"
+    monkeypatch.setattr(stand_in, "VECTORS", "AVX512")
+    x, weight, lstm = randn(8192, 64), randn(64, 64), rnn_inputs(256, 8, 64, 4)
+    assert linear.select(x, weight) == rnn.select(*lstm) == "numba"
+    assert [rnn.select(*rnn_inputs(256, 8, 128, gates)) for gates in (3, 4)] == ["numba", "torch"]
     assert linear.select(x[:8], weight) == rnn.select(*rnn_inputs(2, 8, 64, 4)) == "torch"
     assert linear.select(x.bfloat16(), weight) == linear.select(x.to("meta"), weight) == "torch"
     with torch.autocast("cpu"):
         assert linear.select(x, weight) == "torch"
-    monkeypatch.setattr(stand_in, "TUNED_CPU", False)
-    assert linear.select(x, weight) == "torch"
+    monkeypatch.setattr(stand_in, "VECTORS", "AVX2")
+    assert (linear.select(x, weight), rnn.select(*lstm)) == ("torch", "numba")
+    monkeypatch.setattr(stand_in, "VECTORS", "DEFAULT")
+    assert rnn.select(*lstm) == "torch"
 
 
 def kernels_used(model, x):
@@ -115,8 +118,8 @@ def kernels_used(model, x):
 
 
 def test_auto_leaves_predictions_and_the_built_in_backbone_to_torch(monkeypatch):
-    monkeypatch.setattr(stand_in, "TUNED_CPU", True)
-    x, lattice = randn(2, 8, 128, 64), td.Lattice((128,), time=True)
+    monkeypatch.setattr(stand_in, "VECTORS", "AVX512")
+    x, lattice = randn(2, 32, 128, 64), td.Lattice((128,), time=True)
     along_time = {"lattice": lattice, "plan": ["time+"]}
     model, folded = td.LSTM(64, 1, mlp_ratio=1, **along_time), Folded(64, 1, lattice, mlp_ratio=1)
     assert kernels_used(model, x) == {"linear", "rnn"}
@@ -140,6 +143,18 @@ def test_a_changed_mixer_keeps_its_change(options):
         mixer.rnn = nn.LSTM(4, 4, **{"batch_first": True} | options)
     with td.use_backend("numba"):
         assert torch.equal(mixer(x), mixer.advance(x, None)[0])
+
+
+@pytest.mark.parametrize("kind", [td.LSTM, td.GRU, td.Transformer, td.S4D])
+def test_a_model_trains_the_same_on_the_kernels(kind):
+    model, x = kind(6, "auto", td.Lattice((5,), time=True), mlp_ratio=1), randn(2, 3, 5, 6)
+    answers = []
+    for backend in ("numba", "torch"):
+        with td.use_backend(backend):
+            y = model(x)
+            assert bool(kernels_used(model, x)) == (backend == "numba")
+        answers.append([y, *torch.autograd.grad(y.sin().sum(), model.parameters())])
+    torch.testing.assert_close(*answers, atol=1e-4, rtol=1e-5)
 
 
 def counted(model, x):
@@ -180,6 +195,10 @@ def pruned(model, x):
         pytest.param(lambda model, x: torch.func.jvp(model, (x,), (x,)), marks=pytest.mark.full),
         lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
         pytest.param(
+            lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True)(x),
+            marks=pytest.mark.full,
+        ),
+        pytest.param(
             lambda model, x: torch.export.export(model, (x,)).module()(2 * x),
             marks=pytest.mark.full,
         ),
@@ -192,6 +211,6 @@ def test_what_torchs_layers_allow_still_works(use):
         torch.manual_seed(0)
         model = td.AxialScan(4, 2, mixer="gru", share_mixer=True, mlp_ratio=2)
         x = randn(2, 3, 4)
-        with td.use_backend(backend):
+        with td.use_backend(backend), torch._dynamo.config.patch(allow_rnn=True):
             answers.append(use(model, x))
     torch.testing.assert_close(*answers, atol=1e-4, rtol=1e-4)
