@@ -55,7 +55,7 @@ class TokenDataModule(LatticeDataModule):
         input_len: int = 128,
         split: Sequence[int | float] = (0.9, 0.05, 0.05),
         n_tokens: int | None = None,
-        prompt: str | list[Any] | None = None,
+        prompt: str | list[str] | list[int] | list[list[Any]] | None = None,
         batch_size: int = 16,
         num_workers: int = 0,
     ) -> None:

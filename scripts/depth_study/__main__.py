@@ -18,10 +18,10 @@ def main() -> None:
     backbone, add = CONFIG["model"]["init_args"]["backbone"], parser.add_argument
     add("text", nargs="?", help="the text to train on; without it, finished runs are reported")
     add("--width", type=int, default=backbone["d_model"])
-    add("--depths", type=int, nargs="+", default=[16, 8, 32], help="the first has the longer runs")
-    add("--search-steps", type=int, default=120, help="of each run in the search for a rate")
-    add("--steps", type=int, default=240, help="of each longer run")
-    add("--seeds", type=int, default=3, help="of the longer runs")
+    add("--depths", type=int, nargs="+", default=[16, 8, 32], help="the first has more seeds")
+    add("--search-steps", type=int, default=120, help="of each run in the search, whose seed is 0")
+    add("--steps", type=int, default=120, help="of each run with another seed")
+    add("--seeds", type=int, nargs="+", default=[1, 2, 3])
     add("--root", type=Path, default=Path("runs/depth_study"), help="for results; one per text")
     options = parser.parse_args()
 
@@ -29,11 +29,11 @@ def main() -> None:
     data = open_text(options.text) if options.text else None
     sizes = (options.width, options.search_steps, options.steps)
     study = Study(options.root / "results.jsonl", data, *sizes)
-    longer = [study.longer(options.depths[0], seed) for seed in range(options.seeds)]
+    repeats = [study.repeated(options.depths[0], seed) for seed in options.seeds]
     searches = {layers: study.search(layers) for layers in options.depths}
     report.print_search(study, {n: best for n, best in sorted(searches.items()) if best})
-    if seeds := [runs for runs in longer if runs]:
-        report.print_longer(study, seeds)
+    if seeds := [runs for runs in repeats if runs]:
+        report.print_seeds(study, seeds)
         report.picture(study, seeds).savefig(path := options.root / "depth-study.png", dpi=110)
         print(f"\nPicture: {path}")
 

@@ -27,14 +27,13 @@ def print_search(study: Study, searches: Mapping[int, Runs]) -> None:
     for name, recipe in best:
         losses = {lr: f"{study.loss(run):.3f}" for lr, run in tried[recipe].items()}
         losses[recipe.lr] = f"**{losses[recipe.lr]}**"
-        size, time = study.results[recipe]["parameters"], study.time_beside_plain(recipe)
-        rows.append([str(recipe.layers), name, f"{size:,}", f"{time:.2f}"])
+        rows.append([str(recipe.layers), name, f"{study.results[recipe]['parameters']:,}"])
         rows[-1] += [losses.get(lr, "") for lr in rates]
-    header = ["Layers", "Model", "Parameters", "Time", *[f"Rate {lr:g}" for lr in rates]]
+    header = ["Layers", "Model", "Parameters", *[f"Rate {lr:g}" for lr in rates]]
     table(f"Validation loss after {study.search_steps} steps, one seed", header, rows)
 
 
-def print_longer(study: Study, seeds: Sequence[Runs]) -> None:
+def print_seeds(study: Study, seeds: Sequence[Runs]) -> None:
     """A row for each variant. A seed's runs share their batches, so each seed is shown."""
     rows = []
     for name, first in seeds[0].items():
@@ -43,7 +42,7 @@ def print_longer(study: Study, seeds: Sequence[Runs]) -> None:
         rows.append([name, f"{first.lr:g}", str(first.steps), f"{seconds:.0f}"])
         rows[-1] += [f"{fmean(losses):.3f}", ", ".join(f"{loss:.3f}" for loss in losses)]
     header = ["Model", "Rate", "Steps", "Seconds", "Validation loss", "By seed"]
-    table(f"The longer runs, at {seeds[0][PLAIN].layers} layers", header, rows)
+    table(f"Fresh seeds, at {seeds[0][PLAIN].layers} layers", header, rows)
 
 
 def picture(study: Study, seeds: Sequence[Runs]) -> Figure:

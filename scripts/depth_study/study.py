@@ -13,11 +13,12 @@ PLAIN, WIDER, RLS, DELTA = "Plain", "Plain, widened", "Memory", "Memory, delta r
 SHORTER = "Memory, in the plain stack's seconds"
 FIRST_RATES = (0.005, 0.01)
 MOST_RATES = 6
+TIMED_STEPS = 24  # Of the runs that find how many steps the memory takes in the plain stack's time.
 
 
 @dataclass
 class Study:
-    """A search for each variant's rate at each depth, and longer runs with several seeds at one.
+    """A search for each variant's rate at each depth, and runs with fresh seeds at one depth.
 
     Args:
         path: One line of JSON for each finished run. Those are not repeated.
@@ -75,20 +76,14 @@ class Study:
                 return None
         return {name: min(runs, key=self.loss) for name, runs in tried.items()}
 
-    def time_beside_plain(self, recipe: Recipe) -> float:
-        """A variant's seconds over the plain stack's, in the runs where all four took turns."""
-        plain = replace(recipe, width=self.width, rule=None)
-        own, plains = (
-            sum(self.results[replace(variant, lr=lr)]["seconds"] for lr in FIRST_RATES)
-            for variant in (recipe, plain)
-        )
-        return own / plains
-
-    def longer(self, layers: int, seed: int) -> dict[str, Recipe] | None:
+    def repeated(self, layers: int, seed: int) -> dict[str, Recipe] | None:
         """The variants at their best rates, and the memory again on a schedule that ends sooner."""
         if (best := self.search(layers)) is None:
             return None
+        timed = [replace(best[name], steps=TIMED_STEPS) for name in (PLAIN, RLS)]
+        if not self._finish(timed):
+            return None
+        plain, memory = (self.results[recipe]["seconds"] for recipe in timed)
         runs = {name: replace(r, steps=self.steps, seed=seed) for name, r in best.items()}
-        fewer = max(1, round(self.steps / self.time_beside_plain(best[RLS])))
-        runs[SHORTER] = replace(runs[RLS], steps=fewer)
+        runs[SHORTER] = replace(runs[RLS], steps=max(1, round(self.steps * plain / memory)))
         return runs if self._finish(list(dict.fromkeys(runs.values()))) else None

@@ -25,6 +25,8 @@ _DEEP_FLAG = re.compile(
     re.DOTALL,
 )
 
+_PROMPT_FLAGS = ("--data.prompt", "--data.init_args.prompt")
+
 _LOADING = ("fit", "validate", "test", "predict")
 _ALL = (*_LOADING, "inspect", "backtest")
 
@@ -143,6 +145,27 @@ def none_as_null(argument: str) -> str:
         return f"{flag}={json.dumps(ast.literal_eval(text))}"
     except (ValueError, SyntaxError, TypeError):  # It is no Python, and so not an agent's.
         return argument
+
+
+def prompts_as_typed(arguments: Sequence[str]) -> list[str]:
+    """Keep ``--data.prompt ROMEO:`` as text, which jsonargparse would read as YAML.
+
+    Only ``null`` and a list in JSON are left to it.
+    """
+    kept: list[str] = []
+    rest = iter(arguments)
+    for argument in rest:
+        flag, equals, inline = argument.partition("=")
+        text = (inline if equals else next(rest, None)) if flag in _PROMPT_FLAGS else None
+        if text is None:
+            kept.append(argument)
+            continue
+        try:
+            is_value = isinstance(json.loads(text), list | None)
+        except ValueError:
+            is_value = False
+        kept.append(f"{flag}={text if is_value else json.dumps([text], ensure_ascii=False)}")
+    return kept
 
 
 def fold_deep_flags(parser: LightningArgumentParser, arguments: Sequence[str]) -> list[str]:

@@ -35,6 +35,7 @@ class Parsed(LightningCLI):
     """
 
     def __init__(self, command: str, arguments: Sequence[str], imports: Sequence[str]) -> None:
+        arguments = options.prompts_as_typed(arguments)
         options.refuse_idle_flags(command, arguments)
         arguments = list(map(options.none_as_null, arguments))
         self.command, self.request = command, prepare(command, arguments, imports)

@@ -3,9 +3,11 @@ from pathlib import Path
 import pandas as pd
 import pytest
 
+from td_lightning.cli.parser import Parsed
 from tests.td_lightning.cli.support import (
     FIRST,
     SECOND,
+    THIRD,
     assert_same_weights,
     sabotage,
     scores,
@@ -35,10 +37,25 @@ def test_a_fit_resumes_exactly_and_predict_continues_a_prompt_as_it_was_typed():
     assert td(quiet, sabotage("terminate", 2)).status
     td(f"{quiet} --ckpt_path last").ok()
     assert_same_weights(SECOND, "whole/version_0")
-    for number, prompt in enumerate(["1811", "[aside] Note: None, "], 2):
-        outcome = td("predict --ckpt_path best --model.top_k 3 --data.prompt", prompt).ok()
-        assert f"[{prompt}]" in outcome.out
-        assert continuations(Path(f"runs/version_{number}"))["prompt"].tolist() == [prompt]
+    prompt = 'ROMEO: "1811" # é\n'
+    outcome = td("predict --ckpt_path best --model.top_k 3 --data.prompt", prompt).ok()
+    assert f"[{prompt}]" in outcome.out
+    assert continuations(THIRD)["prompt"].tolist() == [prompt]
+
+
+@pytest.mark.parametrize(
+    ("flags", "prompt"),
+    [
+        (["--data.prompt", "1811"], ["1811"]),
+        (["--data.init_args.prompt=None"], ["None"]),
+        (["--data.prompt", "[5, 17]"], [5, 17]),
+        (["--data.prompt", '["a:", "7"]'], ["a:", "7"]),
+        (["--config", "prompt.yaml"], "ROMEO:"),
+    ],
+)
+def test_a_prompt_is_text_unless_it_is_a_list(flags, prompt):
+    Path("prompt.yaml").write_text("data: {init_args: {prompt: 'ROMEO:'}}")
+    assert Parsed("predict", ["--config", "austen", *flags], []).build("data").data.prompt == prompt
 
 
 @pytest.mark.full
