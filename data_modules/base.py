@@ -17,6 +17,7 @@ from data_modules.batching.samplers import Batch, Loader, Shards, TrainingLoader
 from data_modules.batching.serving import Serving
 from data_modules.batching.splits import SPLITS, Splits
 from data_modules.reading.alignment import signature_of
+from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import SCALINGS, Scaling, ScalingHook, per_cell
 from data_modules.sources.info import SourceInfo
 from td_core.checks import one_of, positive
@@ -119,6 +120,10 @@ class LatticeDataModule(LightningDataModule, ABC):
         """The cells that batches hold, in packed order."""
         return self._served.reader.lattice
 
+    def reader_of(self, split: str) -> Reader:
+        """What serves a split. Its ``lattice`` differs for a test set at another resolution."""
+        return self._served.reader_of(split)
+
     @property
     def info(self) -> SourceInfo:
         """The features' names and roles, the timeline, and notes on the data."""
@@ -161,6 +166,8 @@ class LatticeDataModule(LightningDataModule, ABC):
         rows = {
             "axes": " x ".join(axes) or "none",
             "cells": f"{lattice.n_valid:,} of {lattice.n_cells:,} ({density:.3g}%)",
+            "grid": " x ".join(info.grid),
+            "periodic": ", ".join(lattice.periodic),
             "targets" if lattice.time else "features": ", ".join(info.targets),
             "past-only covariates": ", ".join(info.past),
             "known-ahead covariates": ", ".join(info.known),
@@ -246,6 +253,10 @@ class LatticeDataModule(LightningDataModule, ABC):
         served.check(split)
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
+        if self.serving.tiling and not (split == "train" or validating):
+            # The model blends its tiles itself, and a large grid is scored one item at a time.
+            shards = Shards(served.size(split), 1, rank, world_size)
+            return Loader(partial(served.part, split, whole=True), shards, self.num_workers)
         size = self.n_items(split, split == "train" or validating)
         sample = self.validation_items() if validating else None
         shards = Shards(size, self.batch_size, rank, world_size)

@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice
+from data_modules.batching.blocks import blocks_of, joined
 from data_modules.batching.samplers import Batch
+from data_modules.batching.serving import Serving
 from data_modules.batching.shared_targets import SharedTargets, share
 from data_modules.batching.splits import SPLITS, Splits, check_counts, check_shares, ends_of, unused
 from data_modules.batching.stratify import stratified
@@ -111,12 +113,14 @@ class SampleDataModule(LatticeDataModule):
         kind = self._kind
         if signature and (signature["classes"] or signature.get("target_names")):
             kind = "classes" if signature["classes"] else "numbers"
-        sets = [self._open(self.source, self.targets, signature, kind)]
+        sets = [self._open(self.source, self.targets, signature, kind, self.serving.grid)]
         reader = sets[0].inputs
         if self.test_source is not None:
             try:
                 cells = signature_of(reader.lattice, reader.info)
-                sets.append(self._open(self.test_source, None, cells, kind))
+                # A model that cannot change resolution says so itself, once there is one.
+                grid = self.serving.grid or reader.info.grid
+                sets.append(self._open(self.test_source, None, cells, kind, grid))
             except ValueError as error:
                 raise ValueError(f"In test_source: {error}") from None
         given = [each.targets for each in sets if each.targets]
@@ -134,16 +138,26 @@ class SampleDataModule(LatticeDataModule):
         # A model that was trained on an unstratified split must not be tested on its own samples.
         by_class = signature.get("stratified", False) if signature else True
         served = _Samples(reader, sets[0], sets[-1], shared, self.split, self.shuffle, by_class)
+        served.blocks = blocks_of(reader.lattice, self.serving)
         for warning in served.lacking_classes():
             reader.warn(warning)
         return served
 
+    def _serve(self, serving: Serving) -> None:
+        if serving != self.serving:
+            self.serving, self._samples.blocks = serving, blocks_of(self.lattice, serving)
+
     def _open(
-        self, source: Source, array: Any, signature: Mapping[str, Any] | None, kind: Kind | None
+        self,
+        source: Source,
+        array: Any,
+        signature: Mapping[str, Any] | None,
+        kind: Kind | None,
+        grid: Sequence[str],
     ) -> _Set:
         info = replace(info_of(source), timeline=None)
         lattice = source.lattice.with_time(False)
-        inputs = Reader(source, lattice, info, signature, self.new_cells)
+        inputs = Reader(source, lattice, info, signature, self.new_cells, grid)
         names = self._names
         if array is None:
             array, names = (
@@ -210,6 +224,7 @@ class _Samples(Splits):
     split: Sequence[Any]
     shuffle: bool
     by_class: bool
+    blocks: Sequence[Tensor] = ()
 
     @property
     def kind(self) -> Kind:
@@ -247,6 +262,9 @@ class _Samples(Splits):
     def _set(self, split: str) -> _Set:
         return self.main if split in ("train", "val") else self.test
 
+    def reader_of(self, split: str) -> Reader:
+        return self._set(split).inputs
+
     def lacking_classes(self) -> list[str]:
         """A warning for the classes that a split has no sample of."""
         splits_of: dict[tuple[str, ...], list[str]] = {}
@@ -269,6 +287,21 @@ class _Samples(Splits):
 
     def size(self, split: str) -> int:
         return len(self.rows[split])
+
+    def n_items(self, split: str) -> int:
+        return self.size(split) * (len(self.blocks) if split in ("train", "val") else 1)
+
+    def items(self, split: str, indices: Tensor) -> Batch:
+        """An item is one crop of one sample."""
+        if self.n_items(split) == self.size(split):
+            return self.batch(split, indices)
+        parts = []
+        for item in indices.sort().values.tolist():
+            number, sample = divmod(item, self.size(split))
+            cells, whole = self.blocks[number], self.batch(split, torch.tensor([sample]))
+            part = {key: x[:, cells] if x.ndim > 1 else x for key, x in whole.items()}
+            parts.append(part | {"block": torch.tensor([number]), "cells": cells[None]})
+        return joined(parts, max(map(len, self.blocks)), axis=1)
 
     def training_rows(self) -> Tensor:
         return self.rows["train"]

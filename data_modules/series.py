@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice
+from data_modules.batching.climatology import Climatology
 from data_modules.batching.origins import batch_at
 from data_modules.batching.ridge import Ridge, fit_ridge
 from data_modules.batching.samplers import Batch
@@ -100,6 +101,7 @@ class SeriesDataModule(LatticeDataModule):
             replace(info, timeline=timeline),
             signature,
             self.new_cells,
+            self.serving.grid,
         )
         if len(self.split) == 3:
             reader.note(*unused(self.split, len(reader), "steps"))
@@ -108,7 +110,7 @@ class SeriesDataModule(LatticeDataModule):
     def _windows_of(self, reader: Reader) -> Windows:
         timeline, serving = cast(Timeline, reader.info.timeline), self.serving
         season = self._season or serving.season or timeline.season
-        n, horizon, split = len(reader), self.horizon, self.split
+        n, horizon, split = len(reader), self.leads, self.split
         if tuple(split) == DEFAULT_SPLIT:
             split = default_split(n, season, horizon)
         input_len = self._input_len or serving.input_len
@@ -138,11 +140,17 @@ class SeriesDataModule(LatticeDataModule):
         if serving != self.serving:
             self.serving, before = serving, self._series
             self._reading = self._windows_of(before.reader)
-            self._reading.scalings = before.scalings
+            if self._reading.bounds == before.bounds:
+                self._reading.scalings = before.scalings
 
     @property
     def _series(self) -> Windows:
         return cast(Windows, self._served)
+
+    @property
+    def leads(self) -> int:
+        """The steps in a window's targets: the horizon, times a forecaster's ``unroll``."""
+        return self.horizon * self.serving.unroll
 
     @property
     def input_len(self) -> int:
@@ -197,7 +205,12 @@ class SeriesDataModule(LatticeDataModule):
                 f"The series is short for its horizon, so of its {len(self.rows):,} steps {train} "
                 f"train, {val} validate and {test} test (data.split)."
             )
-        if len(blocks) > 1:
+        if len(blocks) > 1 and self.serving.tiling:
+            size = " x ".join(map(str, self.serving.tiling["crop"].values()))
+            lines.append(
+                f"The grid is run in {len(blocks):,} crops of {size} (model.features.crop)."
+            )
+        elif len(blocks) > 1:
             lines.append(
                 f"The {self.lattice.n_valid:,} series are run in {len(blocks):,} blocks of at most "
                 f"{max(map(len, blocks)):,} (model.features.block_cells)."
@@ -255,6 +268,13 @@ class SeriesDataModule(LatticeDataModule):
         std = self._series.reader.scaling(per_cell, torch.arange(stop)).std
         targets = len(self.info.targets)
         return fit_ridge(self.rows, std[:, :targets], stop, self.input_len, steps or self.horizon)
+
+    def climatology(self) -> Climatology | None:
+        """That baseline, or None if there is no training split to take it from."""
+        series, stop = self._series, self.bounds["train"][1]
+        if not stop:
+            return None
+        return Climatology(self.rows, series.timeline, series.season, stop, series.fallback)
 
     def future(self, n: int) -> Batch:
         """``times (n,)`` and, if any, ``covariates (n, N, C)`` of the steps past the end."""

@@ -10,9 +10,18 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from data_modules.batching.samplers import Batch
+from data_modules.batching.serving import Serving
 from data_modules.reading.reader import Reader
+from td_core.blocks import cut_into_blocks
 from td_core.data import LatticeSource, TensorSource
 from td_core.lattice import Lattice
+from td_core.tiles import cut_into_tiles
+
+
+def blocks_of(lattice: Lattice, serving: Serving) -> list[Tensor]:
+    """The packed cells of each block or crop, as the model cuts them."""
+    tiles = cut_into_tiles(lattice, **serving.tiling) if serving.tiling else []
+    return [tile.cells for tile in tiles] or cut_into_blocks(lattice, serving.block_cells)
 
 
 class SomeCells:
@@ -35,14 +44,15 @@ class SomeCells:
         return cast(Reader, self.rows).take_cells(rows, self.cells)
 
 
-def joined(parts: Sequence[Batch], width: int) -> Batch:
+def joined(parts: Sequence[Batch], width: int, axis: int = 2) -> Batch:
     """Batches of several blocks as one, each padded to ``width`` cells with unobserved ones."""
 
     def padded(key: str, x: Tensor) -> Tensor:
         if key == "cells":
             return F.pad(x, (0, width - x.shape[1]), value=-1)
-        if x.ndim < 4:  # it has no axis of cells
+        if x.ndim <= axis:  # it has no axis of cells
             return x
-        return F.pad(x, (0, 0, 0, width - x.shape[2]), value=0 if key == "history" else torch.nan)
+        blank = 0 if key == "history" else torch.nan if x.is_floating_point() else -1
+        return F.pad(x, (0, 0) * (x.ndim - axis - 1) + (0, width - x.shape[axis]), value=blank)
 
     return {key: torch.cat([padded(key, part[key]) for part in parts]) for key in parts[0]}

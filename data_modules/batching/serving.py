@@ -1,6 +1,7 @@
 """What a model asks of its data module, beyond what the user set."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,6 +20,9 @@ class Serving:
             where nothing is observed. By default all its steps lie in the data.
         caps: In place of the usual caps, the most pairs of a series and a window in an epoch
             (``train``), in a fit's validation (``val``) and in a whole evaluation (``test``).
+        grid: The axes along which the model can move to other coordinates.
+        tiling: The arguments of ``cut_into_tiles``. A fit is then served crops.
+        unroll: How many horizons a window's targets cover.
     """
 
     new_cells: str = "error"
@@ -30,3 +34,6 @@ class Serving:
     batch_size: int | None = None
     least_len: int | None = None
     caps: dict[str, int] | None = None
+    grid: tuple[str, ...] = ()
+    tiling: dict[str, Any] | None = None
+    unroll: int = 1

@@ -58,11 +58,21 @@ class Splits(ABC):
         """The most items in an epoch or in a fit's validation, if those are capped."""
         return self.n_items(split)
 
-    def part(self, split: str, indices: Tensor, sample: Tensor | None = None) -> Batch:
-        """A rank's part of a batch, or a filler if that is empty. ``sample`` lists the items."""
+    def reader_of(self, split: str) -> Reader:
+        """What a split's inputs are read from."""
+        return self.reader
+
+    def part(
+        self, split: str, indices: Tensor, sample: Tensor | None = None, whole: bool = False
+    ) -> Batch:
+        """A rank's part of a batch, or a filler if that is empty.
+
+        ``sample`` lists the items. With ``whole``, each covers the lattice, and not one block.
+        """
+        items = self.batch if whole else self.items
         if len(indices):
-            return self.items(split, indices if sample is None else sample[indices])
-        filler = self.items(split, torch.tensor([0]))
+            return items(split, indices if sample is None else sample[indices])
+        filler = items(split, torch.tensor([0]))
         filler["index"] = torch.tensor([-1])
         if "targets" in filler:
             # A window with no horizon is its own target.

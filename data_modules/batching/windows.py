@@ -24,7 +24,6 @@ from data_modules.batching.splits import SPLITS, Splits, check_counts, ends_of
 from data_modules.reading.scaling import per_cell
 from data_modules.timelines.timeline import Timeline
 from data_modules.wording import some_cells
-from td_core.blocks import cut_into_blocks
 from td_core.data import LatticeSource, LatticeWindow
 from td_core.data.source import read, take
 
@@ -104,7 +103,7 @@ class Windows(Splits):
 
     @cached_property
     def blocks(self) -> list[Tensor]:
-        return cut_into_blocks(self.reader.lattice, self.serving.block_cells)
+        return blocks.blocks_of(self.reader.lattice, self.serving)
 
     @cached_property
     def histories(self) -> Histories:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from data_modules.reading.growing import grown
+from data_modules.reading.regridding import other_spacing, regridded
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table.part import as_whole
 from data_modules.timelines.calendars import CalendarTimeline
@@ -50,15 +51,24 @@ def check_version(signature: Mapping[str, Any]) -> int:
 class Alignment:
     """Moves packed rows from the data's own cells and features to those of a signature.
 
+    Args:
+        grid: The axes along which the model reads coordinates, and so takes other ones.
+
     Attributes:
-        lattice: The stored lattice, and under ``new_cells: keep`` the data's new cells too.
+        lattice: The stored lattice, and under ``new_cells: keep`` the data's new cells too. For
+            another grid, the data's cells alone.
         info: The data's ``info`` with the stored features, and a note on each difference.
         notes: Those notes alone.
         lacking: Which of the lattice's cells the data does not have.
     """
 
     def __init__(
-        self, lattice: Lattice, info: SourceInfo, signature: Mapping[str, Any], new_cells: str
+        self,
+        lattice: Lattice,
+        info: SourceInfo,
+        signature: Mapping[str, Any],
+        new_cells: str,
+        grid: Sequence[str] = (),
     ) -> None:
         self.lattice = Lattice.from_dict(signature["lattice"])
         if self.lattice.time != lattice.time:
@@ -77,12 +87,14 @@ class Alignment:
             # A missing target column is a config error, not an unobserved series.
             check_same("targets", lattice.labels[axis], self.lattice.labels[axis])
         check_same("axes", lattice.names, self.lattice.names)
+        if grid and new_cells != "drop":
+            self._take_grid(lattice, grid, new_cells == "keep")
         if new_cells == "keep":
             self._add_new_cells(lattice, info.categorical_axes)
-        self._cells = self._match_cells(lattice, new_cells == "drop", info.missing_is_zero)
+        self.cells = self._match_cells(lattice, new_cells == "drop", info.missing_is_zero)
         check_same("static covariates", list(info.static), signature.get("static", []))
-        self.lacking = self._cells < 0
-        cells = self._cells.tolist() if info.static else []
+        self.lacking = self.cells < 0
+        cells = self.cells.tolist() if info.static else []
 
         stored = {role: tuple(signature["features"][role]) for role in _ROLES}
         for role, names in stored.items():
@@ -117,12 +129,26 @@ class Alignment:
 
     def of_cells(self, read: Callable[[Tensor], Tensor], cells: Tensor | slice) -> Tensor:
         """The rows of some stored ``cells``. ``read`` gives those of any of the data's cells."""
-        own = self._cells[cells]
+        own = self.cells[cells]
         rows = read(own.clamp(min=0)).index_select(2, self._features)
         rows = torch.where(own[:, None] >= 0, rows, self._fill)
         for feature, codes in self._words.items():
             rows[..., feature] = codes[rows[..., feature].nan_to_num(-1).long()]
         return rows
+
+    def _take_grid(self, given: Lattice, grid: Sequence[str], keep: bool) -> None:
+        """Move to the data's grid if it has another resolution, or with ``keep`` other places."""
+        stored = self.lattice
+        finer = not _same_labels(given, stored, grid) and other_spacing(stored, given, grid)
+        if finer or (keep and any(_match_axis(name, given, stored)[1] for name in grid)):
+            others = (name for name in stored.names if name not in grid)
+            found = {name: _match_axis(name, given, stored)[0] for name in others}
+            self.lattice = regridded(stored, given, grid, found)
+            sizes = [" x ".join(map(str, each.shape)) for each in (self.lattice, stored)]
+            self.notes.append(
+                f"The data has another grid ({sizes[0]}) than the training data ({sizes[1]}), so "
+                "its cells are placed by their coordinates."
+            )
 
     def _add_new_cells(self, given: Lattice, categorical: bool) -> None:
         stored = self.lattice
@@ -188,6 +214,12 @@ def check_same(what: str, given: Sequence[Label], stored: Sequence[Label]) -> No
             f"The model was trained with the {what} [{listed(stored, 20)}], and the data has "
             f"[{listed(given, 20)}]. Give it the same {what}, or train a new model."
         )
+
+
+def _same_labels(given: Lattice, stored: Lattice, axes: Sequence[str]) -> bool:
+    """Whether these axes have labels, and the same ones in any order."""
+    pairs = [(given.labels.get(name), stored.labels.get(name)) for name in axes]
+    return all(ours and theirs and set(ours) == set(theirs) for ours, theirs in pairs)
 
 
 def _check_step(given: str | None, stored: str | None) -> None:

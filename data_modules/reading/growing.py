@@ -45,4 +45,5 @@ def grown(stored: Lattice, given: Lattice, found: Mapping[str, Tensor], keep_all
         ours[:, i], theirs[:, i] = moved[ours[:, i]], placed[theirs[:, i]]
     same_grid = keep_all or all((positions >= 0).all() for positions in found.values())
     coords = torch.cat([ours, theirs]) if same_grid else theirs
-    return Lattice.from_coords(coords, shape, stored.names, stored.time, labels)
+    periodic = [name for name in stored.periodic if same_grid or name in given.periodic]
+    return Lattice.from_coords(coords, shape, stored.names, stored.time, labels, periodic)

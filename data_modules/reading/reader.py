@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
@@ -36,6 +36,7 @@ class Reader:
         info: SourceInfo,
         signature: Mapping[str, Any] | None = None,
         new_cells: str = "error",
+        grid: Sequence[str] = (),
     ) -> None:
         self.source, self.lattice, self.info = source, lattice, info
         self.alignment = None
@@ -43,7 +44,7 @@ class Reader:
         if signature:
             own["version"] = check_version(signature)
         if signature and any(signature.get(key) != own.get(key) for key in (*own, "static")):
-            self.alignment = Alignment(lattice, info, signature, new_cells)
+            self.alignment = Alignment(lattice, info, signature, new_cells, grid)
             self.lattice, self.info = self.alignment.lattice, self.alignment.info
             for note in self.alignment.notes:
                 rank_zero_warn(note)
@@ -57,6 +58,11 @@ class Reader:
     def __getitem__(self, rows: slice) -> Tensor:
         start, stop, _ = rows.indices(len(self))
         return self._served(read(self.source, start, stop), torch.arange(start, stop))
+
+    @property
+    def own_cells(self) -> Tensor:
+        """Where each served cell lies in the source's packed order, or -1."""
+        return self.alignment.cells if self.alignment else torch.arange(self.lattice.n_valid)
 
     def note(self, *notes: str) -> None:
         """Add to what is shown before training."""

@@ -64,6 +64,8 @@ class Grid:
         target_names: The names of the numbers to regress.
         classes: The names of the classes.
         static: Each static covariate at every cell of the full grid, in row-major order.
+        periodic: The axes that wrap around.
+        layout: How the file that it came from names and orders its dimensions.
     """
 
     read: Callable[[Rows], Any]
@@ -76,6 +78,8 @@ class Grid:
     target_names: tuple[str, ...] | None = None
     classes: tuple[str, ...] | None = None
     static: dict[str, np.ndarray] = field(default_factory=dict)
+    periodic: tuple[str, ...] = ()
+    layout: Any = None
 
     def dense(self, rows: Rows) -> Tensor:
         """``(n, *shape, F)``."""
@@ -116,7 +120,8 @@ class GridSource(ABC):
         if not valid.any():
             problem = f"Every value of {', '.join(grid.info.targets)} is NaN or marked as missing."
             raise ValueError(" ".join([problem, "Check the data.", *grid.info.notes]))
-        return Lattice(grid.shape, grid.names, valid, grid.info.timeline is not None, grid.labels)
+        time = grid.info.timeline is not None
+        return Lattice(grid.shape, grid.names, valid, time, grid.labels, grid.periodic)
 
     @cached_property
     def info(self) -> SourceInfo:

@@ -48,6 +48,7 @@ class SourceInfo:
         missing_is_zero: Whether the targets of a cell that the data never mentions are zero,
             rather than unobserved. It matters when a checkpoint has such a cell.
         notes: What was decided or noticed while reading, to be shown before training.
+        grid: The axes that span a grid in space. Their labels, if any, are coordinates.
     """
 
     targets: tuple[str, ...]
@@ -60,6 +61,7 @@ class SourceInfo:
     targets_axis: str | None = None
     missing_is_zero: bool = False
     notes: tuple[str, ...] = ()
+    grid: tuple[str, ...] = ()
 
     @property
     def features(self) -> tuple[str, ...]:

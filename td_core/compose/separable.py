@@ -23,6 +23,8 @@ class SeparableConv(nn.Module):
             Time's also has ``step`` and ``final_state``, and a periodic axis's has ``taps``.
         two_sided: The axes whose kernels are not causal.
         output: Maps the convolution and the branch's input to the branch's output.
+        integrate: Weigh the cells at the ends by how much of the grid's extent they stand for, so
+            that its edges stay in place at another resolution.
     """
 
     takes_shape = True
@@ -34,8 +36,15 @@ class SeparableConv(nn.Module):
         kernel: Callable[[str], nn.Module],
         two_sided: Collection[str],
         output: nn.Module,
+        integrate: bool = False,
     ) -> None:
         super().__init__()
+        # An axis ends at its last coordinate or, if cell i lies at i / n, one cell after that.
+        self.last_weights = {
+            i: 0.5 if axis in lattice.labels else 1.5
+            for i, axis in enumerate(lattice.names)
+            if integrate and axis not in lattice.periodic
+        }
         self.grid = Grid.checked(lattice, d_model, "S4ND")
         # Keyed by name, so that weights never land on another axis.
         keys = {
@@ -83,6 +92,8 @@ class SeparableConv(nn.Module):
 
     def _across_lattice(self, x: Tensor, shape: Shape | None) -> Tensor:
         y = self.grid.scatter(x, shape)
+        if self.last_weights:
+            y = y * self._cell_sizes(y)
         for dim, key in enumerate(self.lattice_keys, x.ndim - 2):
             lines = y.movedim(dim, -2)
             kernel: Any = self.kernels[key]
@@ -90,3 +101,11 @@ class SeparableConv(nn.Module):
             y = ring_conv(y, kernel.taps(y.shape[1])) if key in self.ring_keys else kernel(y)
             y = y.reshape(lines.shape).movedim(-2, dim)
         return self.grid.gather(y)
+
+    def _cell_sizes(self, y: Tensor) -> Tensor:
+        sizes = y.new_ones(*y.shape[-1 - len(self.lattice_keys) : -1], 1)
+        for axis, last in self.last_weights.items():
+            if sizes.shape[axis] > 1:
+                sizes.select(axis, 0).mul_(0.5)
+                sizes.select(axis, -1).mul_(last)
+        return sizes

@@ -60,8 +60,9 @@ def build_parts(
     )
     if not isinstance(last, Readout):
         raise ValueError(f"{type(last).__name__} must subclass td_core.heads.readouts.Readout.")
-    if features.block_cells is not None and last.answers == "sample":
-        raise ValueError("One answer per sample needs all its cells. Remove features.block_cells.")
+    for key in ("block_cells", "crop"):
+        if getattr(features, key) and last.answers == "sample":
+            raise ValueError(f"One answer per sample needs all its cells. Remove features.{key}.")
     return Parts(inputs, first, middle, last)
 
 

@@ -10,6 +10,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from td_core import schema
+from td_core.checks import positive
+from td_core.coordinates import Extent, coordinates
 from td_core.heads.matching import find_labels
 from td_core.heads.patches import Patches
 from td_core.lattice import Lattice
@@ -25,6 +28,9 @@ class LinearEncoder(nn.Module):
         embed: Add a learned vector per position of each lattice axis, by which the backbone can
             tell one label from another. A label with no vector adds nothing.
         vocabulary: The lattice whose labels have the vectors, if that is not this one.
+        grid: The axes whose positions are coordinates. In place of a vector per label, ``embed``
+            adds a map of their sines and cosines. Once built, it holds each one's extent.
+        waves: How many sines, and as many cosines, each such axis has.
 
     Attributes:
         hidden_labels: Booleans, true for each vector to leave out. Training sets this, to teach
@@ -36,6 +42,8 @@ class LinearEncoder(nn.Module):
     lattice: Lattice
     embed: bool = True
     vocabulary: Lattice | None = None
+    grid: tuple[str, ...] | Mapping[str, Extent] = ()
+    waves: int = 4
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -45,16 +53,49 @@ class LinearEncoder(nn.Module):
         self.positions = None
         self.hidden_labels: Tensor | None = None
         self.rows: Tensor
-        if self.embed and tokens.rank:
+        self.phases: Tensor
+        self.place = None
+        if self.grid:
+            self._lay_out_grid()
+        if self.embed and tokens.rank > len(self.grid):
+            own = [name not in self.grid for name in tokens.names]
             self.labels = self.vocabulary or Lattice(
-                tokens.shape, tokens.names, time=tokens.time, labels=tokens.labels
+                [size if kept else 1 for size, kept in zip(tokens.shape, own, strict=True)],
+                tokens.names,
+                time=tokens.time,
+                labels={name: x for name, x in tokens.labels.items() if name not in self.grid},
             )
             found = tokens.coords if self.vocabulary is None else find_labels(self.labels, tokens)
+            found[:, [i for i, name in enumerate(self.labels.names) if name in self.grid]] = -1
             sizes = torch.tensor(self.labels.shape, device="cpu")
             rows = torch.where(found >= 0, found + sizes.cumsum(0) - sizes, -1)
             self.register_buffer("rows", rows, persistent=False)
             self.positions = nn.Embedding(sum(self.labels.shape), self.d_model)
             nn.init.normal_(self.positions.weight, std=0.05)
+
+    def _lay_out_grid(self) -> None:
+        """Settle the extents, and give each token the waves of its first cell's coordinates."""
+        positive(waves=self.waves)
+        lattice, grid = self.lattice, self.grid
+        if not isinstance(grid, Mapping):
+            grid = {axis: Extent.of(lattice, axis) for axis in grid}
+        self.grid = extents = schema.parse(Mapping[str, Extent], grid, "grid")
+        if not self.embed:
+            return
+        coords, columns = self.patches.tokens.coords, []
+        for axis, extent in extents.items():
+            values = coordinates(lattice, axis)[:: self._size().get(axis, 1)]
+            waves = extent.waves(values, self.waves).to(torch.get_default_dtype())
+            columns.append(waves[coords[:, lattice.names.index(axis)]])
+        self.register_buffer("phases", torch.cat(columns, 1), persistent=False)
+        self.place = nn.Linear(2 * self.waves * len(extents), self.d_model, bias=False)
+
+    def keep_positions(self, whole: "LinearEncoder", cells: Tensor) -> None:
+        """Take the positions that this encoder's cells have in ``whole``, at ``cells``."""
+        tokens = whole.patches.tokens_of(cells, self.patches)
+        for name in {"rows", "phases"} & whole._buffers.keys():
+            held = getattr(whole, name)
+            setattr(self, name, held[tokens.to(held.device, non_blocking=True)])
 
     def _size(self) -> Mapping[str, int]:
         return {}
@@ -69,6 +110,8 @@ class LinearEncoder(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         """``(B, [T], N, in_features)`` to ``(B, [T'], tokens, d_model)``."""
         hidden = self._embedded(x)
+        if self.place is not None:
+            hidden = hidden + self.place(self.phases)
         if self.positions is None:
             return hidden
         rows, shown = self.rows.clamp(min=0), self.rows >= 0

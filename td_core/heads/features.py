@@ -32,6 +32,8 @@ class Features:
         block_cells: A lattice with more cells than this is run in blocks of at most as many.
         floor_at_zero: In evaluation mode, a series that has never been negative, in the window
             or in the history given with it, gets no negative forecast.
+        crop: A larger grid is run in tiles of this size, as in ``{"lat": 64, "lon": 64}``.
+        overlap: The share of a tile's length that is blended with each of its neighbours.
     """
 
     values: int | tuple[str, ...] = 1
@@ -47,11 +49,18 @@ class Features:
     static: tuple[str, ...] = ()
     block_cells: int | None = None
     floor_at_zero: bool = False
+    crop: Mapping[str, int] | None = None
+    overlap: float = 0.25
 
     def __post_init__(self) -> None:
         positive(**{"features.values": self.n_values, "features.outputs": self.n_outputs})
         if self.block_cells is not None:
             positive(**{"features.block_cells": self.block_cells})
+        positive(**{f"features.crop.{axis}": size for axis, size in (self.crop or {}).items()})
+        if self.crop and self.block_cells is not None:
+            raise ValueError("Give features.crop or features.block_cells, not both.")
+        if not 0 <= self.overlap <= 0.75:
+            raise ValueError(f"features.overlap is a share from 0 to 0.75, not {self.overlap}.")
         names = [*self.covariates, *self.static]
         if len(set(names)) < len(names):
             raise ValueError(f"Name each covariate once; features has {names}.")

@@ -1,7 +1,7 @@
 """A whole model: scaling, an encoder, a backbone and a readout."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -15,15 +15,18 @@ from td_core.heads.assembly import Parts
 from td_core.heads.calibration import Calibration, finished
 from td_core.heads.channels import Channels, whole_history
 from td_core.heads.checking import Checker, Inputs
+from td_core.heads.encoders import LinearEncoder
 from td_core.heads.features import Features
 from td_core.heads.history import History
 from td_core.heads.matching import find_cells
 from td_core.heads.neighbours import from_neighbours, lines_of
 from td_core.heads.readouts import Readout
+from td_core.heads.recomputing import recomputed
 from td_core.heads.scale import Scale
 from td_core.heads.series_readouts import Forecasting, ImputeReadout
 from td_core.lattice import Lattice
 from td_core.models.stepping import State
+from td_core.tiles import cut_into_tiles
 from td_core.wrapping import Call, wrapped
 
 _BLOCKS_KEPT = 256  # Past this many, a block's model is built anew at each use.
@@ -38,6 +41,7 @@ class Model(nn.Module):
         scale: ``scale.set(mean, std)`` gives the statistics of the values, then the covariates.
         output_scale: The same for the outputs, unless the readout answers in the values.
         blocks: The packed cells of each block. Each block is run by itself.
+        tiles: With ``features.crop``, the same blocks as crops, which overlap.
         calibration: What corrects a forecast's quantiles in evaluation mode, if anything.
     """
 
@@ -55,7 +59,10 @@ class Model(nn.Module):
             self.output_scale = Scale(rows, self.features.n_outputs)
         if self._scales_by_history:
             self.register_buffer("lines", lines_of(self.lattice), persistent=False)
-        self.blocks = cut_into_blocks(self.lattice, self.features.block_cells)
+        crop, overlap = self.features.crop or {}, self.features.overlap
+        self.tiles = cut_into_tiles(self.lattice, crop, overlap, readout.patches.size)
+        self.blocks = [tile.cells for tile in self.tiles]
+        self.blocks = self.blocks or cut_into_blocks(self.lattice, self.features.block_cells)
         self.calibration: Calibration | None = None
         self._block_models: dict[int | Lattice, Model] = {}
         self.wrappers: list[Call] = []
@@ -64,6 +71,11 @@ class Model(nn.Module):
     def scale(self) -> Scale:
         """The statistics by which the values and covariates are standardised."""
         return self.inputs.scale
+
+    @property
+    def grid(self) -> tuple[str, ...]:
+        """The axes whose positions are coordinates, along which it can change resolution."""
+        return tuple(getattr(self.encoder, "grid", ()))
 
     @property
     def parts(self) -> Parts:
@@ -143,7 +155,8 @@ class Model(nn.Module):
 
         ``times`` and ``covariates`` cover the window and then the ``steps``. The median is fed back
         for the quantiles, and the mean for the mean. Past the trained horizon the intervals are
-        too narrow, unless the model has a ``calibration``.
+        too narrow, unless the model has a ``calibration``. In training mode, backward recomputes
+        one forecast's activations at a time.
         """
         readout = self.readout
         if not isinstance(readout, Forecasting):
@@ -173,7 +186,11 @@ class Model(nn.Module):
         for start in range(0, steps, horizon):
             span = slice(start, start + length + horizon)
             when, others = (None if x is None else x[:, span] for x in (times, covariates))
-            parts.append(self._answer(Inputs(window, when, others, older), parts))
+            given = Inputs(window, when, others, older)
+            if self.training and steps > horizon and torch.is_grad_enabled():
+                parts.append(recomputed(self, self._answer, given))
+            else:
+                parts.append(self._answer(given, parts))
             left, window = torch.cat([window, fed(parts[-1])], 1).split([horizon, length], 1)
             if self._scales_by_history:
                 left = left if others is None else torch.cat([left, others[:, :horizon]], -1)
@@ -183,7 +200,8 @@ class Model(nn.Module):
     def on(self, lattice: Lattice, static: Tensor | None = None) -> "Model":
         """A copy of this model, with the same weights, for other labels and sizes of its axes.
 
-        A known label keeps its vector, and a new one gets the default.
+        A known label keeps its vector, and a new one gets the default. Along the axes of ``grid``,
+        cells are placed by their coordinates, and a state-space step follows their spacing.
 
         Args:
             lattice: The new cells.
@@ -204,7 +222,7 @@ class Model(nn.Module):
                 "or fit with this model as model.weights. A series' model needs no stored scale if "
                 "it is trained with data.scaling unset."
             )
-        twin = self._twin(lattice)
+        twin = self._twin(lattice, moving.step_scales_on(self.parts, lattice))
         with torch.inference_mode(False):
             moving.follow(self, twin, cells)
             if static is not None:
@@ -228,21 +246,23 @@ class Model(nn.Module):
         """The model of one of ``blocks``, with this model's own parameters."""
         cells, twin = self.blocks[number], self._block_models.get(number)
         if twin is None:
-            box = box_of(self.lattice.coords[cells], self.lattice)
-            rows = getattr(self.encoder, "rows", None)
-            # With no vectors for labels, blocks of the same shape share one model.
+            if self.tiles:
+                box = self.tiles[number].lattice
+            else:
+                box = box_of(self.lattice.coords[cells], self.lattice)
             twin = self._block_models.get(box) or self._twin(box)
-            if rows is not None:
-                with torch.inference_mode(False):
-                    twin.encoder.rows = rows[cells]
+            # Tiles of the same shape share one model, and so do blocks with no vectors for labels.
+            shared = self.tiles or not hasattr(self.encoder, "rows")
             if len(self._block_models) < _BLOCKS_KEPT:
-                self._block_models[box if rows is None else number] = twin
+                self._block_models[box if shared else number] = twin
+        if isinstance(twin.encoder, LinearEncoder) and isinstance(self.encoder, LinearEncoder):
+            twin.encoder.keep_positions(self.encoder, cells)
         moving.follow(self, twin, cells)
         twin.calibration = self.calibration
         return twin
 
-    def _twin(self, lattice: Lattice) -> "Model":
-        parts = moving.parts_on(self.parts, lattice)
+    def _twin(self, lattice: Lattice, step_scale: Mapping[str, float] | None = None) -> "Model":
+        parts = moving.parts_on(self.parts, lattice, step_scale)
         with torch.inference_mode(False):
             twin = type(self)(*parts).to(self.scale.mean.device)
         moving.share_weights(self, twin)
@@ -263,6 +283,8 @@ class Model(nn.Module):
     def _answer(self, inputs: Inputs, earlier: Sequence[Tensor] = ()) -> Tensor:
         if len(self.blocks) == 1:
             y = self._answer_at_once(inputs)
+        elif self.tiles:
+            y = self._blended(inputs)
         else:
             answers = [
                 self.block(i)._answer_at_once(inputs.cells(cells))
@@ -281,6 +303,18 @@ class Model(nn.Module):
         if self._scales_by_history and (not self._reads_values or not known.all()):
             y = from_neighbours(y, known, self.lines)
         return y
+
+    def _blended(self, inputs: Inputs) -> Tensor:
+        """The weighted mean of the tiles' answers, one tile at a time."""
+        axis, y = 1 + self.lattice.time, None
+        for i, tile in enumerate(self.tiles):
+            own = self.block(i)._answer_at_once(inputs.cells(tile.cells)).movedim(axis, -1)
+            y = own.new_zeros(*own.shape[:-1], self.lattice.n_valid) if y is None else y
+            # A running mean leaves alone what the tiles agree on, such as an observation.
+            cells = tile.cells.to(y.device)
+            y.index_add_(-1, cells, (own - y[..., cells]) * tile.shares.to(y))
+        assert y is not None
+        return y.movedim(-1, axis)
 
     def _answer_at_once(self, inputs: Inputs) -> Tensor:
         return wrapped(self._compute, self.wrappers)(inputs)

@@ -1,17 +1,51 @@
 """The same weights on another lattice."""
 
+import warnings
+from collections.abc import Mapping
+
 import torch
 from torch import Tensor, nn
 
+from td_core.coordinates import spacing_ratio
 from td_core.heads.assembly import Parts, build_parts, specs_of
 from td_core.heads.encoders import LinearEncoder
 from td_core.heads.scale import CellValues, Scale
 from td_core.lattice import Lattice
 
 
-def parts_on(parts: Parts, lattice: Lattice) -> Parts:
+def step_scales_on(parts: Parts, lattice: Lattice) -> dict[str, float] | None:
+    """The backbone's ``step_scale`` at the spacing of ``lattice``, or None if it is to stay."""
+    own = parts.readout.patches.lattice
+    ratios = {
+        axis: spacing_ratio(own, lattice, axis) for axis in getattr(parts.encoder, "grid", ())
+    }
+    for axis, ratio in ratios.items():
+        if ratio < 0:
+            raise ValueError(
+                f"The coordinates of {axis!r} run the other way than the model's. Reverse the "
+                "lattice and the data along that axis."
+            )
+    if set(ratios.values()) <= {1.0}:
+        return None
+    if not hasattr(parts.backbone, "step_scales"):
+        warnings.warn(
+            f"The grid has another spacing than in training, and {type(parts.backbone).__name__} "
+            "counts cells and not distances, so expect larger errors. The backbone "
+            "{kind: s4_nd, bandlimit: 0.5} follows the spacing.",
+            stacklevel=2,
+        )
+        return None
+    scales = parts.backbone.step_scales(own)  # type: ignore[operator]
+    return {axis: scale * ratios.get(axis, 1.0) for axis, scale in scales.items()}
+
+
+def parts_on(
+    parts: Parts, lattice: Lattice, step_scale: Mapping[str, float] | None = None
+) -> Parts:
     """Parts built for ``lattice``, with fresh weights of the same shapes, on the same device."""
     specs = specs_of(parts)
+    if step_scale is not None:
+        specs["backbone"]["step_scale"] = step_scale
     if isinstance(parts.encoder, LinearEncoder) and parts.encoder.positions is not None:
         specs["encoder"]["vocabulary"] = parts.encoder.labels
     weight = parts.readout.norm.weight

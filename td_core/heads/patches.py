@@ -25,6 +25,7 @@ class Patches:
         tokens: The lattice of the patches, which the backbone runs over.
         steps: The time steps in a patch.
         cells: The cells in a patch.
+        size: A patch's length along each named axis.
     """
 
     def __init__(self, lattice: Lattice, size: Mapping[str, int]) -> None:
@@ -41,7 +42,7 @@ class Patches:
                     "because it is periodic."
                 )
         self.lattice = self.tokens = lattice
-        self.steps, self.cells = size.get(TIME, 1), math.prod(sizes)
+        self.steps, self.cells, self.size = size.get(TIME, 1), math.prod(sizes), dict(size)
         self._slots: Tensor | None = None  # each cell's place in the row of all patches' cells
         if self.cells == 1:
             return
@@ -62,6 +63,14 @@ class Patches:
             )
         within = Lattice(sizes).locate(coords % block)
         self._slots = self.tokens.locate(coords // block) * self.cells + within
+
+    def tokens_of(self, cells: Tensor, part: "Patches") -> Tensor:
+        """Where the tokens of ``part``, whose cells lie here at ``cells``, lie among these."""
+        if self._slots is None or part._slots is None:
+            return cells
+        tokens = cells.new_empty(part.tokens.n_valid)
+        tokens[part._slots // part.cells] = self._slots[cells] // self.cells
+        return tokens
 
     def join(self, x: Tensor) -> Tensor:
         """``(B, [T], N, C)`` to ``(B, [T'], tokens, steps * cells * C)``."""

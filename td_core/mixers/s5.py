@@ -26,7 +26,7 @@ class S5Mixer(CausalMixer):
         nn.Module.__init__(self)
         positive(d_model=self.d_model)
         modes = parts.n_modes(self.d_state)
-        self.log_dt = parts.log_step_sizes(modes)
+        self.log_dt, self.step_scale = parts.log_step_sizes(modes), 1.0
         self.log_A_real = nn.Parameter(torch.full((modes,), math.log(0.5)))
         self.A_imag = parts.as_parameter(parts.hippo_legs(modes)[0])
         self.B = nn.Parameter(torch.randn(modes, self.d_model, 2) / math.sqrt(2 * self.d_model))
@@ -47,6 +47,6 @@ class S5Mixer(CausalMixer):
 
     def _system(self) -> tuple[Tensor, Tensor, Tensor]:
         A = torch.complex(-widen(self.log_A_real).exp(), widen(self.A_imag))
-        dt_A = widen(self.log_dt).exp() * A
+        dt_A = widen(self.log_dt).exp() * self.step_scale * A
         B = (torch.expm1(dt_A) / A)[:, None] * parts.as_complex(self.B)
         return torch.view_as_real(dt_A.exp()), torch.stack([B.real, B.imag], 1), self.C

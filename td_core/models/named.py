@@ -1,5 +1,6 @@
 """The named backbones. Each takes ``Backbone``'s arguments, and its mixer's options as keywords."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal
@@ -9,8 +10,9 @@ from torch import nn
 from td_core import mixers
 from td_core.checks import head_count, one_of
 from td_core.compose.separable import SeparableConv
-from td_core.lattice import Lattice
+from td_core.lattice import TIME, Lattice
 from td_core.mixers.s4_kernel import SSMKernel
+from td_core.mixers.smooth_kernel import SmoothKernel
 from td_core.mixers.ssm_parts import GatedOutput
 from td_core.models import parts
 from td_core.models.axial import KERNEL_METHODS, with_heads
@@ -77,7 +79,32 @@ class TCN(Backbone):
 
 @dataclass(eq=False, repr=False, kw_only=True)
 class _StateSpace(Backbone):
+    """``step_scale`` is the spacing of the cells, relative to the data that the weights were
+    trained on: 0.5 at twice the resolution. One number for all axes but time, or one by name.
+    """
+
     d_state: int = 64
+    step_scale: float | Mapping[str, float] = 1.0
+
+    def make_branches(self, lattice: Lattice) -> Sequence[nn.Module]:
+        scales, branches = self.step_scales(lattice), super().make_branches(lattice)
+        if set(scales.values()) != {1.0}:
+            for step, branch in zip(self.plan, branches, strict=True):
+                for system in branch.modules():
+                    if isinstance(system, SSMKernel | mixers.S5Mixer):
+                        system.step_scale = scales[step.axis]
+        return branches
+
+    def step_scales(self, lattice: Lattice) -> dict[str, float]:
+        """``step_scale`` for each axis of ``lattice``."""
+        scales = self.step_scale
+        if not isinstance(scales, Mapping):
+            scales = dict.fromkeys(lattice.names or lattice.axes, scales)
+        for axis, scale in scales.items():
+            one_of("axis in step_scale", axis, lattice.axes)
+            if not 0 < scale < math.inf:
+                raise ValueError(f"step_scale must be above 0, not {scale}.")
+        return {axis: scales.get(axis, 1.0) for axis in lattice.axes}
 
 
 @register("model", "s4")
@@ -113,12 +140,12 @@ class S4ND(_StateSpace):
 
     Args:
         bidirectional: The axes whose kernels are two-sided; ``True`` is all but time.
-        step_scale: The spacing of the cells, relative to the data that the weights were trained
-            on: 0.5 at twice the resolution. One number for all axes but time, or one by name.
+        bandlimit: If set, the kernels across the lattice are diagonal and smooth, which suits a
+            change of resolution. It is their highest frequency, as a share of the grid's.
     """
 
     bidirectional: bool | str | tuple[str, ...] = True
-    step_scale: float | Mapping[str, float] = 1.0
+    bandlimit: float | None = None
 
     def make_branches(self, lattice: Lattice) -> Sequence[nn.Module]:
         if self.plan is not None or self.nd_method is not None:
@@ -129,18 +156,17 @@ class S4ND(_StateSpace):
             raise ValueError("S4ND works on the dense grid, so absent='skip' is not available.")
         self.n_layers = self.n_layers or DEFAULT_LAYERS
         two_sided = two_way_axes(lattice.axes, self.bidirectional)
-        scales = self.step_scale
-        if not isinstance(scales, Mapping):
-            scales = dict.fromkeys(lattice.names or lattice.axes, scales)
-        for axis in scales:
-            one_of("axis in step_scale", axis, lattice.axes)
+        scales, width, smooth = self.step_scales(lattice), self.d_model, self.bandlimit is not None
 
-        def kernel(axis: str) -> SSMKernel:
-            scale = scales.get(axis, 1.0)
-            return SSMKernel(self.d_model, self.d_state, True, axis in two_sided, scale)
+        def kernel(axis: str) -> nn.Module:
+            if self.bandlimit is None or axis == TIME:
+                return SSMKernel(width, self.d_state, True, axis in two_sided, scales[axis])
+            return SmoothKernel(
+                width, self.d_state, self.bandlimit, axis in two_sided, scales[axis]
+            )
 
         return [
-            SeparableConv(lattice, self.d_model, kernel, two_sided, GatedOutput(self.d_model))
+            SeparableConv(lattice, width, kernel, two_sided, GatedOutput(width), smooth)
             for _ in range(self.n_layers)
         ]
 

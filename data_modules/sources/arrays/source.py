@@ -12,6 +12,9 @@ import numpy as np
 
 from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
 from data_modules.sources.arrays.files import File, Variables, holds_numbers
+from data_modules.sources.arrays.gridded import grid_axes, notes_on_wrapping
+from data_modules.sources.arrays.layout import Layout
+from data_modules.sources.arrays.several import Files, is_list_of_paths, paths_of
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.info import SourceInfo, numbered
 from data_modules.timelines.calendars import timeline_of
@@ -19,16 +22,16 @@ from data_modules.timelines.timeline import Timeline
 from data_modules.wording import listed
 from td_core.checks import one_of
 from td_core.data.source import as_tensor
-from td_core.lattice import TIME, Label
+from td_core.lattice import TIME, Label, Lattice
 
 
 class ArraySource(GridSource):
     """An array on disk as a series or as samples. Cells that are NaN throughout become absent.
 
     Args:
-        path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store; a bare zarr
-            array, which takes the arguments of ``.npy``; or, from Python, a NumPy or zarr array or
-            an xarray object.
+        path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store, or a glob or
+            list of them; a bare zarr array, which takes the arguments of ``.npy``; or, from
+            Python, a NumPy or zarr array or an xarray object.
         variables: The variables to forecast, or the samples' features. By default all that span
             the most dimensions. For ``.npy``, names for the last dimension's features.
         axes: The lattice's axes in order. For ``.npy``, names for the dimensions after the first;
@@ -43,11 +46,14 @@ class ArraySource(GridSource):
             ``.npy``, an array or the path of one.
         static_covariates: Variables of numbers or words that have no time, such as a station's
             height.
+        periodic: The axes that wrap around, such as ``[longitude]``.
+        grid: The axes that span a grid in space. By default those with evenly spaced coordinates
+            or none, if there are two or more.
     """
 
     def __init__(
         self,
-        path: str | Any,
+        path: str | list[str] | Any,
         variables: str | list[str] | None = None,
         axes: list[str] | None = None,
         time: str | Any = None,
@@ -58,41 +64,77 @@ class ArraySource(GridSource):
         sample_targets: str | list[str] | Any = None,
         *,
         static_covariates: str | list[str] | None = None,
+        periodic: str | list[str] | None = None,
+        grid: list[str] | None = None,
     ) -> None:
         if samples is not None and (time is not None or step is not None):
             raise ValueError(
                 "The rows are either samples or time steps: drop samples, or time and step."
             )
-        self.path = (
-            Path(path).expanduser().absolute() if isinstance(path, str | os.PathLike) else path
-        )
+        self.path = list(map(_absolute, path)) if is_list_of_paths(path) else _absolute(path)
+        self.periodic = names_of(periodic or ())
+        self.grid = None if grid is None else names_of(grid)
         self.variables, self.axes = names_of(variables or ()), axes
         self.past, self.known = names_of(covariates or ()), names_of(known_covariates or ())
         self.static = names_of(static_covariates or ())
         self.time, self.step = time, step
         self.samples, self.sample_targets = samples, sample_targets
 
+    @property
+    def layout(self) -> Layout | None:
+        """How the data names and orders its dimensions; None for a bare array."""
+        return self._grid.layout
+
     def _open(self) -> Grid:
+        paths = paths_of(self.path)
+        path = paths[0] if paths else self.path
         plain = (
-            self.path.suffix == ".npy" or ZarrRows.is_at(self.path)
-            if isinstance(self.path, Path)
-            else not hasattr(self.path, "dims")
+            path.suffix == ".npy" or ZarrRows.is_at(path)
+            if isinstance(path, Path)
+            else not hasattr(path, "dims")
         )
-        grid, time, stamps = self._plain_grid() if plain else self._labelled_grid()
+        if plain and paths and len(paths) > 1:
+            raise ValueError(
+                f"Only files that name their dimensions can be joined, and {path} does not. Give "
+                "NetCDF files or zarr stores, or one array."
+            )
+        if plain:
+            grid, time, stamps = self._plain_grid(path)
+        else:
+            file = self._joined(paths) if paths and len(paths) > 1 else File(path)
+            grid, time, stamps = self._labelled_grid(file)
+        if all(grid.shape):
+            whole = Lattice(grid.shape, grid.names, labels=grid.labels, periodic=self.periodic)
+            notes = (*grid.info.notes, *notes_on_wrapping(whole))
+            grid.info = replace(grid.info, notes=notes, grid=grid_axes(whole, self.grid))
+            grid.periodic = whole.periodic
         if stamps is not None:
             return _on_timeline(grid, time, stamps, self.step)
         if self.step is not None:
             raise ValueError("step needs time stamps, and the data has none. Give them as time.")
         return grid
 
-    def _plain_grid(self) -> tuple[Grid, str, np.ndarray | None]:
+    def _joined(self, paths: Sequence[Path]) -> Files:
+        files = list(map(File, paths))
+        along = self.samples or self.time
+        for file in files:
+            dims = list(map(str, file.dataset.dims))
+            along = along or _time_dimension(file, dims, series=not self.sample_targets)
+        if not along or not any(along in file.dataset.dims for file in files):
+            raise ValueError(
+                f"The {len(files):,} files have no dimension {along or TIME!r} to be joined along. "
+                "Name theirs as time, or as samples."
+            )
+        return Files(files, along, by_coordinates=not self.samples)
+
+    def _plain_grid(self, path: Any) -> tuple[Grid, str, np.ndarray | None]:
         if self.samples is not None:
             raise ValueError("A bare array's rows are its first dimension; leave samples out.")
         if self.static:
             raise ValueError(
                 "static_covariates names variables, and a bare array has none. Remove it."
             )
-        array = rows_of(self.path)
+        array = rows_of(path)
         if not getattr(array, "shape", ()):
             raise ValueError("ArraySource takes a path, or an array with at least one dimension.")
         axes = self.axes
@@ -112,8 +154,7 @@ class ArraySource(GridSource):
         grid.names, grid.targets = axes, rows_of(self.sample_targets)
         return grid, TIME, None if self.time is None else np.array(rows_of(self.time)[:])
 
-    def _labelled_grid(self) -> tuple[Grid, str, np.ndarray | None]:
-        file = File(self.path)
+    def _labelled_grid(self, file: File) -> tuple[Grid, str, np.ndarray | None]:
         data = file.dataset
         wanted = names_of(self.sample_targets or ())
         others = (*self.past, *self.known, *self.static, *wanted)
@@ -148,6 +189,7 @@ class ArraySource(GridSource):
             shape=tuple(data.sizes[dim] for dim in axes),
             info=info,
             names=names,
+            layout=Layout(file, first, axes),
             labels={
                 n: _labels(file.coordinate(d, lenient=True))
                 for n, d in zip(names, axes, strict=True)
@@ -160,7 +202,7 @@ class ArraySource(GridSource):
                     f"Variable {name!r} varies along {first!r}, so it is not static. Move it from "
                     "static_covariates to known_covariates."
                 )
-            grid.static[name] = _spread(file.read(name, {}), data[name].dims, axes, grid.shape)
+            grid.static[name] = grid.layout.at_cells(name)
         if wanted:
             grid.target_names = wanted
             labelled = len(wanted) == 1 and data[wanted[0]].dims == (first,)
@@ -172,19 +214,8 @@ class ArraySource(GridSource):
         return grid, along, file.coordinate(along)
 
 
-def _spread(
-    values: np.ndarray, dims: Sequence[str], axes: Sequence[str], shape: tuple[int, ...]
-) -> np.ndarray:
-    """A variable of words or numbers at every cell of the grid, flat; NaN or "" if missing."""
-    if values.dtype.kind == "O":  # xarray gives a missing word as None or NaN.
-        values = np.where(np.equal(values, np.array(None)) | (values != values), "", values)
-    if values.dtype.kind in "OSU":
-        values = values.astype(str)
-    else:
-        values = np.ma.filled(values.astype(float), np.nan)
-    values = values.transpose([dims.index(axis) for axis in axes if axis in dims])
-    index = tuple(slice(None) if axis in dims else None for axis in axes)
-    return np.broadcast_to(values[index], shape).ravel()
+def _absolute(path: Any) -> Any:
+    return Path(path).expanduser().absolute() if isinstance(path, str | os.PathLike) else path
 
 
 def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
@@ -237,8 +268,10 @@ def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, step: str | int | No
     if _in_a_calendar(stamps):
         timeline, steps = timeline_of(stamps, step)
     else:
-        timeline = Timeline.infer(stamps := _whole(stamps), step)
-        steps = timeline.locate(stamps)
+        timeline = Timeline.infer(whole := _whole(stamps), step)
+        steps = timeline.locate(whole)
+    if grid.layout is not None:
+        grid.layout.stamps, grid.layout.steps = stamps, steps
     timeline = replace(timeline, names=(name,))
     distinct, counts = np.unique(steps, return_counts=True)
     if counts.max() > 1:

@@ -1,0 +1,129 @@
+"""How a file lays out its variables, so that predictions can be laid out alike."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from data_modules.sources.arrays.files import File
+from data_modules.timelines.timeline import Timeline
+
+_LATITUDE_UNITS = {"degrees_north", "degree_north", "degrees_N", "degree_N", "degreesN", "degreeN"}
+# These describe how the source's own values are stored, or what range they had.
+_OF_STORAGE = (
+    *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "coordinates"),
+    *("valid_range", "valid_min", "valid_max", "actual_range"),
+    *("ancillary_variables", "cell_measures"),
+)
+
+
+@dataclass
+class Layout:
+    """The labelled data behind a source.
+
+    Args:
+        rows: The dimension of the rows.
+        axes: The dimension of each of the lattice's axes.
+        stamps: The file's time stamps, if it has any.
+        steps: The step that each of those falls in.
+    """
+
+    file: File
+    rows: str
+    axes: Sequence[str]
+    stamps: np.ndarray | None = None
+    steps: np.ndarray | None = None
+
+    def at_cells(self, name: str) -> np.ndarray:
+        """A variable of words or numbers at every cell of the grid, flat; NaN or "" if missing."""
+        data = self.file.dataset
+        values, dims = self.file.read(name, {}), data[name].dims
+        if values.dtype.kind == "O":  # xarray gives a missing word as None or NaN.
+            values = np.where(np.equal(values, np.array(None)) | (values != values), "", values)
+        if values.dtype.kind in "OSU":
+            values = values.astype(str)
+        else:
+            values = np.ma.filled(values.astype(float), np.nan)
+        values = values.transpose([dims.index(axis) for axis in self.axes if axis in dims])
+        index = tuple(slice(None) if axis in dims else None for axis in self.axes)
+        return np.broadcast_to(values[index], [data.sizes[dim] for dim in self.axes]).ravel()
+
+    def fixed_variables(self) -> list[str]:
+        """The variables and coordinates that span some of the axes, and nothing else."""
+        variables = self.file.dataset.variables.items()
+        return [str(name) for name, v in variables if v.dims and set(v.dims) <= set(self.axes)]
+
+    def latitude(self) -> str | None:
+        """The variable that the CF conventions mark as latitude."""
+        for name in self.fixed_variables():
+            marks = self.file.dataset.variables[name].attrs
+            if marks.get("standard_name") == "latitude" or marks.get("units") in _LATITUDE_UNITS:
+                return name
+        return None
+
+    def attributes(self, name: str) -> dict[str, Any]:
+        """Those of a variable's attributes that hold for a prediction of it too."""
+        own = self.file.dataset.variables[name].attrs
+        return {key: value for key, value in own.items() if key not in _OF_STORAGE}
+
+    def surroundings(self, names: Sequence[str]) -> Any:
+        """A dataset of the coordinates that have no rows, their bounds, and the map projection."""
+        import xarray
+
+        data = self.file.dataset
+        within = [name for name in data.coords if set(data[name].dims) <= set(self.axes)]
+        pointers = [(name, "bounds") for name in within]
+        pointers += [(name, "grid_mapping") for name in names]
+        linked = (data[name].attrs.get(key) for name, key in pointers)
+        within += [name for name in linked if name in data.variables]
+        return xarray.Dataset(
+            coords={
+                name: self._like(name, self.file.coordinate(name, lenient=True)) for name in within
+            }
+        )
+
+    def samples(self, rows: np.ndarray) -> Any:
+        """The coordinate of some samples, or None if they have none."""
+        if self.rows not in self.file.dataset.coords:
+            return None
+        return self._like(self.rows, self.file.coordinate(self.rows, lenient=True)[rows])
+
+    def times(self, timeline: Timeline, steps: np.ndarray) -> Any:
+        """The coordinate of some steps: the file's own stamps, and like them past its end."""
+        own, at = self.stamps, self.steps
+        if own is None or at is None:
+            return self.rows, steps
+        stamps = timeline.stamps(steps)
+        if own.dtype.kind == "f" and (own % 1).any():  # The timeline only counts such steps.
+            stamps = own[0] + steps * (float(own[-1]) - float(own[0])) / max(1, len(own) - 1)
+        elif hasattr(own[0], "calendar") and stamps.dtype.kind == "M":
+            stamps = np.array([type(own[0])(*x.timetuple()[:6]) for x in stamps.tolist()])
+        if own.dtype.kind in "iufM":
+            stamps = stamps.astype(own.dtype)
+        if stamps.dtype == own.dtype:
+            _, ours, theirs = np.intersect1d(steps, at, return_indices=True)
+            stamps[ours] = own[theirs]
+        return self._like(self.rows, stamps)
+
+    def _like(self, name: str, values: np.ndarray) -> Any:
+        """A coordinate with other ``values``. Dates are stored in its units and calendar."""
+        import xarray
+
+        own = self.file.dataset.variables[name]
+        attributes, encoding = self.attributes(name), {"_FillValue": None}
+        if self.rows in own.dims:
+            attributes.pop("bounds", None)
+        if values.dtype.kind == "M" or (values.size and hasattr(values.flat[0], "calendar")):
+            for key in ("units", "calendar"):
+                if (value := attributes.pop(key, own.encoding.get(key))) is not None:
+                    encoding[key] = value
+            if str(encoding.get("units")).strip().lower().startswith(("month", "year")):
+                del encoding["units"]  # xarray could not read such a file back.
+            if values.dtype.kind == "O":
+                encoding["calendar"] = values.flat[0].calendar
+            if np.dtype(own.encoding.get("dtype", own.dtype)).kind == "f":
+                encoding["dtype"] = "float64"  # type: ignore[assignment]
+        return xarray.Variable(own.dims, values, attributes, encoding)
