@@ -10,6 +10,7 @@ model:
   class_path: td_lightning.Forecaster
   init_args:
     backbone: {kind: mamba_nd, d_model: 16, n_layers: 5, d_state: 8}
+    encoder: {grid: []}  # A vector per latitude and longitude, and not their coordinates.
     loss: {kind: mse, scale: shared}
 data:
   class_path: data_modules.SeriesDataModule

@@ -177,6 +177,16 @@ class SampleDataModule(LatticeDataModule):
         """The name of each class number; None if the targets are numbers to regress."""
         return self._samples.shared.classes
 
+    def class_numbers(self) -> list[int]:
+        """The number that stands for each class in the targets; its position, if none does."""
+        classes = self.classes or ()
+        given = self._names or getattr(self.reader_of("predict").source, "classes", None) or ()
+        if given and set(classes) <= set(given):
+            return [given.index(name) for name in classes]
+        if all(name.removeprefix("-").isdecimal() for name in classes):
+            return list(map(int, classes))
+        return list(range(len(classes)))
+
     @property
     def target_names(self) -> tuple[str, ...] | None:
         """The names of the K numbers to regress per cell; None for classes."""

@@ -260,21 +260,22 @@ class SeriesDataModule(LatticeDataModule):
 
         Args:
             stop: It is fitted on the steps before this; by default, on the training split.
-            steps: How many steps it forecasts; by default, the horizon.
+            steps: How many steps it forecasts; by default, those of a window's targets.
         """
         stop = self.bounds["train"][1] if stop is None else stop
         if not stop:
             return None
         std = self._series.reader.scaling(per_cell, torch.arange(stop)).std
         targets = len(self.info.targets)
-        return fit_ridge(self.rows, std[:, :targets], stop, self.input_len, steps or self.horizon)
+        return fit_ridge(self.rows, std[:, :targets], stop, self.input_len, steps or self.leads)
 
-    def climatology(self) -> Climatology | None:
-        """That baseline, or None if there is no training split to take it from."""
-        series, stop = self._series, self.bounds["train"][1]
+    def climatology(self, stop: int | None = None) -> Climatology | None:
+        """That baseline, from the steps before ``stop`` or the training split; None if none."""
+        series, stop = self._series, self.bounds["train"][1] if stop is None else stop
         if not stop:
             return None
-        return Climatology(self.rows, series.timeline, series.season, stop, series.fallback)
+        mean = series.reader.scaling(per_cell, torch.arange(stop)).mean[:, : series.n_targets]
+        return Climatology(self.rows, series.timeline, series.season, stop, mean)
 
     def future(self, n: int) -> Batch:
         """``times (n,)`` and, if any, ``covariates (n, N, C)`` of the steps past the end."""

@@ -44,6 +44,12 @@ class Climatology:
             counts.index_add_(0, own, (~anomalies.isnan()).to(counts))
         self.means = mean + sums / counts.clamp(min=1)
 
-    def __call__(self, origins: Tensor, steps: int) -> Tensor:
-        """``(B, steps, N, targets)`` from each of ``origins`` on, which lie within the data."""
-        return self.means[self.groups[origins.cpu()[:, None] + torch.arange(steps)]]
+    def __call__(self, origins: Tensor, steps: int, cells: Tensor | None = None) -> Tensor:
+        """``(B, steps, N, targets)`` from each of ``origins`` on, which lie within the data.
+
+        ``cells``, ``(B, N)``, are those of each item, unless all items hold all cells.
+        """
+        groups = self.groups[origins.cpu()[:, None] + torch.arange(steps)]
+        if cells is None:
+            return self.means[groups]
+        return self.means[groups[..., None], cells.cpu()[:, None]]

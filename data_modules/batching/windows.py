@@ -158,11 +158,13 @@ class Windows(Splits):
         start, stop = self.bounds[split]
         if not self.size(split):
             reach = max(0, self.least_len - start) if self.horizon else self.input_len
+            unroll = self.serving.unroll
+            unrolled = f" with unroll={unroll}" * (unroll > 1)
             raise ValueError(
                 f"The series is too short for its windows: split {list(self.split)} gives "
                 f"{split} {stop - start:,} of its {n:,} steps, and one window needs "
                 f"{reach + self.horizon:,} there (input_len={self.input_len}, horizon="
-                f"{self.horizon}). {what_would_fit(n, self.season, self.horizon)}"
+                f"{self.horizon}{unrolled}). {what_would_fit(n, self.season, self.horizon)}"
             )
         first = max(start, self.least_len) if self.horizon else start
         chunks = self.reader.chunks(torch.arange(first, stop))

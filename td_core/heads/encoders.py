@@ -54,7 +54,7 @@ class LinearEncoder(nn.Module):
         self.hidden_labels: Tensor | None = None
         self.rows: Tensor
         self.phases: Tensor
-        self.place = None
+        self.place: nn.Linear | None = None
         if self.grid:
             self._lay_out_grid()
         if self.embed and tokens.rank > len(self.grid):

@@ -1,7 +1,7 @@
 """A whole model: scaling, an encoder, a backbone and a readout."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 import torch
@@ -140,8 +140,7 @@ class Model(nn.Module):
             y, own = stepping.advance(block.parts, block._compute, inputs.cells(cells), own)
             answers.append(y)
             after |= {prefix + key: tensor for key, tensor in own.items()}
-        order = torch.cat(self.blocks).argsort().to(values.device)
-        return torch.cat(answers, 2).index_select(2, order), after
+        return self._joined(answers), after
 
     def rollout(
         self,
@@ -283,16 +282,11 @@ class Model(nn.Module):
     def _answer(self, inputs: Inputs, earlier: Sequence[Tensor] = ()) -> Tensor:
         if len(self.blocks) == 1:
             y = self._answer_at_once(inputs)
-        elif self.tiles:
-            y = self._blended(inputs)
         else:
-            answers = [
+            y = self._joined(
                 self.block(i)._answer_at_once(inputs.cells(cells))
                 for i, cells in enumerate(self.blocks)
-            ]
-            axis = 1 + self.lattice.time
-            order = torch.cat(self.blocks).argsort().to(inputs.values.device)
-            y = torch.cat(answers, axis).index_select(axis, order)
+            )
         if self.training or self.readout.answers != "values":
             return y
         past = whole_history(inputs.values, inputs.history)
@@ -304,11 +298,14 @@ class Model(nn.Module):
             y = from_neighbours(y, known, self.lines)
         return y
 
-    def _blended(self, inputs: Inputs) -> Tensor:
-        """The weighted mean of the tiles' answers, one tile at a time."""
+    def _joined(self, answers: Iterable[Tensor]) -> Tensor:
+        """The blocks' answers side by side, or the weighted mean of the tiles', one at a time."""
         axis, y = 1 + self.lattice.time, None
-        for i, tile in enumerate(self.tiles):
-            own = self.block(i)._answer_at_once(inputs.cells(tile.cells)).movedim(axis, -1)
+        if not self.tiles:
+            y = torch.cat(list(answers), axis)
+            return y.index_select(axis, torch.cat(self.blocks).argsort().to(y.device))
+        for tile, answer in zip(self.tiles, answers, strict=True):
+            own = answer.movedim(axis, -1)
             y = own.new_zeros(*own.shape[:-1], self.lattice.n_valid) if y is None else y
             # A running mean leaves alone what the tiles agree on, such as an observation.
             cells = tile.cells.to(y.device)

@@ -77,8 +77,8 @@ class Drawn:
             )
         added = self.cells.shape[data.rank :]  # The encoder's own axes are never cut.
         placed = []
-        for cells in model.blocks:
-            box = box_of(coords[cells], data)
+        for i, cells in enumerate(model.blocks):
+            box = model.tiles[i].lattice if model.tiles else box_of(coords[cells], data)
             start = (coords[cells[0]] - box.coords[0]) % torch.tensor(data.shape)
             placed.append(
                 {

@@ -190,7 +190,9 @@ def _notes(model: nn.Module, backbone: Backbone) -> Iterator[str]:
             yield f"Each cell drawn is a patch of {patches.cells:,} cells of the data."
         if patches.steps > 1:
             yield f"Each step drawn is a patch of {patches.steps:,} steps of the data."
-        if len(model.blocks) > 1:
+        if model.tiles:
+            yield f"The grid is run in {len(model.tiles):,} tiles, blended where they overlap."
+        elif len(model.blocks) > 1:
             yield (
                 f"The lattice is run in {len(model.blocks):,} blocks of at most "
                 f"{model.features.block_cells:,} cells of the data. No layer crosses them."

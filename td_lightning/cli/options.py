@@ -93,7 +93,8 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
         ("fit", "predict", "backtest"),
         str | None,
         None,
-        "Where to put the predictions besides the run folder: .csv, .tsv, .parquet or .xlsx.",
+        "Where to put the predictions besides the run folder: .csv, .tsv, .parquet or .xlsx. "
+        "`td fit` and `td predict` also write arrays: .nc or .zarr.",
     ),
     "horizon": (
         ("fit", "predict", "backtest"),

@@ -7,6 +7,7 @@ from lightning.pytorch import seed_everything
 from td_lightning.cli import portable
 from td_lightning.cli.parser import Parsed
 from td_lightning.outputs import folder
+from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.spreadsheet import check_table_path
 from td_lightning.training import ranks
 from td_lightning.training.run import Run
@@ -60,13 +61,16 @@ def trained_checkpoint(parsed: Parsed) -> Path | None:
     return parsed.request.checkpoint
 
 
-def checked_output(parsed: Parsed) -> Path | None:
-    """``--output``, unless writing there would damage a run or the data."""
+def checked_output(parsed: Parsed, arrays: bool = False) -> Path | None:
+    """``--output``, a table or perhaps ``arrays``, unless it would damage a run or the data."""
     if not parsed.config.output:
         return None
     parsed.require("model", "data")
     output = Path(parsed.config.output).expanduser()
-    check_table_path(output)
+    if arrays and is_array_path(output):
+        check_array_path(output)
+    else:
+        check_table_path(output, ", or for arrays in .nc or .zarr" * arrays)
     if output.exists() and folder.belongs_to_a_run(output):
         raise ValueError(f"--output {output} is a file of an earlier run. Choose another name.")
     if portable.reads(parsed.stored["data"], output):

@@ -13,13 +13,17 @@ from td_core.heads.model import Model
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import TIME
 from td_core.models.backbone import Backbone
+from td_lightning.design.grids import default_crop, with_coordinates
 from td_lightning.design.static import set_static, static_words
 from td_lightning.training.sizes import MAX_LAYERS
 
 Spec = dict[str, Any]
 # For a task that names no kind. The studies in docs/results.md chose it.
 DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
-FEATURE_OPTIONS = ("calendar", "fill", "centre", "minimum", "block_cells", "floor_at_zero")
+FEATURE_OPTIONS = (
+    *("calendar", "fill", "centre", "minimum", "floor_at_zero"),
+    *("block_cells", "crop", "overlap"),
+)
 BLOCK_CELLS = 512  # A table with more series than this is run in blocks.
 # By the number of dimensions of a batch's targets.
 _SAMPLE_TARGETS = {
@@ -53,6 +57,7 @@ class Design:
             encoder = {"kind": "patch", **encoder}
         if encoder.get("kind", self.encoder["kind"]) == self.encoder["kind"]:
             encoder = self.encoder | encoder
+        encoder = with_coordinates(encoder, data)
         readout = self.readout | asked["readout"]
         if readout["kind"] == "linear" and "season" not in asked["readout"]:
             readout.pop("season", None)  # The plain head starts from no seasonal forecast.
@@ -64,6 +69,11 @@ class Design:
         options = self.features | {"static": list(static), "categories": words}
         if isinstance(size := encoder.get("size"), Mapping) and set(size) - {TIME}:
             options["block_cells"] = None  # Blocks would cut through the patches.
+        per_cell = getattr(schema.split("readout", readout, "")[0], "answers", None) != "sample"
+        if asked["features"].get("crop"):
+            options["block_cells"] = None
+        elif per_cell and not (options | asked["features"]).get("block_cells"):
+            options["crop"] = default_crop(data, encoder.get("size"))
         features = schema.parse(Features, options | asked["features"], "features")
         backbone = _backbone((self.backbone or {}) | asked["backbone"], data)
         return assemble(backbone, encoder, readout, features, "backbone")

@@ -16,9 +16,11 @@ from td_core.checks import nearest
 from td_core.heads.assembly import specs_of
 from td_core.heads.features import CYCLES
 from td_core.heads.model import Model
+from td_core.heads.moving import step_scales_on
 from td_core.heads.token_model import TokenModel
 from td_core.heads.transfer import Fate, transfer
 from td_core.lattice import Lattice
+from td_lightning.design.grids import covers_same_ground
 from td_lightning.design.parts import Design, Spec
 from td_lightning.design.pretrained import is_folding
 from td_lightning.outputs import folder
@@ -93,6 +95,10 @@ def design_from(
         return design  # Ids and values have only the backbone in common.
     specs, features = specs_of(source.parts), schema.dump(source.features)
     encoder = {key: value for key, value in specs["encoder"].items() if key != "vocabulary"}
+    if not covers_same_ground(source, lattice):
+        del encoder["grid"]  # Its coordinates are then measured from the new grid's own edges.
+    elif set(had) == set(lattice.axes) and (scales := step_scales_on(source.parts, lattice)):
+        design = replace(design, backbone=spec | {"step_scale": scales})
     if set(encoder.get("size", ())) <= set(lattice.axes):
         design = replace(design, encoder=encoder)
     if design.serves(specs["readout"]):

@@ -14,6 +14,11 @@ def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values, 0).sum()
 
 
+def weighted(values: Tensor, weights: Tensor | None) -> Tensor:
+    """``values`` times their cells' ``weights``, if there are any."""
+    return values if weights is None else values * weights
+
+
 def errors(prediction: Tensor, targets: Tensor) -> Tensor:
     """``prediction - targets``, and zero, with a zero gradient, where a target is unobserved."""
     return torch.where(observed(targets), prediction - targets, 0)

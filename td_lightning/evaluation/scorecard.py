@@ -7,12 +7,19 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.batching.climatology import Climatology
 from data_modules.batching.ridge import Ridge
 from data_modules.chunks import chunk_rows
 from td_core.data.source import read
 from td_core.heads.series_readouts import Forecasting
 from td_lightning.evaluation.masking import errors, observed, widest_dtype
-from td_lightning.evaluation.scores import OF_FORECASTS, Comparison, interval_scores, measure
+from td_lightning.evaluation.scores import (
+    OF_FIELDS,
+    OF_FORECASTS,
+    Comparison,
+    interval_scores,
+    measure,
+)
 from td_lightning.evaluation.tally import Tally
 from td_lightning.evaluation.totals import Total, totals_of
 
@@ -41,6 +48,7 @@ class Scorecard:
     Args:
         scaled_before: For each window, the step before which MASE's and RMSSE's scale is measured.
         totals: For each total, the axes that it keeps.
+        weights: ``(cells, 1)``: how much each cell counts, except in totals.
 
     Attributes:
         tally: The sums, from which scores by lead and by series follow once it has finished.
@@ -52,9 +60,11 @@ class Scorecard:
         scaled_before: Tensor,
         totals: Sequence[Sequence[str]],
         device: torch.device,
+        weights: Tensor | None = None,
     ) -> None:
         self.totals = totals_of(totals, data.lattice, data.info.targets_axis)
-        self.tally = Tally({}, device, data.lattice.n_valid)
+        self.tally = Tally({}, device, data.lattice.n_valid, weights)
+        self._on_grid = bool(data.info.grid)
         stops, which = scaled_before.unique(return_inverse=True)
         self._which = which.to(device)
         changes = zip(*(_changes(data, stop, self.totals) for stop in stops.tolist()), strict=True)
@@ -74,6 +84,7 @@ class Scorecard:
     ) -> None:
         """Add a batch of the given ``windows``. If its items are blocks, ``cells`` are theirs."""
         windows = windows.clamp(min=0)  # A filler, like a padded cell, has no observed target.
+        whole = cells is None
         if cells is None:
             cells = torch.arange(targets.shape[2], device=targets.device).expand(len(targets), -1)
         cells = cells.clamp(min=0)
@@ -85,6 +96,13 @@ class Scorecard:
             scores |= {f"{name}_of_mean": statistic for name, statistic in of_mean.items()}
         for name, baseline in baselines.items():
             scores |= measure(OF_FORECASTS, Comparison(baseline, targets, naive=naive), name)
+        for name, guess in {"": forecast.point, **baselines}.items() if self._on_grid else ():
+            usual = baselines.get("climatology")
+            names = ["rmse", *(OF_FIELDS if whole else ())]
+            # The climatology has no anomaly to correlate.
+            names = [n for n in names if n != "acc" or not (usual is None or guess is usual)]
+            compared = Comparison(guess, targets, weights=self.tally.weights, climatology=usual)
+            scores |= measure(names, compared, name)
         self.tally.add(scores, targets, windows, cells)
         if self.totals:
             assert forecast.mean is not None
@@ -128,6 +146,17 @@ def with_ridge(batch: dict[str, Tensor], ridge: Ridge | None) -> dict[str, Tenso
         return batch
     forecast = ridge(batch["values"])
     return batch | {"ridge": torch.where(forecast.isnan(), batch["last_value"], forecast)}
+
+
+def with_climatology(
+    batch: dict[str, Tensor], climatology: Climatology | None, origins: Tensor
+) -> dict[str, Tensor]:
+    """``batch`` with that baseline too, for targets that begin at ``origins``."""
+    if climatology is None:
+        return batch
+    targets = batch["targets"]
+    means = climatology(origins, targets.shape[1], batch.get("cells"))
+    return batch | {"climatology": means.to(targets)}
 
 
 def _changes(data: SeriesDataModule, stop: int, totals: Sequence[Total]) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassF1Score, MulticlassJaccardIndex
 
-from td_lightning.evaluation.masking import errors, widest_dtype
+from td_lightning.evaluation.masking import errors, observed, weighted, widest_dtype
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,8 @@ class Comparison:
         levels: The quantiles' levels, rising.
         naive: Each series' mean absolute and mean squared change over a season, along a first
             axis: the units of MASE and RMSSE.
+        weights: The cells' weights, for the scores of whole fields. ``Tally`` weighs the others.
+        climatology: What anomalies are measured from.
     """
 
     point: Tensor
@@ -36,6 +38,13 @@ class Comparison:
     quantiles: Tensor | None = None
     levels: Sequence[float] = ()
     naive: Tensor | None = None
+    weights: Tensor | None = None
+    climatology: Tensor | None = None
+
+    def over_cells(self, values: Tensor) -> Tensor:
+        """The weighted sum over each field's observed cells, which lie on the last axis but one."""
+        values = torch.where(observed(self.targets), weighted(values, self.weights), 0)
+        return values.sum(-2, keepdim=True)
 
     @cached_property
     def error(self) -> Tensor:
@@ -64,12 +73,14 @@ class Ratio:
     Args:
         root: Take the square root of that ratio.
         per_series: Find each series' score first, and average those that are defined.
+        per_field: Both hold one number for all the cells of each field, and are summed as they are.
     """
 
     numerator: Tensor
     denominator: Tensor | float = 1.0
     root: bool = False
     per_series: bool = False
+    per_field: bool = False
 
 
 Statistic = Tensor | Ratio
@@ -83,9 +94,32 @@ def _over_naive(compared: Comparison, power: int) -> Ratio:
     return Ratio(scaled, unit > 0, root=power == 2, per_series=True)
 
 
+def _mean_over_fields(top: Tensor, squared_bottom: Tensor) -> Ratio:
+    """The mean of ``top / √squared_bottom``, over the fields that have such a ratio."""
+    defined = squared_bottom > 0
+    return Ratio(torch.where(defined, top / squared_bottom.sqrt(), 0), defined, per_field=True)
+
+
+def _relative_l2(c: Comparison) -> Ratio:
+    """Each field's error's norm over its truth's norm."""
+    truth = c.targets.to(c.error.dtype)
+    return _mean_over_fields(c.over_cells(c.error.square()).sqrt(), c.over_cells(truth.square()))
+
+
+def _anomaly_correlation(c: Comparison) -> Ratio:
+    """The cosine between each field's predicted and true departures from the climatology."""
+    assert c.climatology is not None
+    ours, true = (x.to(c.error.dtype) - c.climatology for x in (c.point, c.targets))
+    squares = c.over_cells(ours.square()) * c.over_cells(true.square())
+    return _mean_over_fields(c.over_cells(ours * true), squares)
+
+
 SCORES: dict[str, Callable[[Comparison], Statistic]] = {
     "mae": lambda c: c.error.abs(),
     "mse": lambda c: c.error.square(),
+    "rmse": lambda c: Ratio(c.error.square(), root=True),
+    "relative_l2": _relative_l2,
+    "acc": _anomaly_correlation,
     "scaled_mae": lambda c: (c.error / c.std).abs(),
     "scaled_mse": lambda c: (c.error / c.std).square(),
     "pinball": lambda c: c.pinball,
@@ -100,6 +134,7 @@ SCORES: dict[str, Callable[[Comparison], Statistic]] = {
 }
 ERRORS = ("mae", "mse", "scaled_mae", "scaled_mse")
 OF_FORECASTS = ("mase", "rmsse", "wape", "bias")
+OF_FIELDS = ("relative_l2", "acc")  # These need all the cells at once.
 OF_QUANTILES = ("pinball", "scaled_pinball", "coverage")
 
 # These need a whole confusion matrix, so torchmetrics aggregates them.

@@ -18,7 +18,7 @@ from data_modules.sources.before import Before
 from data_modules.timelines.timeline import Timeline
 from td_core.checks import positive
 from td_core.heads.matching import find_cells
-from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_ridge
+from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
 from td_lightning.evaluation.scores import Comparison, measure
 from td_lightning.evaluation.tally import Tally
 from td_lightning.forecasting.fitting import NewRun, fit, forecast_of
@@ -81,7 +81,7 @@ def backtest(
     whole = run.data
     whole.prepare_data()
     run.task.check(whole)
-    steps, n = run.task.predict_horizon or whole.horizon, len(whole.source)
+    steps, n = run.task.predict_horizon or whole.horizon * (run.task.unroll or 1), len(whole.source)
     spacing = spacing or steps
     starts = [n - steps - spacing * back for back in reversed(range(origins))]
     if starts[0] <= whole.horizon:
@@ -158,12 +158,16 @@ def _scored(
     whole: SeriesDataModule, starts: list[int], spacing: int, made: list[_Made]
 ) -> Backtest:
     task, steps, cpu = made[-1].task, len(made[0].answer), torch.device("cpu")
-    card, plain = Scorecard(whole, torch.tensor(starts), task.totals, cpu), Tally({}, cpu)
+    weights = task.weights_of_cells(whole.reader_of("test"))
+    card = Scorecard(whole, torch.tensor(starts), task.totals, cpu, weights)
+    plain = Tally({}, cpu, weights=weights)
     ridges = [whole.ridge(origin, steps) for origin in starts]
     tables, unscored = [], 0
     for window, (origin, each) in enumerate(zip(starts, made, strict=True)):
         batch, index = whole.at_origins([origin], steps), torch.tensor([window])
         batch = with_ridge(batch, ridges[window] if all(ridges) else None)
+        usual = whole.climatology(origin) if whole.info.grid else None
+        batch = with_climatology(batch, usual, torch.tensor([origin]))
         unscored += int((batch["targets"][0][:, each.lacking].nan_to_num() != 0).sum())
         targets = batch["targets"].masked_fill(each.lacking[:, None], torch.nan)
         forecast = Forecast.of(each.answer[None], each.task.readout)
@@ -186,7 +190,8 @@ def _scored(
         parts.by_lead,
         parts.by_label,
         parts.by_series,
-        fingerprint.of_steps(whole, starts[0], starts[-1] + steps, steps, spacing),
+        fingerprint.of_steps(whole, starts[0], starts[-1] + steps, steps, spacing)
+        | ({"cell weights": task.cell_weights} if task.cell_weights else {}),
         _picture=task.worst_picture(whole, parts, answers),
     )
 

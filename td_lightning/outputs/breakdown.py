@@ -12,6 +12,7 @@ from data_modules import SeriesDataModule
 from td_lightning.outputs.tables import Column, cell_columns, frame_of, words
 
 _WORST = 6
+_MOST_GRID_SERIES = 2**16  # A large grid lists only its worst.
 Scores = Mapping[str, Tensor]
 
 
@@ -54,7 +55,7 @@ class Breakdown:
 
         scores = by_group(torch.arange(n * k).view(n, k), n * k)
         order = scores["mase"].nan_to_num(-1).argsort(descending=True, stable=True)
-        order = order[_scored(scores)[order]]
+        order = order[_scored(scores)[order]][: _MOST_GRID_SERIES if data.info.grid else None]
         keys = cell_columns(lattice, lattice.names, lattice.coords[order // k])
         keys += [("target", words(names, order % k))] * (k > 1)
         series = frame_of([*keys, *_columns({name: x[order] for name, x in scores.items()})])

@@ -19,7 +19,7 @@ def of_split(data: LatticeDataModule, split: str) -> dict[str, str]:
     if isinstance(data, SeriesDataModule):
         start, stop = data.bounds[split]
         start = max(start, data.least_len) if data.horizon else start
-        return of_steps(data, start, stop, data.horizon, data.stride_of(split))
+        return of_steps(data, start, stop, data.leads, data.stride_of(split))
     checksum, n = 0, data.size(split)
     # Reading a sample's targets may mean decoding an image, so only some are read.
     for items in torch.arange(0, n, max(1, n // _SAMPLES_READ)).split(data.batch_size):

@@ -23,8 +23,9 @@ from data_modules.base import LatticeDataModule
 from data_modules.series import SeriesDataModule
 from td_core.lattice import Lattice
 from td_lightning.outputs.console import not_yet_shown
+from td_lightning.outputs.maps import data_maps, has_maps
 
-PICTURE = "observed.png"
+PICTURE, MAPS = "observed.png", "maps.png"
 _BINS = 500  # along each side of the picture, however large the data
 _CHUNK_VALUES = 2**22
 
@@ -69,7 +70,10 @@ def inspect(datamodule: LatticeDataModule, folder: str | os.PathLike[str]) -> Pa
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # a label in a script the font lacks
         _draw(datamodule, census).savefig(path, dpi=120)
-    console.print(_text(f"What is observed is drawn in {path}"), soft_wrap=True)
+        console.print(_text(f"What is observed is drawn in {path}"), soft_wrap=True)
+        if has_maps(datamodule):
+            data_maps(datamodule).savefig(maps := path.with_name(MAPS), dpi=120)
+            console.print(_text(f"Maps of the data are in {maps}"), soft_wrap=True)
     datamodule.setup("fit")
     return path
 

@@ -140,7 +140,7 @@ def confusion_picture(classes: Sequence[str], split: str, true: Tensor, guess: T
     kept = true.bincount(minlength=len(classes)).argsort(descending=True, stable=True)
     kept = kept[:_CLASSES].sort().values
     place = torch.full((len(classes),), len(kept)).index_put_((kept,), torch.arange(len(kept)))
-    names = [_short(classes[i], 16) for i in kept] + ["(others)"] * (len(classes) > len(kept))
+    names = [short(classes[i], 16) for i in kept] + ["(others)"] * (len(classes) > len(kept))
     n = len(names)
     counts = (place[true] * n + place[guess]).bincount(minlength=n * n).view(n, n)
     shares = counts / counts.sum(1, keepdim=True).clamp(1)
@@ -164,7 +164,7 @@ def cell_picture(model: Model, split: str, batch: Batch, prediction: Tensor) -> 
     names: Any = model.features.outputs
     style: dict[str, Any]
     if targets.is_floating_point():
-        truth, what = targets[..., 0], _short(names[0], 20)
+        truth, what = targets[..., 0], short(names[0], 20)
         both = torch.cat([truth[~truth.isnan()], prediction.flatten()])
         style = {"cmap": "viridis", "vmin": float(both.min()), "vmax": float(both.max())}
     else:
@@ -192,7 +192,7 @@ def cell_picture(model: Model, split: str, batch: Batch, prediction: Tensor) -> 
         swatches = [Patch(color=colormaps[palette](i)) for i in range(len(names))]
         legend = figure.legend(swatches, ["" for _ in names], loc="outside right center")
         for text, name in zip(legend.get_texts(), names, strict=True):
-            text.set(text=_short(name, 20), parse_math=False)
+            text.set(text=short(name, 20), parse_math=False)
     figure.suptitle(f"Samples of the {split} split{where}", parse_math=False)
     return figure
 
@@ -208,7 +208,7 @@ def _planes(lattice: Lattice, cells: Tensor) -> tuple[Tensor, str]:
         slices, counts = coords[:, rest].unique(dim=0, return_counts=True)
         fullest = slices[counts.argmax()]
         inside = (coords[:, rest] == fullest).all(1)
-        where = ", at " + _cell_name(lattice, [lattice.names[i] for i in rest], fullest.tolist())
+        where = ", at " + cell_name(lattice, [lattice.names[i] for i in rest], fullest.tolist())
     pixels = sizes[drawn].clamp(max=_PIXELS)
     row, column = (coords[inside][:, drawn] * pixels // sizes[drawn]).T
     planes = torch.full((len(cells), *pixels.tolist()), torch.nan)
@@ -236,10 +236,10 @@ def _panels(
     lattice, info = data.lattice, data.info
     for i, (cell, target) in enumerate(series):
         axes = figure.add_subplot(rows, columns, i + 1)
-        name = _cell_name(lattice, lattice.names, lattice.coords[cell].tolist())
+        name = cell_name(lattice, lattice.names, lattice.coords[cell].tolist())
         axes.set_title(name, loc="left", size=10, parse_math=False)
         if info.targets_axis is None:
-            axes.set_ylabel(_short(info.targets[target], 24), parse_math=False)
+            axes.set_ylabel(short(info.targets[target], 24), parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
         if isinstance(timeline := info.timeline, CalendarTimeline):
             # Matplotlib knows only the standard calendar, so these are drawn by step.
@@ -270,13 +270,15 @@ def _span(data: SeriesDataModule, batch: Batch, length: int) -> str:
     return f"{timeline.label(start)} to {timeline.label(start + length - 1)}"
 
 
-def _cell_name(lattice: Lattice, axes: Sequence[str], position: Sequence[int]) -> str:
+def cell_name(lattice: Lattice, axes: Sequence[str], position: Sequence[int]) -> str:
+    """The labels at a position on some axes, as in ``store north, product tea``."""
     labels = lattice.labels
     named = zip(axes, position, strict=True)
-    return _short(", ".join(f"{a} {labels[a][i] if a in labels else i}" for a, i in named), 60)
+    return short(", ".join(f"{a} {labels[a][i] if a in labels else i}" for a, i in named), 60)
 
 
-def _short(text: str, limit: int) -> str:
+def short(text: str, limit: int) -> str:
+    """``text``, cut to at most ``limit`` characters."""
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 

@@ -8,11 +8,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from td_lightning.outputs import folder
+from td_lightning.outputs.arrays import write_dataset
 from td_lightning.outputs.console import say, score_report
 from td_lightning.outputs.spreadsheet import write_table
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+    from xarray import Dataset
 
 
 def report_scores(run: Path, split: str, scores: Mapping[str, float]) -> None:
@@ -39,3 +41,12 @@ def report_table(title: str, table: "DataFrame", path: Path, output: Path | None
         with folder.replacing(output) as partial:
             shutil.copyfile(path, partial)
     say(f"{title}: {output or path} ({len(table):,} rows)")
+
+
+def report_dataset(title: str, dataset: "Dataset", path: Path, output: Path | None) -> None:
+    """Write ``dataset`` beside ``path`` in the run folder, and to ``output``, in its format."""
+    path = path.with_suffix(".nc" if output is None else output.suffix)
+    for each in filter(None, (path, output)):
+        write_dataset(dataset, each)
+    sizes = next(iter(dataset.data_vars.values())).sizes
+    say(f"{title}: {output or path} ({' x '.join(f'{n:,} {dim}' for dim, n in sizes.items())})")

@@ -13,10 +13,12 @@ _SHEET_ROWS = 2**20 - 1  # below the header
 _FORMULA = re.compile(r"(?![+-]\d+(\.\d+)?$)\s*[=+\-@].", re.DOTALL)
 
 
-def check_table_path(path: str | os.PathLike[str]) -> None:
+def check_table_path(path: str | os.PathLike[str], more_advice: str = "") -> None:
     """Refuse a path whose format ``write_table`` lacks, for a caller to ask before it works."""
     if not Path(path).name.lower().endswith(SUFFIXES):
-        raise ValueError(f"Cannot write a table to {path}. End the name in {', '.join(SUFFIXES)}.")
+        raise ValueError(
+            f"Cannot write a table to {path}. End the name in {', '.join(SUFFIXES)}{more_advice}."
+        )
 
 
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:

@@ -8,12 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 from torchmetrics import Metric
 
+from data_modules.reading.reader import Reader
+from data_modules.reading.weights import cell_weights
 from td_core import schema
 from td_core.checkpoint import BUILTIN
+from td_core.heads.model import Model
 from td_lightning.design.parts import Spec, plain_spec
-from td_lightning.evaluation.masking import masked_sum, observed
+from td_lightning.evaluation.masking import masked_sum, observed, weighted
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.evaluation.tally import Tally
 from td_lightning.tasks.holder import Data, Freeze, ModelHolder
@@ -111,8 +115,40 @@ class Task(ModelHolder[Data]):
         return (self._in_place_of_model or [self.model])[-1](values, times, covariates)
 
     def answer(self, batch: Batch) -> Tensor:
-        """The model's answer to a batch."""
-        return self._through(self._running, batch)
+        """The model's answer to a batch, whose items may be blocks or crops of the lattice."""
+        if "block" not in batch:
+            return self._answer(self._running, batch)
+        numbers, axis = batch["block"].tolist(), batch["values"].ndim - 2
+        answers, first, width = [], 0, batch["values"].shape[axis]
+        while first < len(numbers):  # The items of one block lie together.
+            number, count = numbers[first], numbers.count(numbers[first])
+            model = self._running.block(number)
+            size, part = model.lattice.n_valid, {}
+            for key, x in batch.items():
+                own = x[first : first + count]
+                part[key] = own.narrow(axis, 0, size) if x.ndim == axis + 2 else own
+            answer = self._answer(model, part)
+            answers.append(F.pad(answer, (0, 0) * (answer.ndim - axis - 1) + (0, width - size)))
+            first += count
+        return torch.cat(answers)
+
+    def _answer(self, model: Model, batch: Batch) -> Tensor:
+        return self._through(model, batch)
+
+    def weights_of_cells(self, reader: Reader) -> Tensor | None:
+        """``(N, 1)``: how much each cell counts, or None if all count alike."""
+        return cell_weights(reader, self.cell_weights)[:, None] if self.cell_weights else None
+
+    def _cell_weights(self, batch: Batch | None = None) -> Tensor | None:
+        """Those of the aligned data, laid out to suit the targets of any ``batch``."""
+        if not self.cell_weights:
+            return None
+        held = self._aligned
+        with torch.inference_mode(False):  # A fit may follow an evaluation.
+            if "weights" not in held:
+                held["weights"] = self.weights_of_cells(held["reader"])
+            held["weights"] = held["weights"].to(self.device)
+        return of_cells(held["weights"], batch or {})
 
     def _through(self, model: Callable[..., Tensor], batch: Batch) -> Tensor:
         """Call ``model`` by way of ``forward``, which a subclass may have overridden."""
@@ -152,7 +188,8 @@ class Task(ModelHolder[Data]):
         """The mean loss over the observed targets of all ranks, as one process would have it."""
         batch = self.pose(batch)
         mask = observed(batch["targets"])
-        return self._mean_loss(masked_sum(self.losses(self.answer(batch), batch), mask), mask)
+        losses = weighted(self.losses(self.answer(batch), batch), self._cell_weights(batch))
+        return self._mean_loss(masked_sum(losses, mask), mask)
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Add a batch to the scores."""
@@ -164,11 +201,12 @@ class Task(ModelHolder[Data]):
         statistics |= self.scores(prediction, batch, self.data)
         targets = batch["targets"]
         if self._tally is None:
-            self._tally = Tally(self._fresh_metrics(statistics), self.device)
+            metrics = self._fresh_metrics(statistics)
+            self._tally = Tally(metrics, self.device, weights=self._cell_weights())
         index = batch["index"]
         if "block" in batch:  # A window is counted once, with its first block.
             index = index.masked_fill(batch["block"] > 0, -1)
-        self._tally.add(statistics, targets, index)
+        self._tally.add(statistics, targets, index, batch.get("cells"))
         for name, metric in self._tally.metrics.items():
             if name not in self._own_metrics:
                 metric.update(prediction.argmax(-1), targets)
@@ -260,6 +298,7 @@ class Task(ModelHolder[Data]):
         """
         self._align(data)
         split = next(name for name in ("test", "val", "train") if data.size(name))
+        self._move_to(data.reader_of(split))
         last = data.size(split) - 1
         chosen = torch.linspace(last, 0, min(count, last + 1), dtype=torch.float64).long().flip(0)
         batches, answers = [], []
@@ -271,3 +310,11 @@ class Task(ModelHolder[Data]):
                 batches.append({key: batch[key] for key in batch if key not in drop})
         joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
         return split, joined, torch.cat(answers).cpu()
+
+
+def of_cells(per_cell: Tensor, batch: Batch) -> Tensor:
+    """``(N, F)`` values of the lattice's cells, or ``(F,)``, laid out to suit a batch's targets."""
+    if "cells" not in batch or per_cell.ndim != 2:
+        return per_cell
+    chosen = per_cell[batch["cells"]]
+    return chosen[:, None] if batch["values"].ndim == 4 else chosen

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, ClassVar, Final, cast
 
+import numpy as np
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import Metric
@@ -9,6 +11,7 @@ from torchmetrics import Metric
 from data_modules import SampleDataModule
 from td_lightning.design.parts import Design, Spec, check_targets
 from td_lightning.evaluation.scores import Comparison, Statistic, class_metric, measure
+from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table, words
 from td_lightning.tasks.base import Batch, Task
 from td_lightning.tasks.holder import Freeze
@@ -18,6 +21,7 @@ from td_lightning.tasks.own_code import MetricsSpec
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+    from xarray import Dataset
 
 _SAMPLES_DRAWN = 1000
 
@@ -30,7 +34,7 @@ class Classifier(Task[SampleDataModule]):
             options laid over the default model.
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the task's own readout, or another ``kind``.
-        features: Can hold ``minimum``.
+        features: Can hold ``minimum`` and, for a ``Segmenter``, ``crop`` and ``overlap``.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
@@ -152,11 +156,25 @@ class Segmenter(Classifier):
             "class": words(self.classes, outputs["class"].flatten()),
             "probability": outputs["probability"].flatten().numpy(),
         }
-        return sample_table(outputs["index"], datamodule.lattice, columns)
+        return sample_table(outputs["index"], datamodule.reader_of("predict").lattice, columns)
+
+    def predictions_dataset(self, outputs: Batch, datamodule: SampleDataModule) -> "Dataset":
+        """Each cell's class, under the name and numbers of the targets, and its ``probability``."""
+        source = datamodule.reader_of("predict").source
+        name = (getattr(source, "target_names", None) or ("class",))[0]
+        numbers = np.array(datamodule.class_numbers(), np.float32)
+        meanings = " ".join("_".join(each.split()) for each in self.classes)
+        flags = {"flag_values": numbers, "flag_meanings": meanings}
+        fields = {name: Field(torch.from_numpy(numbers)[outputs["class"]], name, attributes=flags)}
+        fields["probability" + "_" * (name == "probability")] = Field(outputs["probability"])
+        return sample_dataset(datamodule, outputs["index"], fields)
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """A few test samples: the input, the true classes and the predicted ones."""
+        from td_lightning.outputs.maps import has_maps, sample_maps
         from td_lightning.outputs.pictures import cell_picture
 
         split, batch, logits = self.examples(datamodule, 4)
+        if has_maps(datamodule):
+            return sample_maps(datamodule, split, batch, logits.argmax(-1))
         return cell_picture(self._running, split, batch, logits.argmax(-1))

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from data_modules import SeriesDataModule
+from data_modules.batching.climatology import Climatology
 from data_modules.batching.ridge import Ridge
 from data_modules.chunks import chunk_rows
 from data_modules.timelines.timeline import Timeline
@@ -24,14 +25,14 @@ from td_core.heads.history import nonzero
 from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.design.weights import RECORD_KEY
 from td_lightning.evaluation.masking import errors
-from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_ridge
+from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
 from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
 from td_lightning.evaluation.tally import Tally
 from td_lightning.evaluation.totals import checked_totals, totals_of
 from td_lightning.internals import trainer_of
 from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.console import say
-from td_lightning.tasks.base import Batch
+from td_lightning.tasks.base import Batch, of_cells
 from td_lightning.tasks.forecast_outputs import ForecastOutputs
 from td_lightning.tasks.held_out import calibration_on
 from td_lightning.tasks.holder import Freeze
@@ -39,7 +40,8 @@ from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
 from td_lightning.tasks.pretrained import PretrainedStart
 from td_lightning.tasks.refit import Refit
-from td_lightning.tasks.series import history_of, of_cells
+from td_lightning.tasks.series import history_of
+from td_lightning.tasks.unrolling import Unrolling
 from td_lightning.training.checkpoints import amend_checkpoint
 from td_lightning.training.sizes import memory_limit, require_room
 
@@ -51,7 +53,7 @@ _BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and valu
 _MEAN_WEIGHT, _MEAN_DELTA = 0.2, 20.0
 
 
-class Forecaster(PretrainedStart, ForecastOutputs):
+class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
     """Forecasts ``horizon`` steps, and is scored beside the last value, last season and ridge.
 
     Args:
@@ -59,8 +61,8 @@ class Forecaster(PretrainedStart, ForecastOutputs):
             options laid over the default model.
         encoder: Options laid over the default, time patches that divide the season.
         readout: Options laid over the ``forecast`` readout, or ``linear`` for a plain head.
-        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum``, ``floor_at_zero``
-            and ``block_cells``.
+        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum``, ``floor_at_zero``,
+            ``block_cells``, ``crop`` and ``overlap``.
         quantiles: Levels to forecast, such as ``[0.1, 0.9]``. The median is always added.
         loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
             ``scale``; or a function or module of your own, as an object or by class path.
@@ -76,6 +78,10 @@ class Forecaster(PretrainedStart, ForecastOutputs):
         totals: Sums to forecast and score, each as the axes that it keeps: ``[[store], []]`` gives
             the sums by store and overall. They imply ``mean``.
         calibrate: After a ``Run``'s fit, adjust the quantiles to hold on the validation split.
+        unroll: Train and score on a rollout of this many horizons, each fed the forecast before it.
+            By default 1, or as the checkpoint was trained.
+        cell_weights: ``latitude`` for its cosine, or a variable of the source that has no time. It
+            weighs the cells in the loss and the scores.
 
     Attributes:
         breakdown: The scores of the latest validation or test, by lead, label and series.
@@ -83,7 +89,7 @@ class Forecaster(PretrainedStart, ForecastOutputs):
 
     kind = "forecaster"
     predictions_name = "forecast.csv"
-    baselines: ClassVar[tuple[str, ...]] = ("last_value", "seasonal", "ridge")
+    baselines: ClassVar[tuple[str, ...]] = ("last_value", "seasonal", "ridge", "climatology")
 
     def __init__(
         self,
@@ -104,12 +110,17 @@ class Forecaster(PretrainedStart, ForecastOutputs):
         mean: bool = False,
         totals: Sequence[Sequence[str]] = (),
         calibrate: bool = True,
+        unroll: int | None = None,
+        cell_weights: str | None = None,
     ) -> None:
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         if not all(0 < level < 1 for level in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, as in [0.1, 0.9]: {quantiles}.")
-        self._has_own_model = any(part is not None for part in shared[:4])
+        if unroll is not None:
+            positive(unroll=unroll)
+        self.unroll, self.cell_weights = unroll, cell_weights
+        self._has_own_model = any(part is not None for part in shared[:4]) or (unroll or 1) > 1
         if "quantiles" in self._asked["readout"]:
             raise ValueError("Give quantiles to the Forecaster itself, not to its readout.")
         self.quantiles = sorted({*quantiles, 0.5}) if quantiles else []
@@ -122,6 +133,7 @@ class Forecaster(PretrainedStart, ForecastOutputs):
         self.breakdown: Breakdown | None = None
         self._scorecard: Scorecard | None = None
         self._ridge: Ridge | None = None
+        self._climatology: Climatology | None = None
         self.loss = Loss(loss, self.quantiles)
         self._own_loss = self.loss.own
         if predict_horizon is not None:
@@ -271,15 +283,16 @@ class Forecaster(PretrainedStart, ForecastOutputs):
         targets, std = batch["targets"], of_cells(self._z_std, batch)
         forecast = Forecast.of(prediction, self.readout)
         ours = Comparison(forecast.point, targets, std, forecast.quantiles, self.quantiles)
-        scores = measure(ERRORS + OF_QUANTILES * bool(self.quantiles), ours)
+        names = ERRORS + ("rmse",) * bool(data.info.grid)
+        scores = measure(names + OF_QUANTILES * bool(self.quantiles), ours)
         for baseline in filter(batch.__contains__, self.baselines):
-            scores |= measure(ERRORS, Comparison(batch[baseline], targets, std), baseline)
+            scores |= measure(names, Comparison(batch[baseline], targets, std), baseline)
         return scores
 
     def _start_evaluating(self) -> None:
         """A fit's own validations go without ridge and the scorecard, which take extra passes."""
         super()._start_evaluating()
-        self._scorecard = self._ridge = self.breakdown = None
+        self._scorecard = self._ridge = self._climatology = self.breakdown = None
         data, split = self.data, "test" if self.trainer.testing else "val"
         if self.refit:
             self.refit.refuse_steps_trained_on(data, split)
@@ -290,8 +303,9 @@ class Forecaster(PretrainedStart, ForecastOutputs):
                     f"The {split} split is large, so its origins are {stride:,} steps apart. "
                     "For all of them, set data.cap_epochs: false."
                 )
-            self._scorecard = Scorecard(data, stops, self.totals, self.device)
+            self._scorecard = Scorecard(data, stops, self.totals, self.device, self._cell_weights())
             self._ridge = data.ridge()
+            self._climatology = data.climatology() if data.info.grid else None
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take the checkpoint's model. A refitted one is refused here, before a folder is made."""
@@ -302,6 +316,7 @@ class Forecaster(PretrainedStart, ForecastOutputs):
 
     def _score(self, prediction: Tensor, batch: Batch) -> None:
         batch = with_ridge(batch, self._ridge)
+        batch = with_climatology(batch, self._climatology, batch["start"] + self.readout.input_len)
         super()._score(prediction, batch)
         if self._scorecard is not None:
             baselines = {name: batch[name] for name in self.baselines if name in batch}
@@ -313,7 +328,7 @@ class Forecaster(PretrainedStart, ForecastOutputs):
         if card is not None:
             scores |= card.finish(self._sum_over_ranks)
             self.breakdown = Breakdown.of(self.data, card.tally.by_lead(), card.tally.by_group)
-        self._scorecard = self._ridge = None
+        self._scorecard = self._ridge = self._climatology = None
         return scores
 
     def point(self, prediction: Tensor) -> Tensor:

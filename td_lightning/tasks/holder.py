@@ -12,10 +12,11 @@ from torch import nn
 
 from data_modules import LatticeDataModule
 from data_modules.batching.serving import Serving
+from data_modules.reading.reader import Reader
 from td_core.checkpoint import BUILTIN, rebuild
 from td_core.config import to_config
 from td_core.heads.model import Model
-from td_lightning.design import static, weights
+from td_lightning.design import grids, static, weights
 from td_lightning.design.parts import Design, Spec
 from td_lightning.design.weights import RECORD_KEY
 from td_lightning.internals import trainer_of
@@ -44,6 +45,7 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
     data_class: ClassVar[type[LatticeDataModule]]
 
     model: Model
+    cell_weights: str | None = None  # For a task with numbers per cell: what weighs them.
 
     def __init__(
         self,
@@ -153,7 +155,15 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         # The scale of a lone cell is its own, though no other cell's differs from it.
         alone = model.features.scale == "stored" and model.lattice.n_valid == 1
         movable = model.scale.is_shared and not alone
-        return Serving(new_cells=data.new_cells_choice or ("keep" if movable else "error"))
+        return Serving(
+            new_cells=data.new_cells_choice or ("keep" if movable else "error"),
+            grid=model.grid,
+            tiling=grids.tiling_of(model),
+        )
+
+    def _stored_serving(self) -> Serving:
+        """How the model that exists needs its data."""
+        return Serving(**self._record.get("serving", {}))
 
     def _check_size(self, design: Design, data: Data) -> None:
         """Refuse a model or a batch that is too large, having built it on the meta device only."""
@@ -169,15 +179,27 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
             inputs = [item.get(key) for key in ("values", "times", "covariates")]
             if len(cells) < data.lattice.n_valid:
                 inputs = [x if x is None or x.ndim < 3 else x[..., cells, :] for x in inputs]
+            # A rollout holds the activations of one horizon at a time.
+            steps = item["values"].shape[1] + getattr(model.readout, "horizon", 0)
+            inputs = [None if x is None else x[:, :steps] for x in inputs]
             inputs = [None if x is None else x.to("meta") for x in inputs]
             sizes.check_batch(model, lambda: model(*inputs), items, limit)
 
     def _align(self, data: Data) -> None:
-        data.align_to(self._record["signature"], Serving(**self._record.get("serving", {})))
+        data.align_to(self._record["signature"], self._stored_serving())
         self.check(data)
-        if self._aligned.get("lattice") is not data.lattice:
-            self._aligned = {"lattice": data.lattice, "static": data.info.static}
-            static.warn_of_new_words(data.info.static, self.model.features)
+        grids.check_can_move(self.model, data)
+        trainer = trainer_of(self)
+        tests = trainer and trainer.state.fn in (TrainerFn.TESTING, TrainerFn.PREDICTING)
+        self._move_to(data.reader_of("test" if tests else "train"))
+
+    def _move_to(self, reader: Reader) -> None:
+        """Run the model on the cells that ``reader`` serves. A test set may have its own."""
+        if self._aligned.get("lattice") is not reader.lattice:
+            self._aligned = {"lattice": reader.lattice, "static": reader.info.static}
+            static.warn_of_new_words(reader.info.static, self.model.features)
+        if self.cell_weights:  # They are read at first use, as data to predict for needs none.
+            self._aligned["reader"] = reader
         self._running  # noqa: B018 - a model that cannot move is refused now.
         # The moved model copies the stored scales, which may yet be set or loaded.
         del self._aligned["made for"]

@@ -12,16 +12,18 @@ from td_core.heads.gaps import last_observed, neighbours
 from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.evaluation.masking import observed
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
+from td_lightning.outputs.arrays import Field, series_dataset
 from td_lightning.outputs.tables import series_table
-from td_lightning.tasks.base import Batch
+from td_lightning.tasks.base import Batch, of_cells
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
-from td_lightning.tasks.series import SeriesTask, of_cells
+from td_lightning.tasks.series import SeriesTask
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+    from xarray import Dataset
 
 
 MAX_GAP = 10_000
@@ -35,7 +37,8 @@ class Imputer(SeriesTask):
             options laid over the default model.
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the ``impute`` readout.
-        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum`` and ``block_cells``.
+        features: Any of ``calendar``, ``fill``, ``centre``, ``minimum``, ``block_cells``,
+            ``crop`` and ``overlap``.
         hide: The share of the observations to hide.
         max_gap: They are hidden in runs of 1 to this many steps. Match it to the real gaps.
         loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
@@ -46,6 +49,8 @@ class Imputer(SeriesTask):
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        cell_weights: ``latitude`` for its cosine, or a variable of the source that has no time. It
+            weighs the cells in the loss and the scores.
     """
 
     kind = "imputer"
@@ -67,6 +72,7 @@ class Imputer(SeriesTask):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        cell_weights: str | None = None,
     ) -> None:
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
@@ -76,7 +82,7 @@ class Imputer(SeriesTask):
         if max_gap > MAX_GAP:
             raise ValueError(f"max_gap is {max_gap:,}, and the limit is {MAX_GAP:,}. Try 4.")
         self.hide, self.max_gap, self.loss = hide, max_gap, Loss(loss)
-        self._own_loss = self.loss.own
+        self._own_loss, self.cell_weights = self.loss.own, cell_weights
 
     def design(self, data: SeriesDataModule) -> Design:
         """A head that starts from linear interpolation."""
@@ -137,8 +143,9 @@ class Imputer(SeriesTask):
             "interpolation": neighbours(values, seen).line(),
         }
         scores: dict[str, Statistic] = {}
+        names = ERRORS + ("rmse",) * bool(data.info.grid)
         for name, answer in answers.items():
-            scores |= measure(ERRORS, Comparison(answer, targets, std), name)
+            scores |= measure(names, Comparison(answer, targets, std), name)
         return scores
 
     def on_predict_start(self) -> None:
@@ -157,18 +164,39 @@ class Imputer(SeriesTask):
 
     def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
         """A row per cell and step. ``units_imputed`` says where ``units`` is the model's."""
-        within = torch.arange(outputs["prediction"].shape[1])
-        steps = outputs["start"][:, None] + within
-        # The windows overlap, and each step is taken from the one whose middle is nearest.
-        order = (within - within[-1] / 2).abs().expand_as(steps).flatten().argsort(stable=True)
-        unique, first = np.unique(steps.flatten()[order].numpy(), return_index=True)
-        chosen = order[first]
-        filled, imputed = (outputs[key].flatten(0, 1)[chosen] for key in ("prediction", "imputed"))
-        return series_table(datamodule, torch.tensor(unique), {"": filled, "_imputed": imputed})
+        steps, filled, imputed = _stitched(outputs)
+        return series_table(datamodule, steps, {"": filled, "_imputed": imputed})
+
+    def predictions_dataset(self, outputs: Batch, datamodule: SeriesDataModule) -> "Dataset":
+        """A variable per target. ``units_imputed`` says where ``units`` is the model's."""
+        steps, filled, imputed = _stitched(outputs)
+        fields: dict[str, Field] = {}
+        for i, name in enumerate(datamodule.info.targets):
+            fields |= {name: Field(filled[..., i], name), f"{name}_imputed": Field(imputed[..., i])}
+        return series_dataset(datamodule, steps, fields)
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
-        """The last test window of the series that vary most, with what was hidden and restored."""
+        """The last test window: maps of a grid, or else the series that vary most in it."""
+        from td_lightning.outputs.maps import has_maps, series_maps
         from td_lightning.outputs.pictures import imputation_picture
 
         split, batch, filled = self.examples(datamodule, 1)
-        return imputation_picture(datamodule, split, batch, filled[0])
+        if not has_maps(datamodule):
+            return imputation_picture(datamodule, split, batch, filled[0])
+        shown, hidden = batch["values"][0], batch["targets"][0]
+        truth, first = torch.where(shown.isnan(), hidden, shown), int(batch["start"][0])
+        title = f"Imputation of the last {split} window, in which some values were hidden"
+        return series_maps(datamodule, title, first, truth, filled[0], leads=False)
+
+
+def _stitched(outputs: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """The steps, and for each its ``(N, F)`` values and which of them are the model's."""
+    within = torch.arange(outputs["prediction"].shape[1])
+    steps = outputs["start"][:, None] + within
+    # The windows overlap, and each step is taken from the one whose middle is nearest.
+    order = (within - within[-1] / 2).abs().expand_as(steps).flatten().argsort(stable=True)
+    unique, first = np.unique(steps.flatten()[order].numpy(), return_index=True)
+    filled, imputed = (
+        outputs[key].flatten(0, 1)[order[first]] for key in ("prediction", "imputed")
+    )
+    return torch.tensor(unique), filled, imputed

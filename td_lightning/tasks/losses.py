@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from td_core import schema
-from td_lightning.evaluation.masking import errors, observed
+from td_core.heads.history import nonzero
+from td_lightning.evaluation.masking import errors, observed, weighted
 from td_lightning.evaluation.scores import pinball
 from td_lightning.tasks.own_code import resolve
 
@@ -66,14 +67,15 @@ class _Options:
 
     Args:
         kind: ``mse`` aims at the mean and ``mae`` at the median; ``huber``, the default, lies
-            between. Quantile forecasts use ``pinball``.
+            between. Quantile forecasts use ``pinball``. ``relative_l2`` is that score of each
+            field or crop.
         delta: The error at which ``huber`` turns from squared to absolute; 0.2 by default.
         scale: The unit of an error. ``cell`` is each cell's standard deviation, so all cells
             matter alike. ``shared`` is one unit per feature, so large cells matter more, as they
             do in scores in the data's units. ``none`` is the data's own unit.
     """
 
-    kind: Literal["huber", "mae", "mse", "pinball"] | None = None
+    kind: Literal["huber", "mae", "mse", "pinball", "relative_l2"] | None = None
     delta: float | None = None
     scale: Literal["cell", "shared", "none"] = "cell"
 
@@ -100,6 +102,8 @@ class Loss:
             )
         if self.delta is not None and (levels or self.kind not in (None, "huber")):
             raise ValueError("loss.delta applies to the huber loss alone; remove it.")
+        if self.kind == "relative_l2" and self.scale != "cell":
+            raise ValueError("The relative_l2 loss has no unit; remove loss.scale.")
         if self.delta is not None and not self.delta > 0:
             raise ValueError(f"loss.delta must be positive, such as 0.2, not {self.delta}.")
 
@@ -111,9 +115,22 @@ class Loss:
         return largest * (std / largest).square().mean(0).sqrt()
 
     def __call__(
-        self, prediction: Tensor, targets: Tensor, std: Tensor, unit: Tensor | None = None
+        self,
+        prediction: Tensor,
+        targets: Tensor,
+        std: Tensor,
+        unit: Tensor | None = None,
+        weights: Tensor | None = None,
     ) -> Tensor:
-        """The loss of each target, given the ``(N, F)`` spreads, or else the ``unit`` itself."""
+        """The loss of each target, given the ``(N, F)`` spreads, or else the ``unit`` itself.
+
+        The cells' ``weights`` enter only a field's norms. The caller weighs the result.
+        """
+        if self.kind == "relative_l2":
+            parts = errors(prediction, targets), targets.nan_to_num(0)
+            roots = None if weights is None else weights.sqrt()
+            miss, size = (weighted(x, roots).norm(dim=-2, keepdim=True) for x in parts)
+            return torch.where(size > 0, miss / nonzero(size), 0).expand_as(targets)
         unit = self.unit(std) if unit is None else unit
         if self.own is not None:
             return self.own(prediction / (unit[..., None] if self.levels else unit), targets / unit)

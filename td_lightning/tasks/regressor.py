@@ -7,8 +7,9 @@ from torch import Tensor
 from data_modules import SampleDataModule
 from td_lightning.design.parts import Design, Spec, check_targets
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
+from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table
-from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.base import Batch, Task, of_cells
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
@@ -16,6 +17,7 @@ from td_lightning.tasks.own_code import MetricsSpec
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
+    from xarray import Dataset
 
 
 class CellRegressor(Task[SampleDataModule]):
@@ -26,15 +28,17 @@ class CellRegressor(Task[SampleDataModule]):
             options laid over the default model.
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the ``per_cell`` readout.
-        features: Can hold ``minimum``.
-        loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
-            ``scale``; or a function or module of your own, as an object or by class path.
+        features: Any of ``minimum``, ``crop`` and ``overlap``.
+        loss: ``huber``, the default, ``mae``, ``mse`` or ``relative_l2``; a mapping of ``kind``,
+            ``delta`` and ``scale``; or a function or module of your own, or its class path.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        cell_weights: ``latitude`` for its cosine, or a variable that all the source's samples
+            share. It weighs the cells in the loss and the scores.
     """
 
     kind = "cell regressor"
@@ -55,11 +59,12 @@ class CellRegressor(Task[SampleDataModule]):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        cell_weights: str | None = None,
     ) -> None:
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         self.loss = Loss(loss)
-        self._own_loss = self.loss.own
+        self._own_loss, self.cell_weights = self.loss.own, cell_weights
 
     def design(self, data: SampleDataModule) -> Design:
         """A linear encoder, and one output per target."""
@@ -81,25 +86,41 @@ class CellRegressor(Task[SampleDataModule]):
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, on the scale of the training targets."""
-        return self.loss(prediction, batch["targets"], self._running.output_scale.std)
+        std = self._running.output_scale.std
+        unit = of_cells(self.loss.unit(std), batch)
+        return self.loss(prediction, batch["targets"], std, unit, self._cell_weights(batch))
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SampleDataModule
     ) -> dict[str, Statistic]:
         """Errors of the model, and of answering with the training mean."""
         targets, scale = batch["targets"], self._running.output_scale
-        baseline = measure(ERRORS, Comparison(scale.mean, targets, scale.std), "mean")
-        return measure(ERRORS, Comparison(prediction, targets, scale.std)) | baseline
+        std, weights = of_cells(scale.std, batch), self._cell_weights(batch)
+        # A crop's relative error is not the field's.
+        names = (*ERRORS, "rmse", *["relative_l2"] * ("block" not in batch))
+        scores: dict[str, Statistic] = {}
+        for name, answer in {"": prediction, "mean": of_cells(scale.mean, batch)}.items():
+            scores |= measure(names, Comparison(answer, targets, std, weights=weights), name)
+        return scores
 
     def predictions_table(self, outputs: Batch, datamodule: SampleDataModule) -> "DataFrame":
         """A row per sample and cell, with a column per target."""
         names = cast(tuple[str, ...], self.model.features.outputs)
         columns = dict(zip(names, outputs["prediction"].flatten(0, 1).numpy().T, strict=True))
-        return sample_table(outputs["index"], datamodule.lattice, columns)
+        return sample_table(outputs["index"], datamodule.reader_of("predict").lattice, columns)
+
+    def predictions_dataset(self, outputs: Batch, datamodule: SampleDataModule) -> "Dataset":
+        """A variable per target."""
+        names, values = self.model.features.output_names, outputs["prediction"]
+        fields = {name: Field(values[..., i], name) for i, name in enumerate(names)}
+        return sample_dataset(datamodule, outputs["index"], fields)
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
-        """A few test samples: the input, and the first target, true and predicted."""
+        """A few test samples: the input, and the targets, true and predicted."""
+        from td_lightning.outputs.maps import has_maps, sample_maps
         from td_lightning.outputs.pictures import cell_picture
 
         split, batch, prediction = self.examples(datamodule, 4)
+        if has_maps(datamodule):
+            return sample_maps(datamodule, split, batch, prediction)
         return cell_picture(self._running, split, batch, prediction[..., 0])

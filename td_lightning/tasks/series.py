@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor
-from torch.nn import functional as F
 
 from data_modules import SeriesDataModule
 from data_modules.batching.serving import Serving
@@ -20,7 +19,7 @@ from td_core.heads.history import History, nonzero
 from td_core.heads.matching import find_cells
 from td_core.heads.model import Model
 from td_lightning.outputs.console import say
-from td_lightning.tasks.base import Batch, Task
+from td_lightning.tasks.base import Batch, Task, of_cells
 from td_lightning.tasks.losses import Loss
 
 # Each training step hides the vectors of this share of the labels, and the history of this share
@@ -45,6 +44,7 @@ class SeriesTask(Task[SeriesDataModule]):
             cap_epochs=data.cap_epochs is not False,
             history=model.features.scale == "history",
             block_cells=model.features.block_cells,
+            unroll=data.serving.unroll,
         )
 
     def _align(self, data: SeriesDataModule) -> None:
@@ -71,23 +71,8 @@ class SeriesTask(Task[SeriesDataModule]):
 
     def answer(self, batch: Batch) -> Tensor:
         """The model's answer to a batch, whose items may be blocks of the lattice."""
-        batch = self._hiding_history(batch)
         with self._hiding_labels():
-            if "block" not in batch:
-                return self._answer(self._running, batch)
-            numbers, width = batch["block"].tolist(), batch["values"].shape[2]
-            answers, first = [], 0
-            while first < len(numbers):  # The items of one block lie together.
-                number, count = numbers[first], numbers.count(numbers[first])
-                model = self._running.block(number)
-                size, items = model.lattice.n_valid, slice(first, first + count)
-                part = {
-                    k: x[items, :, :size] if x.ndim == 4 else x[items] for k, x in batch.items()
-                }
-                answer = self._answer(model, part)
-                answers.append(F.pad(answer, (0, 0) * (answer.ndim - 3) + (0, width - size)))
-                first += count
-            return torch.cat(answers)
+            return super().answer(self._hiding_history(batch))
 
     def _answer(self, model: Model, batch: Batch) -> Tensor:
         return self._through(partial(model, history=history_of(batch.get("history"))), batch)
@@ -138,25 +123,20 @@ class SeriesTask(Task[SeriesDataModule]):
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, in units of each series' spread."""
-        model, targets = self._running, batch["targets"]
+        model, targets, weights = self._running, batch["targets"], self._cell_weights(batch)
         if not self._by_history:
             std = model.scale.std[:, : model.features.n_values]
-            return self.loss(prediction, targets, std, of_cells(self.loss.unit(std), batch))
+            return self.loss(
+                prediction, targets, std, of_cells(self.loss.unit(std), batch), weights
+            )
         spread = whole_history(batch["values"], history_of(batch.get("history"))).std[:, None]
         unit = nonzero(spread) if self.loss.scale == "cell" else self.loss.unit(self._z_std)
         # The forecast of a series that has not varied yet is its constant, whatever the weights.
         # Its targets are hidden too, as a user's loss may return a mean over all targets.
         targets = torch.where(spread > 0, targets, torch.nan)
-        return torch.where(spread > 0, self.loss(prediction, targets, spread, unit), 0)
+        return torch.where(spread > 0, self.loss(prediction, targets, spread, unit, weights), 0)
 
 
 def history_of(parts: Tensor | None) -> History | None:
     """A batch's ``history`` as a model takes it."""
     return None if parts is None else History(*parts.unbind(1))
-
-
-def of_cells(per_cell: Tensor, batch: Batch) -> Tensor:
-    """``(N, F)`` values of the lattice's cells, or ``(F,)``, laid out to suit a batch's targets."""
-    return (
-        per_cell[batch["cells"]][:, None] if "cells" in batch and per_cell.ndim == 2 else per_cell
-    )

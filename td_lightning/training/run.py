@@ -15,6 +15,7 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from data_modules import LatticeDataModule
 from td_core.checkpoint import save
 from td_lightning.outputs import fingerprint, reports
+from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.console import complain, quiet, say
 from td_lightning.outputs.folder import replacing
 from td_lightning.training import ranks
@@ -33,6 +34,7 @@ from td_lightning.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from pandas import DataFrame
+    from xarray import Dataset
 
 PathLike = str | os.PathLike[str]
 
@@ -180,25 +182,61 @@ class Run:
 
     def predict(
         self, ckpt_path: PathLike | None = None, output: PathLike | None = None
-    ) -> "DataFrame | None":
-        """Write the predictions to the run folder and to ``output``. Rank 0 gets the table."""
-        data = self.data
+    ) -> "DataFrame | Dataset | None":
+        """Write the predictions to the run folder and to ``output``. Rank 0 gets the table.
+
+        For an ``output`` that ends in .nc or .zarr, this is ``predict_dataset``.
+        """
+        if is_array_path(output):
+            return self.predict_dataset(ckpt_path, output)
         with self._stage():
-            arguments = self._stage_arguments(ckpt_path, self._best)
-            batches: Any = self.trainer.predict(**arguments, return_predictions=True)
-            outputs = ranks.gather_predictions(self.trainer, batches)
-            if not self.trainer.is_global_zero:
+            if (outputs := self._predictions(ckpt_path)) is None:
                 return None
-            table = self.task.predictions_table(outputs, data)
+            table = self.task.predictions_table(outputs, self.data)
             if hasattr(self.task, "preview") and (preview := self.task.preview(table)):
                 say(preview)
             path = self.folder / self.task.predictions_name
             reports.report_table("Predictions", table, path, Path(output) if output else None)
             if self._folder.tracker:
                 self._folder.tracker.add_predictions(path.stem, table)
+        self._say_what_is_predicted()
+        return table
+
+    def predict_dataset(
+        self, ckpt_path: PathLike | None = None, output: PathLike | None = None
+    ) -> "Dataset | None":
+        """``predict``, as NetCDF or zarr. Rank 0 gets the ``xarray.Dataset``."""
+        self.check_arrays(output)
+        with self._stage():
+            if (outputs := self._predictions(ckpt_path)) is None:
+                return None
+            dataset = self.task.predictions_dataset(outputs, self.data)
+            path = self.folder / self.task.predictions_name
+            reports.report_dataset("Predictions", dataset, path, Path(output) if output else None)
+        self._say_what_is_predicted()
+        return dataset
+
+    def check_arrays(self, output: PathLike | None = None) -> None:
+        """Refuse, before any work, predictions that cannot be written as arrays to ``output``."""
+        if not hasattr(self.task, "predictions_dataset"):
+            raise ValueError(
+                f"A {type(self.task).__name__} gives its predictions as a table, and not as "
+                "arrays. End the output's name in .csv or .parquet."
+            )
+        if output is not None:
+            check_array_path(Path(output))
+
+    def _predictions(self, ckpt_path: PathLike | None) -> dict[str, Any] | None:
+        """The joined results of ``predict_step``, on rank 0."""
+        arguments = self._stage_arguments(ckpt_path, self._best)
+        batches: Any = self.trainer.predict(**arguments, return_predictions=True)
+        outputs = ranks.gather_predictions(self.trainer, batches)
+        return outputs if self.trainer.is_global_zero else None
+
+    def _say_what_is_predicted(self) -> None:
+        data = self.data
         if not data.lattice.time and data.size("predict") == data.size("test") < len(data.rows):
             say(f"They cover the test split, {data.size('test'):,} samples.")
-        return table
 
     def __enter__(self) -> Self:
         return self
@@ -249,7 +287,10 @@ class Run:
         scores = {key: value for result in results for key, value in result.items()}
         if self.trainer.is_global_zero:
             reports.report_scores(self.folder, split, scores)
-            fingerprint.store(fingerprint.of_split(self.data, split), self.folder, split)
+            scored_on = fingerprint.of_split(self.data, split)
+            if weights := getattr(self.task, "cell_weights", None):
+                scored_on["cell weights"] = weights
+            fingerprint.store(scored_on, self.folder, split)
             if breakdown := getattr(self.task, "breakdown", None):
                 reports.report_breakdown(self.folder, split, breakdown)
         if self._folder.tracker:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ import numpy as np
 from data_modules.sources.arrays.files import File
 from data_modules.timelines.timeline import Timeline
 
-_LATITUDE_UNITS = {"degrees_north", "degree_north", "degrees_N", "degree_N", "degreesN", "degreeN"}
+_DEGREES = {"latitude": "degrees?_?(north|N)", "longitude": "degrees?_?(east|E)"}
 # These describe how the source's own values are stored, or what range they had.
 _OF_STORAGE = (
     *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "coordinates"),
@@ -58,9 +59,17 @@ class Layout:
 
     def latitude(self) -> str | None:
         """The variable that the CF conventions mark as latitude."""
+        return self._marked("latitude")
+
+    def longitude(self) -> str | None:
+        """The variable that the CF conventions mark as longitude."""
+        return self._marked("longitude")
+
+    def _marked(self, what: str) -> str | None:
         for name in self.fixed_variables():
             marks = self.file.dataset.variables[name].attrs
-            if marks.get("standard_name") == "latitude" or marks.get("units") in _LATITUDE_UNITS:
+            units = str(marks.get("units"))
+            if marks.get("standard_name") == what or re.fullmatch(_DEGREES[what], units):
                 return name
         return None
 

@@ -25,7 +25,7 @@ def paths_of(path: Any) -> list[Path] | None:
         if not found:
             raise FileNotFoundError(f"No file matches {path}. Check the path.")
         return list(map(Path, found))
-    if not (path and is_list_of_paths(path)):
+    if not (is_list_of_paths(path) and path):
         return None
     return [file for each in map(Path, path) for file in paths_of(each) or [each]]
 
@@ -33,6 +33,41 @@ def paths_of(path: Any) -> list[Path] | None:
 def is_list_of_paths(path: Any) -> bool:
     """Whether ``path`` is a list of names, and not of numbers."""
     return isinstance(path, list | tuple) and all(isinstance(p, str | os.PathLike) for p in path)
+
+
+class OneRow(File):
+    """A file of one step, whose time is a coordinate with no dimension, as if it had one."""
+
+    def __init__(self, file: File, along: str) -> None:
+        self.file, self.path, self.along = file, file.path, along
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if key != "dataset"}
+
+    @cached_property
+    def dataset(self) -> Any:  # type: ignore[override]
+        """The dimensions and attributes. The fields' values must come from ``read``."""
+        data = self.file.dataset
+        fields = {
+            name: ((self.along, *v.dims), _blank(v, (1, *v.shape)), v.attrs)
+            for name, v in data.data_vars.items()
+            if v.ndim and not _is_bounds(data, name)
+        }
+        when = data.variables[self.along].set_dims(self.along)
+        return (
+            data.drop_vars([*fields, self.along]).assign_coords({self.along: when}).assign(fields)
+        )
+
+    def read(self, name: str, rows: Mapping[str, Rows]) -> np.ndarray:
+        """A variable, with the new dimension first if it has it."""
+        values = self.file.read(name, {})
+        if self.along not in self.dataset.variables[name].dims:
+            return values
+        return values[None][rows.get(self.along, slice(None))]
+
+    def notes(self, names: Iterable[str]) -> tuple[str, ...]:
+        """What is open to doubt in the file."""
+        return self.file.notes(names)
 
 
 class Files(File):
@@ -114,11 +149,12 @@ class Files(File):
         if ours.dims != theirs.dims or sizes[0] != sizes[1]:
             problem = f"the dimensions {dict(ours.sizes)} in one and {dict(theirs.sizes)}"
         elif name in ours.dims and name != self.along:
-            if not _same_values(*(each.coordinate(name, lenient=True) for each in (first, file))):
-                problem = "some coordinates in one and different ones"
-        elif (units := ours.attrs.get("units")) != theirs.attrs.get("units"):
-            if " since " not in str(units):  # Each file's times are decoded by themselves.
-                problem = f"the units {units!r} in one and {theirs.attrs.get('units')!r}"
+            same = _same_values(*(each.coordinate(name, lenient=True) for each in (first, file)))
+            problem = None if same else "some coordinates in one and different ones"
+        units = [variable.attrs.get("units") for variable in (ours, theirs)]
+        # Each file's times are decoded by themselves, and coordinates were compared by value.
+        if units[0] != units[1] and " since " not in str(units[0]) and name not in ours.dims:
+            problem = problem or f"the units {units[0]!r} in one and {units[1]!r}"
         if problem:
             raise ValueError(
                 f"{first.path} and {file.path} cannot be joined along {self.along!r}: {name!r} "
@@ -135,7 +171,7 @@ class Files(File):
             variable = file.dataset.variables[name]
             if name in self.places:
                 shape = {**variable.sizes, self.along: self.places[name].shape[1]}.values()
-                blank = np.broadcast_to(np.zeros((), variable.dtype), tuple(shape))
+                blank = _blank(variable, tuple(shape))
                 variable = xarray.Variable(variable.dims, blank, variable.attrs, variable.encoding)
             variables[name in file.dataset.coords][name] = variable
         return xarray.Dataset(variables[False], variables[True], self.files[0].dataset.attrs)
@@ -170,6 +206,11 @@ class Files(File):
             return self.stamps
         having = (file for file in self.files if name in file.dataset.coords)
         return np.concatenate([file.coordinate(name, lenient) for file in having])
+
+
+def _blank(variable: Any, shape: tuple[int, ...]) -> np.ndarray:
+    """A stand-in for a variable's values, which takes no memory."""
+    return np.broadcast_to(np.zeros((), variable.dtype), shape)
 
 
 def _is_bounds(data: Any, name: str) -> bool:

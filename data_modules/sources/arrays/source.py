@@ -14,7 +14,7 @@ from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
 from data_modules.sources.arrays.files import File, Variables, holds_numbers
 from data_modules.sources.arrays.gridded import grid_axes, notes_on_wrapping
 from data_modules.sources.arrays.layout import Layout
-from data_modules.sources.arrays.several import Files, is_list_of_paths, paths_of
+from data_modules.sources.arrays.several import Files, OneRow, is_list_of_paths, paths_of
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.info import SourceInfo, numbered
 from data_modules.timelines.calendars import timeline_of
@@ -120,9 +120,13 @@ class ArraySource(GridSource):
         for file in files:
             dims = list(map(str, file.dataset.dims))
             along = along or _time_dimension(file, dims, series=not self.sample_targets)
-        if not along or not any(along in file.dataset.dims for file in files):
+        along = along or TIME
+        for i, file in enumerate(files):
+            if along in file.dataset.coords and not file.dataset[along].ndim:
+                files[i] = OneRow(file, along)
+        if not any(along in file.dataset.dims for file in files):
             raise ValueError(
-                f"The {len(files):,} files have no dimension {along or TIME!r} to be joined along. "
+                f"The {len(files):,} files have no dimension {along!r} to be joined along. "
                 "Name theirs as time, or as samples."
             )
         return Files(files, along, by_coordinates=not self.samples)

@@ -8,6 +8,7 @@ from lightning.pytorch.utilities import rank_zero_only
 from td_lightning.cli.parser import Parsed
 from td_lightning.cli.running import checked_output, fresh_run, make_run
 from td_lightning.forecasting.fitting import fit
+from td_lightning.outputs.arrays import is_array_path
 from td_lightning.outputs.console import say
 from td_lightning.tasks import Forecaster
 
@@ -18,9 +19,11 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     config, checkpoint = parsed.config, parsed.request.checkpoint
     if config.output or config.horizon:
         config.predict_after_fit = True
-    output = checked_output(parsed)
+    output = checked_output(parsed, arrays=True)
     then = [stage for stage in ("test", "predict") if config[f"{stage}_after_fit"]]
     with make_run(parsed) as run:
+        if is_array_path(output):
+            run.check_arrays(output)
         if config.ckpt_path == "last" and checkpoint is None:
             afresh = f"No run under {parsed.root} has a last.ckpt, so training starts afresh."
             rank_zero_only(say)(afresh)

@@ -1,4 +1,4 @@
-"""`td predict`: a checkpoint's predictions, as a table."""
+"""`td predict`: a checkpoint's predictions, as a table or as arrays."""
 
 from collections.abc import Sequence
 
@@ -7,9 +7,9 @@ from td_lightning.cli.running import checked_output, make_run, trained_checkpoin
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
-    """``td predict --ckpt_path CHECKPOINT [--output TABLE] ...``."""
+    """``td predict --ckpt_path CHECKPOINT [--output FILE] ...``."""
     parsed = Parsed("predict", arguments, imports)
-    checkpoint, output = trained_checkpoint(parsed), checked_output(parsed)
+    checkpoint, output = trained_checkpoint(parsed), checked_output(parsed, arrays=True)
     with make_run(parsed) as run:
         run.predict(checkpoint, output)
     return 0

@@ -12,7 +12,8 @@ from PIL import Image
 
 import td_core
 from td_lightning.cli import configs
-from tests.td_lightning.cli.support import BRIEF, FIRST, scores, td
+from tests.td_lightning.cli.support import BRIEF, FIRST, SECOND, scores, td, write_samples
+from tests.td_lightning.grids import fields
 
 
 def noise(*shape):
@@ -59,8 +60,24 @@ def austen():
     return "--data.source.path novel.txt --model.new_tokens 2"
 
 
+def flows(n=8):
+    return fields.flows(n)[["k", "p"]].rename(k="permeability", p="pressure")
+
+
+def darcy():
+    flows().to_netcdf("coarse.nc")
+    return "--data.source.path coarse.nc --data.test_source.path coarse.nc --data.split [18,2]"
+
+
+def era5():
+    hours = pd.date_range("2019-03-01", periods=744, freq="h")
+    coords = {"time": hours, "latitude": 58 - np.arange(4) / 4, "longitude": np.arange(5) / 4}
+    xarray.DataArray(280 + noise(744, 4, 5), coords, name="t2m").to_netcdf("air.nc")
+    return "--data.source.path air.nc"
+
+
 DATA = {"etth1": etth1, "beijing": beijing, "mnist": mnist, "smnist": mnist, "ostia": ostia}
-DATA["austen"] = austen
+DATA |= {"austen": austen, "darcy": darcy, "era5": era5}
 DATA["pretrain"] = lambda: "--data.val_batches 2"
 
 
@@ -93,6 +110,24 @@ def test_a_shipped_config_trains(name):
     td(f"fit {base} --config {name} {data} {BRIEF} {after} --data.batch_size 2").ok()
     assert all(value is not None for value in scores(FIRST).values())
     assert (FIRST / "model.safetensors").is_file()
+
+
+@pytest.mark.full
+def test_darcy_tests_and_predicts_on_a_finer_grid_with_only_the_path_changed():
+    td(f"fit --config darcy {darcy()} {BRIEF} --test_after_fit false").ok()
+    flows(16).to_netcdf("fine.nc")
+    finer = "--ckpt_path best --data.test_source.path fine.nc"
+    td(f"test {finer}").ok()
+    td(f"predict {finer} --output p.zarr").ok()
+    error = xarray.load_dataset("p.zarr").pressure - flows(16).pressure
+    assert error.count() == 20 * 256
+    assert float(abs(error).mean()) == pytest.approx(scores(SECOND)["test/mae"])
+
+
+def test_arrays_are_refused_before_a_classifier_trains():
+    write_samples()
+    outcome = td("fit --config samples.yaml --output p.nc")
+    assert outcome.status and "not as arrays" in outcome.err and not FIRST.exists()
 
 
 def test_smnist_reads_the_pixels_as_one_line_row_by_row():
