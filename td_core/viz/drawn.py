@@ -1,5 +1,6 @@
 """A backbone's tokens, as the page's two pictures: one of time, and one of the cells."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -67,13 +68,18 @@ class Drawn:
         if not isinstance(model, Model) or len(model.blocks) == 1:
             return None
         data, coords = model.lattice, model.lattice.coords
-        if (self.cells.names[: data.rank], self.cells.shape[: data.rank]) != (
-            data.names,
-            data.shape,
-        ):
+        # Tiles begin at the edge of a patch, and other blocks anywhere.
+        sizes = model.readout.patches.size if model.tiles else {}
+        patch = [sizes.get(name, 1) for name in data.names]
+
+        def in_patches(lengths: Sequence[int]) -> tuple[int, ...]:
+            return tuple(math.ceil(n / size) for n, size in zip(lengths, patch, strict=True))
+
+        drawn = self.cells.names[: data.rank], self.cells.shape[: data.rank]
+        if drawn != (data.names, in_patches(data.shape)):
             raise ValueError(
                 "The viewer cannot tell which block each token lies in. View model.block(0), or "
-                "set features.block_cells to null."
+                "set features.block_cells and features.crop to null."
             )
         added = self.cells.shape[data.rank :]  # The encoder's own axes are never cut.
         placed = []
@@ -82,8 +88,8 @@ class Drawn:
             start = (coords[cells[0]] - box.coords[0]) % torch.tensor(data.shape)
             placed.append(
                 {
-                    "start": [*start.tolist(), *[0] * len(added)],
-                    "shape": [*box.shape, *added],
+                    "start": [*in_patches(start.tolist()), *[0] * len(added)],
+                    "shape": [*in_patches(box.shape), *added],
                     "periodic": list(box.periodic),
                 }
             )

@@ -76,6 +76,23 @@ def test_nothing_crosses_between_blocks(view, method, periodic):
     assert f"{len(model.blocks)} blocks of at most 12" in page.inner_text("#notes")
 
 
+@pytest.mark.parametrize(
+    ("crop", "patch"), [({"dim0": 4, "dim1": 8}, 2), slow({"dim1": 5}, 1), slow({"dim0": 4}, 2)]
+)
+def test_an_output_sees_into_every_tile_that_holds_it(view, crop, patch):
+    lattice = holed((7, 12), 0.8, periodic="dim1")
+    backbone = {"kind": "tcn", "d_model": 8, "n_layers": 3, "lattice": lattice}
+    backbone |= {"levels": 1, "kernel_size": 2}
+    encoder = {"kind": "patch", "size": dict.fromkeys(lattice.names, patch)}
+    parts = {"encoder": encoder, "readout": "per_cell", "features": {"crop": crop}}
+    model = td.build({"model": backbone, **parts})
+    page, tokens = view(model), model.backbone.lattice.locate(lattice.coords // patch)
+    for cell in range(0, lattice.n_valid, 11):
+        depths = torch.tensor(page.evaluate(TRACE, [int(tokens[cell]), 0])[1])
+        reached = influence(model, torch.randn(1, lattice.n_valid, 1), cell)
+        assert torch.equal(depths[tokens] <= 3, reached), cell
+
+
 @pytest.mark.full
 def test_the_page_of_the_builtin_forecaster(view):
     page = view(builtin())
