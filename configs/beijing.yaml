@@ -32,4 +32,5 @@ data:
     horizon: 24
     split: [24544, 3507, 7013]
     batch_size: 16
+    scaling: cell
     cap_epochs: false  # One pass over all the windows.

@@ -26,3 +26,4 @@ data:
     horizon: 96
     split: [8640, 2880, 2880]  # 12, 4 and 4 months of 30 days; the rest is left out.
     batch_size: 32
+    scaling: cell  # Better on validation than scaling by history.

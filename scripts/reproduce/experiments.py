@@ -1,7 +1,7 @@
 """What is run: the shipped reproductions, and the studies that chose the defaults."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from td_lightning.cli import configs
@@ -46,10 +46,12 @@ class Table:
     commands: bool = True
 
 
-def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
+def _study(
+    name: str, plain_head: bool = True, scaling: str = "null", **backbone: Any
+) -> Experiment:
     """A short run of `beijing` with another backbone, which never sees the test split."""
     spec = {"d_model": 32, "n_layers": 5, "dropout": 0.2, **backbone}
-    flags = ["--data.stride", "5", "--test_after_fit", "false"]
+    flags = ["--data.stride", "5", "--test_after_fit", "false", "--data.scaling", scaling]
     if backbone["kind"] == "no_backbone":
         spec = {"kind": "no_backbone", "d_model": 32}
         flags += ["--import", "scripts.reproduce.no_backbone"]
@@ -61,8 +63,7 @@ def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
 
 def _memory_study(name: str, **backbone: Any) -> Experiment:
     """A study of Mamba-2 with the usual head and a stored scale."""
-    study = _study(name, False, **_MAMBA, **backbone)
-    return replace(study, flags=(*study.flags, "--data.scaling", "cell"))
+    return _study(name, False, "cell", **_MAMBA, **backbone)
 
 
 def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:

@@ -40,7 +40,9 @@ def challenge(run: Run, rival: Run) -> None:
     origins = start + epoch_order(stop - start - data.horizon + 1, 0, 0)[:count].sort().values
     losses = 0.0, 0.0
     if run.trainer.is_global_zero:
-        losses = _loss(run.best_task(), data, origins), _loss(rival.best_task(), own, origins)
+        first, second = run.best_task(), rival.best_task()
+        second.loss = first.loss  # Their defaults differ.
+        losses = _loss(first, data, origins), _loss(second, own, origins)
     ours, theirs = run.trainer.strategy.broadcast(losses)
     wins = theirs < loss_to_beat(ours)
     tell(

@@ -64,8 +64,9 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         features: Any of ``calendar``, ``fill``, ``centre``, ``minimum``, ``floor_at_zero``,
             ``block_cells``, ``crop`` and ``overlap``.
         quantiles: Levels to forecast, such as ``[0.1, 0.9]``. The median is always added.
-        loss: ``huber``, the default, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and
-            ``scale``; or a function or module of your own, as an object or by class path.
+        loss: ``huber``, ``mae`` or ``mse``; a mapping of ``kind``, ``delta`` and ``scale``; or a
+            function or module of your own, as an object or by class path. The default is
+            ``huber``, or ``mae`` from pretrained weights.
         predict_horizon: Steps for ``predict``; past the trained horizon it rolls the forecast out.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
@@ -134,7 +135,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         self._scorecard: Scorecard | None = None
         self._ridge: Ridge | None = None
         self._climatology: Climatology | None = None
-        self.loss = Loss(loss, self.quantiles)
+        self.loss, self._loss_spec = Loss(loss, self.quantiles), loss
         self._own_loss = self.loss.own
         if predict_horizon is not None:
             positive(predict_horizon=predict_horizon)
@@ -148,6 +149,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
     def build(self, data: SeriesDataModule) -> None:
         """Make a new ``.model`` for ``data``: untrained, or started from ``weights``."""
         super().build(data)
+        self._choose_loss()
         self._set_calibration(self.refit.calibration if self.refit else None)
 
     def _start(self, data: SeriesDataModule) -> str | None:
@@ -176,8 +178,13 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         self._set_calibration(stored.get("calibration"))
         if not self.quantiles and self.readout.quantiles:  # Unset, they are the checkpoint's.
             self.quantiles = list(self.readout.quantiles)
-            self.loss = Loss(self.hparams.get("loss"), self.quantiles)
             self.hparams["quantiles"] = self.quantiles
+        self._choose_loss()
+
+    def _choose_loss(self) -> None:
+        # A pretrained forecast is a median, which Huber's loss would lift off zero for rare sales.
+        self.loss = Loss(self._loss_spec, self.quantiles, median=self.is_pretrained)
+        self._own_loss = self.loss.own
 
     @property
     def stored_calibration(self) -> dict[str, Any] | None:

@@ -86,9 +86,10 @@ class Loss:
     Args:
         spec: The task's ``loss`` argument.
         levels: The levels of the quantiles on the prediction's last axis, if it has any.
+        median: Take ``mae`` in place of ``huber``, unless ``spec`` asks for that.
     """
 
-    def __init__(self, spec: LossSpec, levels: Sequence[float] = ()) -> None:
+    def __init__(self, spec: LossSpec, levels: Sequence[float] = (), median: bool = False) -> None:
         self.own, self.levels = OwnLoss.if_given(spec), levels
         if self.own is not None:
             spec = {"scale": spec.get("scale", "cell")} if isinstance(spec, Mapping) else {}
@@ -106,6 +107,8 @@ class Loss:
             raise ValueError("The relative_l2 loss has no unit; remove loss.scale.")
         if self.delta is not None and not self.delta > 0:
             raise ValueError(f"loss.delta must be positive, such as 0.2, not {self.delta}.")
+        if median and not levels and self.kind is None and self.delta is None:
+            self.kind = "mae"
 
     def unit(self, std: Tensor) -> Tensor:
         """What an error is divided by, given the ``(N, F)`` standard deviations."""

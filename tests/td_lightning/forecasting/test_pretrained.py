@@ -180,6 +180,22 @@ def test_fine_tuning_that_helps_is_kept(capsys):
     assert not is_as_shipped(td_core.load(run.folder / "model.safetensors"))
 
 
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({}, 0.1),
+        ({"loss": "huber"}, 0.025),
+        ({"loss": {"delta": 1}}, 0.005),
+        ({"backbone": {}}, 0.025),
+    ],
+)
+def test_fine_tuning_aims_at_the_median_unless_told_otherwise(options, expected):
+    with Run(Forecaster(**options), data_of(weekly()), trainer={"max_steps": 1}) as run:
+        for task in (run.fit().task, run.best_task()):
+            loss = task.loss(torch.tensor([[0.1]]), torch.zeros(1, 1), torch.ones(1, 1))
+            assert float(loss) == pytest.approx(expected)
+
+
 def test_with_no_validation_nothing_is_fine_tuned():
     with Run(Forecaster(), data_of(weekly(), split=(1.0, 0.0, 0.0))) as run:
         assert run.fit().trainer.global_step == 0
