@@ -37,5 +37,11 @@ def _parts(cells: Tensor, coords: Tensor, budget: int) -> Iterator[Tensor]:
 
 
 def box_of(coords: Tensor, like: Lattice) -> Lattice:
-    """The smallest box around some cells of ``like``, holding only those, without labels."""
-    return Lattice.from_coords(coords - coords.amin(0), names=like.names, time=like.time)
+    """The smallest box around some cells of ``like``, holding only those, without labels.
+
+    A periodic axis wraps in it only if it spans that whole axis.
+    """
+    coords = coords - coords.amin(0)
+    sizes = zip(like.names, like.shape, (coords.amax(0) + 1).tolist(), strict=True)
+    rings = [name for name, whole, part in sizes if name in like.periodic and part == whole]
+    return Lattice.from_coords(coords, names=like.names, time=like.time, periodic=rings)

@@ -175,3 +175,12 @@ def test_a_model_in_blocks_is_the_same_model_on_each_block(scale, tmp_path):
     for twin in (*twins, copy.deepcopy(model)):
         assert twin(x).equal(model(x))
     assert_close(model.double()(x.double()).float(), twins[0](x), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("shape", "wraps"), [((8, 4), True), ((4, 8), False)])
+def test_a_block_wraps_around_a_ring_that_it_spans(shape, wraps):
+    globe = td.Lattice(shape, ("lat", "lon"), periodic=["lon"])
+    backbone = {"kind": "s4d", "d_model": 4, "d_state": 4, "lattice": globe}
+    parts = {"encoder": {"kind": "linear", "embed": False}, "features": {"block_cells": 16}}
+    model, x = td.build({"model": backbone, **parts}).eval(), torch.randn(1, *shape, 1)
+    assert torch.allclose(model(x.roll(1, 2)), model(x).roll(1, 2), atol=1e-4) == wraps
