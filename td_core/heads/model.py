@@ -16,7 +16,9 @@ from td_core.heads.calibration import Calibration, finished
 from td_core.heads.channels import Channels, whole_history
 from td_core.heads.checking import Checker, Inputs
 from td_core.heads.encoders import LinearEncoder
+from td_core.heads.exporting import exported_blocks, untraced
 from td_core.heads.features import Features
+from td_core.heads.folding.encoder import FoldEncoder
 from td_core.heads.history import History
 from td_core.heads.matching import find_cells
 from td_core.heads.neighbours import from_neighbours, lines_of
@@ -25,6 +27,7 @@ from td_core.heads.recomputing import recomputed
 from td_core.heads.scale import Scale
 from td_core.heads.series_readouts import Forecasting, ImputeReadout
 from td_core.lattice import Lattice
+from td_core.models.folded import Folded
 from td_core.models.stepping import State
 from td_core.tiles import cut_into_tiles
 from td_core.wrapping import Call, wrapped
@@ -254,6 +257,9 @@ class Model(nn.Module):
             shared = self.tiles or not hasattr(self.encoder, "rows")
             if len(self._block_models) < _BLOCKS_KEPT:
                 self._block_models[box if shared else number] = twin
+        return self._lent(twin, cells)
+
+    def _lent(self, twin: "Model", cells: Tensor) -> "Model":
         if isinstance(twin.encoder, LinearEncoder) and isinstance(self.encoder, LinearEncoder):
             twin.encoder.keep_positions(self.encoder, cells)
         moving.follow(self, twin, cells)
@@ -282,6 +288,8 @@ class Model(nn.Module):
     def _answer(self, inputs: Inputs, earlier: Sequence[Tensor] = ()) -> Tensor:
         if len(self.blocks) == 1:
             y = self._answer_at_once(inputs)
+        elif torch.compiler.is_exporting():
+            y = self._exported_answer(inputs)
         else:
             y = self._joined(
                 self.block(i)._answer_at_once(inputs.cells(cells))
@@ -298,12 +306,22 @@ class Model(nn.Module):
             y = from_neighbours(y, known, self.lines)
         return y
 
-    def _joined(self, answers: Iterable[Tensor]) -> Tensor:
+    def _exported_answer(self, inputs: Inputs) -> Tensor:
+        """Block by block, with models that are built outside the graph and are not kept."""
+        can_join = isinstance(self.backbone, Folded) and isinstance(self.encoder, FoldEncoder)
+        parts = untraced(exported_blocks, self.lattice, self.blocks, self.tiles, can_join)
+        answers = [
+            self._lent(untraced(self._twin, box), cells)._answer_at_once(inputs.cells(cells))
+            for box, cells in parts
+        ]
+        return self._joined(answers, [cells for _, cells in parts])
+
+    def _joined(self, answers: Iterable[Tensor], blocks: list[Tensor] | None = None) -> Tensor:
         """The blocks' answers side by side, or the weighted mean of the tiles', one at a time."""
         axis, y = 1 + self.lattice.time, None
         if not self.tiles:
             y = torch.cat(list(answers), axis)
-            return y.index_select(axis, torch.cat(self.blocks).argsort().to(y.device))
+            return y.index_select(axis, torch.cat(blocks or self.blocks).argsort().to(y.device))
         for tile, answer in zip(self.tiles, answers, strict=True):
             own = answer.movedim(axis, -1)
             y = own.new_zeros(*own.shape[:-1], self.lattice.n_valid) if y is None else y

@@ -74,8 +74,9 @@ def share_weights(own: nn.Module, twin: nn.Module) -> None:
                     "move to another."
                 )
         theirs._parameters = ours._parameters
-        if "wrappers" in vars(ours):
-            theirs.wrappers = ours.wrappers
+        # Sharding wraps a module's calls, and an export fixes a convolution's taps.
+        for key in {"wrappers", "taps"} & vars(ours).keys():
+            setattr(theirs, key, getattr(ours, key))
 
 
 def follow(own: nn.Module, twin: nn.Module, cells: Tensor) -> None:

@@ -29,7 +29,7 @@ def from_neighbours(y: Tensor, known: Tensor, lines: Tensor) -> Tensor:
         known: ``(B, N, F)`` booleans.
         lines: From ``lines_of``.
     """
-    seen = known[:, None].reshape(len(y), 1, *y.shape[2:4], *[1] * (y.ndim - 4))
+    seen = known[:, None].reshape(y.shape[0], 1, *y.shape[2:4], *[1] * (y.ndim - 4))
     given, weight = torch.where(seen, y, 0), seen.to(y.dtype)
     level = given.mean((1, *range(4, y.ndim)), keepdim=True)
     level = level / nonzero(level.abs().amax(2, keepdim=True))

@@ -108,5 +108,5 @@ class CrossAttentionReadout(Readout):
     def forward(self, hidden: Tensor, window: Window) -> Tensor:
         """``(B, outputs)``."""
         tokens, observed = self.observed_tokens(hidden, window)
-        queries = self.queries.weight.expand(len(tokens), -1, -1)
+        queries = self.queries.weight.expand(tokens.shape[0], -1, -1)
         return self.head(self.attend(queries, context=tokens, context_mask=observed).flatten(1))

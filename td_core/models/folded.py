@@ -19,6 +19,7 @@ from td_core.ops.stand_in import keep_on_torch
 from td_core.registry import register
 
 PHASE = "(phase)"  # The last axis of the `fold` encoder's tokens. Time then counts cycles.
+BLOCK = "(block)"  # An axis along which nothing is mixed, so that many blocks can run at once.
 Direction = Literal["steps", "cycles", "across"]
 
 
@@ -107,7 +108,8 @@ class Folded(Backbone):
     def _branch(self, direction: str, lattice: Lattice) -> nn.Module:
         if direction == "across":
             sizes = zip(lattice.names, lattice.shape, strict=True)
-            axes = [name for name, n in sizes if name != PHASE and (n > 1 or self.lattice is None)]
+            axes = [name for name, n in sizes if n > 1 or self.lattice is None]
+            axes = [name for name in axes if name not in (PHASE, BLOCK)]
             return _Across(self.d_model, lattice, axes)
         if direction == "steps" and lattice.names[-1:] == (PHASE,):
             return _AlongSteps(LSTMMixer(self.d_model), lattice.shape[-1])

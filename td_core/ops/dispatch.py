@@ -210,7 +210,7 @@ class Dispatcher:
     def _self_check(
         self, backend: str, device: torch.device, trial: Trial | None, gradients: bool = True
     ) -> str | None:
-        with _explaining_a_wait(self.name) if backend == "triton" else _not_collecting():
+        with _explaining_a_wait(self.name) if backend == "triton" else not_collecting():
             error = self.error(backend, device, "torch", trial, gradients)
         rounding = max(torch.finfo(dtype).eps for dtype in trial.dtypes) if trial else 0
         if not error < SELF_CHECK_TOLERANCE + rounding:
@@ -231,7 +231,7 @@ def _explaining_a_wait(op: str) -> Iterator[None]:
 
 
 @contextmanager
-def _not_collecting() -> Iterator[None]:
+def not_collecting() -> Iterator[None]:
     """A compiler makes so many objects that looking through them for garbage slows it down."""
     was_collecting = gc.isenabled()
     gc.disable()

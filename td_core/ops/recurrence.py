@@ -5,6 +5,8 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import wrap_torch_function
 from torch.utils.checkpoint import checkpoint
 
 Result = TypeVar("Result")
@@ -19,6 +21,8 @@ def linear_recurrence(a: Tensor, b: Tensor) -> Tensor:
     length = b.shape[1]
     if length == 1:
         return b
+    if torch.compiler.is_exporting():
+        return exported_recurrence(a, b)
     even_a, odd_a, even_b, odd_b = a[:, 0:-1:2], a[:, 1::2], b[:, 0:-1:2], b[:, 1::2]
     odd = linear_recurrence(odd_a * even_a, odd_a * even_b + odd_b)
     h = b.new_empty(b.shape)
@@ -28,8 +32,23 @@ def linear_recurrence(a: Tensor, b: Tensor) -> Tensor:
     return h
 
 
+@wrap_torch_function(lambda a, b: (a, b))  # So an exporter can put its own loop in its place.
+def exported_recurrence(a: Tensor, b: Tensor) -> Tensor:
+    """``linear_recurrence`` with more arithmetic, but few calls and no writes into a tensor."""
+    length, reach = b.shape[1], 1
+
+    def earlier(x: Tensor) -> Tensor:
+        return F.pad(x[:, :-reach], (0, 0) * (x.ndim - 2) + (reach, 0))
+
+    while reach < length:
+        b = b + a * earlier(b)
+        a = a * earlier(a) if 2 * reach < length else a
+        reach *= 2
+    return b
+
+
 def recomputed(function: Callable[..., Result], *inputs: Any) -> Result:
     """``function(*inputs)``, keeping only the inputs for backward."""
-    if not torch.is_grad_enabled():
+    if not torch.is_grad_enabled() or torch.compiler.is_exporting():
         return function(*inputs)
     return checkpoint(function, *inputs, use_reentrant=False, preserve_rng_state=False)

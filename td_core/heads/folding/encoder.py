@@ -17,7 +17,7 @@ from td_core.heads.history import nonzero
 from td_core.heads.neighbours import lines_of
 from td_core.heads.patches import Patches
 from td_core.lattice import Lattice
-from td_core.models.folded import PHASE
+from td_core.models.folded import BLOCK, PHASE
 from td_core.ops.precision import no_autocast
 from td_core.registry import register
 
@@ -78,7 +78,8 @@ class FoldEncoder(nn.Module):
         self.patches = Patches(self.lattice, {})
         self.patches.tokens = _with_axis(series, PHASE, self.phases)
         self.lines: Tensor
-        has_peers = [size > 1 for size in series.shape]
+        sizes = zip(series.names, series.shape, strict=True)
+        has_peers = [size > 1 and name != BLOCK for name, size in sizes]
         self.register_buffer("lines", lines_of(series)[has_peers], persistent=False)
         width = 2 * self.d_model
         self.embed = nn.Sequential(

@@ -27,6 +27,8 @@ def advance(
     h: Tensor | None,
 ) -> tuple[Tensor, Tensor]:
     """The output from the state ``h`` (M, E, N), and the state after the last step."""
+    if torch.compiler.is_exporting():  # The number of lines is left open, so there is one tile.
+        return _tile(x, delta, B, C, z, A, D, h)
     budget = TILE_STATES.get(x.device.type, TILE_STATES_ELSEWHERE)
     n_lines = max(1, budget // (min(x.shape[1], TILE_STEPS) * A.numel()))
     if torch.compiler.is_compiling():  # Every tile would be unrolled into the graph.
