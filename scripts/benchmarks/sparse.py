@@ -1,12 +1,13 @@
 """A GRU's training step on sparse lattices, beside the dense lattice of the same shape."""
 
+import argparse
 from collections.abc import Iterator
 
 import torch
 
 import td_core as td
 from data_modules import TableSource
-from scripts.benchmarks.measuring import both_passes, medians, table
+from scripts.benchmarks.measuring import both_passes, medians, table, use_threads
 
 WIDTH, LAYERS, BATCH, STEPS, ROUNDS = 32, 8, 2, 14, 7
 
@@ -32,6 +33,9 @@ def rows() -> Iterator[list[str]]:
 
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--threads", type=int, default=2, help="with 1, the clock is CPU time")
+    use_threads(parser.parse_args().threads)
     torch.manual_seed(0)
     title = (
         f"GRU of width {WIDTH}, {LAYERS} layers, on {BATCH} x {STEPS} steps of 3 x 16 x 105 cells"

@@ -65,7 +65,8 @@ def prefill(mixer: Any, lines: Tensor, present: Tensor | None, skip: bool) -> tu
 
 def require_keywords(part: nn.Module, method: str, *names: str) -> None:
     """Refuse a mixer or branch that takes a mask in ``forward``, but not in ``method``."""
-    if not _accepts(type(part), method, names):
+    kind: type = type(part)
+    if not _accepts(kind, method, names):
         raise ValueError(
             f"{type(part).__name__} declares `takes_mask = True`, so to step with a mask its "
             f"{method} must take {' and '.join(f'{name}=' for name in names)}."

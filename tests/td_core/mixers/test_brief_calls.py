@@ -76,6 +76,14 @@ def test_tcn_by_products_equals_torchs_convolutions(kernel_size, monkeypatch):
     torch.testing.assert_close(by_products, results())
 
 
+@pytest.mark.full
+@pytest.mark.parametrize("kind", [td.S4D, td.TCN, td.Transformer])
+@torch.no_grad()
+def test_a_small_prediction_still_compiles_in_one_graph(kind):
+    model, x = kind(4, 1, mlp_ratio=1), torch.randn(2, 5, 4)
+    torch.testing.assert_close(torch.compile(model, backend="eager", fullgraph=True)(x), model(x))
+
+
 def test_a_pruned_tcn_still_runs_its_hooks():
     mixer, x = TCNMixer(3, 2, 1), torch.randn(2, 4, 3)
     prune.identity(mixer.convs[0], "weight")
