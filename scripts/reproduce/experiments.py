@@ -7,23 +7,33 @@ from typing import Any, Literal
 from td_lightning.cli import configs
 
 # The flag of this script that gives each config's data.
-DATA = {name: name for name in ("etth1", "beijing", "mnist", "ostia")} | {"smnist": "mnist"}
+DATA = {name: name for name in ("etth1", "beijing", "mnist", "ostia", "darcy", "era5")}
+DATA["smnist"] = "mnist"
 SCALED = ("scaled_mse", "scaled_mae")
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """A shipped config with some flags, and the scores to report for it."""
+    """A shipped config with some flags, and the scores to report for it.
+
+    Args:
+        files: For data in a folder: the file to train on, the file to test on, and any others that
+            the same model is then tested on.
+    """
 
     name: str
     config: str
     flags: tuple[str, ...] = ()
     metrics: tuple[str, ...] = SCALED
     seeds: tuple[int, ...] = (0, 1, 2)
+    files: tuple[str, ...] = ()
 
     def arguments(self, path: str | None = None) -> list[str]:
         """The arguments of `td`, with ``path`` for the config's own."""
         data = ["--data.source.path", path] if path else []
+        if path and self.files:
+            train, test = (f"{path}/{name}" for name in self.files[:2])
+            data = ["--data.source.path", train, "--data.test_source.path", test]
         return ["fit", "--config", self.config, *data, *self.flags]
 
     def settings(self) -> dict[str, Any]:
@@ -35,14 +45,14 @@ class Experiment:
 class Table:
     """Experiments by their label, and the split whose scores are shown.
 
-    Rows that differ in their data each get the ``baselines`` beside them. A table of test scores
-    shows the ``commands`` that give them.
+    Rows that differ in their data each get the ``baselines`` beside them: the usual two, or those
+    that are named. A table of test scores shows the ``commands`` that give them.
     """
 
     heading: str
     split: Literal["val", "test"]
     rows: dict[str, Experiment]
-    baselines: bool = False
+    baselines: bool | tuple[str, ...] = False
     commands: bool = True
 
 
@@ -100,6 +110,26 @@ TABLES = {
             "`mnist`": Experiment("mnist", "mnist", metrics=_ACCURACY),
             "`smnist`, one short run": Experiment("smnist", "smnist", _SHORT, _ACCURACY, (0,)),
         },
+    ),
+    "darcy": Table(
+        "Config",
+        "test",
+        {
+            "`darcy`": Experiment(
+                "darcy",
+                "darcy",
+                metrics=("relative_l2", "darcy_test_32/relative_l2"),
+                files=("darcy_train_16.nc", "darcy_test_16.nc", "darcy_test_32.nc"),
+            )
+        },
+        commands=False,
+    ),
+    "era5": Table(
+        "Config",
+        "test",
+        {"`era5`": Experiment("era5", "era5", metrics=("rmse", "acc"))},
+        baselines=("last_value", "seasonal", "climatology", "ridge"),
+        commands=False,
     ),
     "lattice": Table(
         "Sweeps",

@@ -66,11 +66,9 @@ def _row(label: str, experiment: Experiment, own: list[Run], table: Table) -> di
     row = {table.heading: label}
     if table.baselines:
         row["Score"] = "<br>".join(f"`{metric}`" for metric in metrics)
-        for title, of in {
-            "Model": "",
-            "Last value": "last_value/",
-            "Seasonal": "seasonal/",
-        }.items():
+        named = ("last_value", "seasonal") if table.baselines is True else table.baselines
+        columns = {name.replace("_", " ").capitalize(): f"{name}/" for name in named}
+        for title, of in {"Model": "", **columns}.items():
             row[title] = "<br>".join(score(metric, of) for metric in metrics)
     else:
         row |= {f"`{metric}`": score(metric) for metric in metrics}

@@ -9,6 +9,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TextIO
 
 import torch
 
@@ -17,6 +18,7 @@ from scripts.reproduce import no_backbone  # noqa: F401  (a run's model file may
 from scripts.reproduce.experiments import Experiment
 
 _RECORD = "reproduction.json"
+_TESTS = "other_tests"  # in a run's folder: a root for each further test set
 
 
 @dataclass(frozen=True)
@@ -40,23 +42,39 @@ def fit(experiment: Experiment, seed: int, root: Path, path: str | None, threads
     """Run `td fit`, logged to W&B, with ``path`` as the data. False if it failed."""
     root = _root(experiment, seed, root)
     root.mkdir(parents=True, exist_ok=True)
-    command = [sys.executable, "-m", "td_lightning", *experiment.arguments(path)]
+    command = experiment.arguments(path)
     command += ["--seed_everything", str(seed), "--trainer.default_root_dir", str(root)]
     command += ["--config", "wandb", "--wandb.group", experiment.name]
     command += ["--wandb.name", f"{experiment.name}-{seed}"]
-    env = os.environ | {"OMP_NUM_THREADS": str(threads)}
     with (root / "output.txt").open("w") as output:
-        process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
-        _, status, usage = os.wait4(process.pid, 0)
-    # CPU time, which the other runs on the machine do not add to.
-    seconds = usage.ru_utime + usage.ru_stime
+        status, seconds = _td(command, output, threads)
+        for name in experiment.files[2:] if not status else ():
+            folder = _latest(root)
+            test = ["test", "--ckpt_path", str(folder / "checkpoints" / "best.ckpt")]
+            test += ["--data.test_source.path", str(Path(path or ".", name))]
+            test += ["--trainer.default_root_dir", str(folder / _TESTS / Path(name).stem)]
+            test += ["--wandb.name", f"{experiment.name}-{seed}-{Path(name).stem}"]
+            status = status or _td(test, output, threads)[0]
     outcome = f"failed; see {output.name}" if status else f"{seconds:.0f} s"
     print(f"{experiment.name}, seed {seed}: {outcome}", flush=True)
     if not status:
-        folder = max(root.glob("version_*"), key=lambda run: int(run.name.partition("_")[2]))
+        folder = _latest(root)
         record = {"settings": experiment.settings(), "seconds": seconds, "on": _hardware(threads)}
         (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
     return not status
+
+
+def _td(arguments: list[str], output: TextIO, threads: int) -> tuple[int, float]:
+    """The exit status of `td`, and its CPU time, which the machine's other runs do not add to."""
+    command = [sys.executable, "-m", "td_lightning", *arguments]
+    env = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    process = subprocess.Popen(command, stdout=output, stderr=output, env=env)
+    _, status, usage = os.wait4(process.pid, 0)
+    return status, usage.ru_utime + usage.ru_stime
+
+
+def _latest(root: Path) -> Path:
+    return max(root.glob("version_*"), key=lambda run: int(run.name.partition("_")[2]))
 
 
 def read(folder: Path) -> Run:
@@ -68,6 +86,9 @@ def read(folder: Path) -> Run:
     scores = {key: float(value) for key, value in best.items() if key.startswith("val/")}
     if (tested := folder / "test_metrics.json").exists():
         scores |= json.loads(tested.read_text())
+    for other in folder.glob(f"{_TESTS}/*"):
+        found = json.loads((_latest(other) / "test_metrics.json").read_text())
+        scores |= {key.replace("/", f"/{other.name}/", 1): x for key, x in found.items()}
     size = sum(weight.numel() for weight in td.load(folder / "model.safetensors").parameters())
     return Run(scores, size, record["seconds"], record["on"])
 
