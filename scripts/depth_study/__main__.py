@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from scripts.depth_study import report
-from scripts.depth_study.study import Study
+from scripts.depth_study.study import MOST_RATES, Study
 from scripts.depth_study.training import CONFIG, open_text
 
 
@@ -29,8 +29,11 @@ def main() -> None:
     data = open_text(options.text) if options.text else None
     sizes = (options.width, options.search_steps, options.steps)
     study = Study(options.root / "results.jsonl", data, *sizes)
+    for layers in options.depths:  # A study that is cut short then has a row for each depth.
+        study.search(layers, 1)
     repeats = [study.repeated(options.depths[0], seed) for seed in options.seeds]
-    searches = {layers: study.search(layers) for layers in options.depths}
+    for most in range(1, MOST_RATES + 1):
+        searches = {layers: study.search(layers, most) for layers in options.depths}
     report.print_search(study, {n: best for n, best in sorted(searches.items()) if best})
     if seeds := [runs for runs in repeats if runs]:
         report.print_seeds(study, seeds)

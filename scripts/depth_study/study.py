@@ -11,7 +11,7 @@ from scripts.depth_study.training import Recipe, equal_width, train_together
 
 PLAIN, WIDER, RLS, DELTA = "Plain", "Plain, widened", "Memory", "Memory, delta rule"
 SHORTER = "Memory, in the plain stack's seconds"
-FIRST_RATES = (0.005, 0.01)
+FIRST_RATE = 0.01
 MOST_RATES = 6
 TIMED_STEPS = 24  # Of the runs that find how many steps the memory takes in the plain stack's time.
 
@@ -54,27 +54,31 @@ class Study:
         loss = self.results[recipe]["loss"]
         return math.inf if math.isnan(loss) else loss
 
-    def search(self, layers: int) -> dict[str, Recipe] | None:
-        """Each variant's best run. The rate is halved or doubled until both sides are worse."""
-        plain = Recipe(layers, self.width, None, FIRST_RATES[0], self.search_steps, 0)
+    def search(self, layers: int, most: int = MOST_RATES) -> dict[str, Recipe] | None:
+        """Each variant's best run, of at most so many.
+
+        The rate is halved or doubled until both sides are worse.
+        """
+        plain = Recipe(layers, self.width, None, FIRST_RATE, self.search_steps, 0)
         variants = {
             PLAIN: plain,
             WIDER: replace(plain, width=equal_width(layers, self.width)),
             RLS: replace(plain, rule="rls"),
             DELTA: replace(plain, rule="delta"),
         }
-        for lr in FIRST_RATES:
-            if not self._finish([replace(recipe, lr=lr) for recipe in variants.values()]):
-                return None
-        tried = {name: [replace(r, lr=lr) for lr in FIRST_RATES] for name, r in variants.items()}
-        for _ in range(MOST_RATES - len(FIRST_RATES)):
-            for runs in tried.values():
-                best = min(runs, key=self.loss)
-                beside = (replace(best, lr=best.lr * factor) for factor in (0.5, 2))
-                runs += [recipe for recipe in beside if recipe not in runs]
-            if not self._finish([recipe for runs in tried.values() for recipe in runs]):
-                return None
-        return {name: min(runs, key=self.loss) for name, runs in tried.items()}
+        tried: dict[str, list[Recipe]] = {name: [] for name in variants}
+        best, following = None, variants
+        for _ in range(most):
+            if not self._finish(list(following.values())):
+                break
+            for name, recipe in following.items():
+                tried[name].append(recipe)
+            best = {name: min(runs, key=self.loss) for name, runs in tried.items()}
+            beside = [
+                (name, replace(r, lr=r.lr * by)) for by in (2, 0.5) for name, r in best.items()
+            ]
+            following = {name: recipe for name, recipe in beside if recipe not in tried[name]}
+        return best
 
     def repeated(self, layers: int, seed: int) -> dict[str, Recipe] | None:
         """The variants at their best rates, and the memory again on a schedule that ends sooner."""

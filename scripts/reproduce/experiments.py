@@ -71,11 +71,6 @@ def _study(
     return Experiment(name, "beijing", tuple(flags))
 
 
-def _memory_study(name: str, **backbone: Any) -> Experiment:
-    """A study of Mamba-2 with the usual head and a stored scale."""
-    return _study(name, False, "cell", **_MAMBA, **backbone)
-
-
 def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:
     """One run on a config's data, horizon and split, with all else set back to its default."""
     unset = ("backbone", "encoder", "readout", "features", "loss")
@@ -163,15 +158,6 @@ TABLES = {
             "The usual head, no backbone": _study(
                 "head_alone", plain_head=False, kind="no_backbone"
             ),
-        },
-    ),
-    "memory": Table(
-        "Model",
-        "val",
-        {
-            "Mamba-2": _memory_study("without_memory"),
-            "With the depth memory": _memory_study("with_memory", memory={}),
-            "As many parameters, as width": _memory_study("wider", d_model=35),
         },
     ),
     "untuned": Table(
