@@ -56,12 +56,10 @@ class Table:
     commands: bool = True
 
 
-def _study(
-    name: str, plain_head: bool = True, scaling: str = "null", **backbone: Any
-) -> Experiment:
+def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
     """A short run of `beijing` with another backbone, which never sees the test split."""
     spec = {"d_model": 32, "n_layers": 5, "dropout": 0.2, **backbone}
-    flags = ["--data.stride", "5", "--test_after_fit", "false", "--data.scaling", scaling]
+    flags = ["--data.stride", "5", "--test_after_fit", "false", "--data.scaling", "null"]
     if backbone["kind"] == "no_backbone":
         spec = {"kind": "no_backbone", "d_model": 32}
         flags += ["--import", "scripts.reproduce.no_backbone"]
