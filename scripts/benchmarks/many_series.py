@@ -1,4 +1,4 @@
-"""The README's config on a table of many count series: time, peak memory and error.
+"""The default forecaster on a table of many count series: time, peak memory and error.
 
 Each size is a `td fit --test_after_fit true` in a process of its own. The table is read once
 beforehand, so the figures cover training and testing from the cache, and reading is shown apart.
@@ -40,7 +40,7 @@ def write_table(path: Path, products: int) -> None:
 
 
 def write_project(folder: Path, products: int) -> None:
-    """The table, unless the folder has it already, and the README's config."""
+    """The table, unless the folder has it already, and a config that sets only the window."""
     if not (folder / "sales.parquet").exists():
         write_table(folder / "sales.parquet", products)
     columns = {"axes": ["store", "product"], "time": "date", "targets": ["units"]}
