@@ -156,12 +156,13 @@ def _refusing(suffix: str) -> Iterator[None]:
 @contextmanager
 def _quick_and_quiet() -> Iterator[None]:
     """Hide the exporter's notes to its own developers, and skip work that is only for them."""
-    config, level = torch.fx.config, logging.root.manager.disable
-    before, config.do_not_emit_stack_traces = config.do_not_emit_stack_traces, True
+    config, level = vars(torch.fx.config), logging.root.manager.disable
+    key = "do_not_emit_stack_traces"  # torch 2.11 lacks it.
+    before, config[key] = config.get(key, False), True
     logging.disable(logging.ERROR)
     try:
         with warnings.catch_warnings(action="ignore"), not_collecting():
             yield
     finally:
         logging.disable(level)
-        config.do_not_emit_stack_traces = before
+        config[key] = before
