@@ -10,6 +10,7 @@ from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import torch
 from lightning.pytorch.loggers import WandbLogger
 
 from data_modules import LatticeDataModule
@@ -137,4 +138,5 @@ class Tracker:
 
 def _versions() -> dict[str, str]:
     found = {name: each.version for name in _PACKAGES for each in distributions(name=name)}
-    return {"python": platform.python_version(), **found}
+    # Only torch's own version always names its build, as in 2.11.0+cu130.
+    return {"python": platform.python_version(), **found, "torch": str(torch.__version__)}
