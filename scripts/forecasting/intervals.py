@@ -36,16 +36,15 @@ def measure(table: Table, folder: Path, back: int, **options: Any) -> dict[str, 
     bounds = [f"{table.target}_q{level}" for level in (LOW, HIGH)]
     both = pd.concat(table.beside(truth, forecasts, bounds) for _, truth in splits)
     figures = coverage(both["actual"], *(both[name] for name in bounds))
-    scores = pd.DataFrame([table.score(*split, forecasts) for split in splits])
-    seasonal = pd.DataFrame([table.score(*split, table.seasonal(*split)) for split in splits])
-    figures |= {"mase": scores["mase"].mean(), "seasonal mase": seasonal["mase"].mean()}
+    errors = pd.concat((table.errors(*split, forecasts) for split in splits), ignore_index=True)
+    seasonal = pd.concat((table.errors(*s, table.seasonal(*s)) for s in splits), ignore_index=True)
+    figures |= {"mase": table.mase(errors), "seasonal mase": table.mase(seasonal)}
     agreeing = {"strictly": "coverage_80_strict", "with bounds": "coverage_80"}
+    agreeing |= {"mase": "mase", "seasonal mase": "seasonal/mase"}
     if totals:
         sums = forecasts[forecasts[table.axes].isna().any(axis=1)]
         figures["bias of totals"] = sums[f"{table.target}_mean"].sum() / both["actual"].sum() - 1
         agreeing["bias of totals"] = f"{TOTALS[table.name]}_total_bias"
-    if len({len(truth) for _, truth in splits}) == 1:  # Otherwise the two weigh series differently.
-        agreeing |= {"mase": "mase", "seasonal mase": "seasonal/mase"}
     for ours, theirs in agreeing.items():
         if not math.isclose(figures[ours], result.scores[theirs], abs_tol=1e-3):
             raise SystemExit(

@@ -93,12 +93,24 @@ class Table:
         self, history: pd.DataFrame, truth: pd.DataFrame, forecast: pd.DataFrame, column: str = ""
     ) -> dict[str, float]:
         """MASE and WAPE of a forecast's ``column``, by default the one named like the target."""
+        errors = self.errors(history, truth, forecast, column)
+        wape = errors["error"].sum() / errors["actual"].abs().sum()
+        return {"mase": self.mase(errors), "wape": float(wape)}
+
+    def errors(
+        self, history: pd.DataFrame, truth: pd.DataFrame, forecast: pd.DataFrame, column: str = ""
+    ) -> pd.DataFrame:
+        """Each row of the truth with its absolute ``error``, and its series' ``scale`` for MASE."""
         both = self.beside(truth, forecast, [column or self.target])
-        error = (both[column or self.target] - both["actual"]).abs()
+        both["error"] = (both[column or self.target] - both["actual"]).abs()
         series = [history[axis] for axis in self.axes]
         scale = history[self.target].groupby(series).diff(self.season).abs().groupby(series).mean()
-        mase = error.groupby([both[axis] for axis in self.axes]).mean() / scale[scale > 0]
-        return {"mase": float(mase.mean()), "wape": float(error.sum() / both["actual"].abs().sum())}
+        return both.join(scale[scale > 0].rename("scale"), on=self.axes)
+
+    def mase(self, errors: pd.DataFrame) -> float:
+        """The MASE of such rows, from any number of origins. Each series counts once."""
+        scaled = errors["error"] / errors["scale"]
+        return float(scaled.groupby([errors[axis] for axis in self.axes]).mean().mean())
 
     def beside(
         self, truth: pd.DataFrame, forecast: pd.DataFrame, columns: list[str]
