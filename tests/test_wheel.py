@@ -60,7 +60,7 @@ def test_an_installed_package_holds_all_that_the_command_needs(package, tmp_path
     assert "no network" in python("-c", "import sys; sys.audit('socket.connect', 0, 0)").stderr
 
     sales = pd.DataFrame({"date": pd.date_range("2025-01-06", periods=56)})
-    sales["units"] = 20 + 10 * (sales["date"].dt.weekday == 5) + sales.index % 3
+    sales["units"] = 20 + 10 * (sales["date"].dt.day_of_week == 5) + sales.index % 3
     sales.to_csv(tmp_path / "sales.csv", index=False)
     (tmp_path / "sales.yaml").write_text(CONFIG)
     for arguments in (

@@ -14,8 +14,9 @@ from typing import TextIO
 import torch
 
 import td_core as td
-from scripts.reproduce import no_backbone  # noqa: F401  (a run's model file may name it)
 from scripts.reproduce.experiments import Experiment
+from td_lightning.cli import configs
+from td_lightning.cli.imports import import_modules
 
 _RECORD = "reproduction.json"
 _TESTS = "other_tests"  # in a run's folder: a root for each further test set
@@ -89,6 +90,7 @@ def read(folder: Path) -> Run:
     for other in folder.glob(f"{_TESTS}/*"):
         found = json.loads((_latest(other) / "test_metrics.json").read_text())
         scores |= {key.replace("/", f"/{other.name}/", 1): x for key, x in found.items()}
+    import_modules(configs.imports_of(configs.read(folder / "config.yaml")))
     size = sum(weight.numel() for weight in td.load(folder / "model.safetensors").parameters())
     return Run(scores, size, record["seconds"], record["on"])
 

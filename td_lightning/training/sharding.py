@@ -1,6 +1,7 @@
 """The ``fsdp`` strategy."""
 
 from collections.abc import Mapping
+from datetime import timedelta
 from functools import partial
 from typing import Any
 
@@ -9,6 +10,7 @@ from lightning.pytorch.strategies import DDPStrategy, FSDPStrategy
 from lightning.pytorch.trainer.states import TrainerFn
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
+from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.optim import Optimizer
@@ -22,10 +24,21 @@ class ShardedStrategy(DDPStrategy):
     """DDP's training, with the weights, gradients and optimiser state divided among the ranks.
 
     The model is sharded only during a fit. Checkpoints hold whole tensors, just as DDP's do.
+
+    Args:
+        process_group_backend: Such as ``nccl`` or ``gloo``. By default, the one for the device.
+        timeout: How long to wait for another rank. By default, torch's.
     """
 
     strategy_name = "fsdp"
     _shards: Shards | None = None
+
+    def __init__(
+        self,
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+    ) -> None:
+        super().__init__(process_group_backend=process_group_backend, timeout=timeout)
 
     def model_to_device(self) -> None:
         task: Any = self.lightning_module

@@ -33,6 +33,7 @@ def reproduce(monkeypatch):
     return reproduce
 
 
+@pytest.mark.full
 def test_tables_come_from_the_runs_own_files_and_no_run_is_repeated(reproduce):
     assert reproduce(SALES, "--seeds=1") == 0
     assert re.search(r"^\| Sales \| [\d.]+ \| 1 \|", Path("page.md").read_text(), re.MULTILINE)

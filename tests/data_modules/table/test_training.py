@@ -147,7 +147,7 @@ def test_a_vast_lattice_with_few_valid_cells_trains():
     source = TableSource(frame.assign(y=frame["t"] % 2), ["a", "b", "c"], "t")
     assert (source.lattice.shape, source.lattice.n_valid) == ((5000, 5000, 100), 50_000)
     data = SeriesDataModule(source, 2, 1, split=(4, 0, 1), batch_size=1)
-    task = Forecaster({**GRU, "d_model": 4, "n_layers": 4})
+    task = Forecaster({**GRU, "d_model": 4, "n_layers": 4}, features={"block_cells": None})
     assert fitted(task, data).global_step == 2
     forecast = table(task, data)
     assert len(forecast) == 50_000 and np.isfinite(forecast["y"]).all()

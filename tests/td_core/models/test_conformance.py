@@ -60,6 +60,7 @@ def test_compiles_in_one_graph(member):
     assert report.passed == ["compilation"], report
 
 
+@pytest.mark.full
 def test_compiles_with_inductor():
     build = factory("mamba3-axial_scan-zero", n_layers=1)
     report = check_block(build, ranks=[0], checks=["compilation"], compile_backend="inductor")

@@ -155,13 +155,25 @@ def test_output_may_lie_beside_the_data_or_below_its_folder():
         assert not portable.reads({"path": str(Path.cwd() / path), "time": "."}, Path(output))
 
 
-def test_the_manuals_config_and_first_commands_run_as_written():
-    page = (REPO / "docs/command.md").read_text()
-    Path("sales.yaml").write_text(page.split("```yaml")[1].split("```")[0])
+def run_the_manual(name):
+    """The page's first commands, on the config of the page on forecasting."""
+    page, first = ((REPO / "docs" / file).read_text() for file in (name, "forecasting.md"))
+    Path("sales.yaml").write_text(first.split("```yaml")[1].split("```")[0])
     write_sales("sales.csv", days=90)
     for line in page.split("```bash")[1].split("```")[0].strip().splitlines():
-        td(line.removeprefix("td "), *(BRIEF.split() if line.startswith("td fit") else ())).ok()
+        words = line.split("#")[0].split()[1:]
+        td(" ".join(words), *(BRIEF.split() if words[0] in ("fit", "backtest") else ())).ok()
+
+
+def test_the_manuals_config_and_first_commands_run_as_written():
+    run_the_manual("command.md")
     assert pd.read_excel("forecast.xlsx")["date"].nunique() == 28
+
+
+@pytest.mark.full
+def test_so_do_those_of_the_page_on_forecasting():
+    run_the_manual("forecasting.md")
+    assert pd.read_csv("next.csv")["date"].nunique() == 7
 
 
 def test_a_version_1_config_still_runs():

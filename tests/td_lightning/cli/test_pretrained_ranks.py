@@ -58,6 +58,7 @@ def run_both_ways(command):
     return Path("ddp/version_0"), Path("fsdp/version_0")
 
 
+@pytest.mark.full
 def test_the_builtin_forecaster_trains_and_resumes_as_in_one_process():
     ddp, fsdp = run_both_ways(f"{BUILTIN} --data.batch_size 2")
     assert "Starting from builtin" in td(BUILTIN).ok().out

@@ -70,6 +70,7 @@ def test_two_ranks_equal_one_process_parse_once_and_only_rank_0_speaks_and_logs(
     assert read_wandb(RUN).values("val/loss") == list(logged(RUN, "val/loss").values())
 
 
+@full
 def test_two_torchrun_nodes_equal_one_process(trained):
     port = free_port()
 

@@ -25,7 +25,9 @@ def sales(days=80):
     random = np.random.default_rng(0)
     labels = [[7, 12], ["jam", "rye", "tea"], pd.date_range("2024-01-01", periods=days)]
     frame = pd.MultiIndex.from_product(labels, names=KEYS).to_frame(index=False)
-    rate = frame["item"].map({"jam": 0.3, "rye": 4, "tea": 20}) * (1 + frame["date"].dt.weekday / 4)
+    rate = frame["item"].map({"jam": 0.3, "rye": 4, "tea": 20}) * (
+        1 + frame["date"].dt.day_of_week / 4
+    )
     return frame.assign(
         units=random.poisson(rate).astype(float),
         price=random.normal(size=len(frame)),

@@ -122,7 +122,7 @@ def test_a_compiled_graph_asks_for_the_trial_of_its_own_window(monkeypatch):
             return x + len(op.backend_for(self.memory.weights(), options.rule, options.window))
 
     monkeypatch.setattr(op, "_faults", {})
-    monkeypatch.setattr(op, "error", lambda *arguments: tried.append(arguments[-1]) or 0.0)
+    monkeypatch.setattr(op, "error", lambda *arguments: tried.append(arguments[3]) or 0.0)
     monkeypatch.setattr(dispatch, "_unusable", lambda *_: None)
     with td.use_backend("triton"):
         for window in (2, 3):
