@@ -34,6 +34,8 @@ def main() -> None:
     checkouts = {"": CHECKOUT} | (
         {", the other checkout": options.beside} if options.beside else {}
     )
+    for checkout in checkouts.values():
+        timed_fit(1, os.environ, checkout)  # It writes the bytecode.
     times = defaultdict(list)
     for _ in range(options.rounds):
         for suffix, checkout in checkouts.items():

@@ -46,12 +46,14 @@ def timed_fit(
     clock = {"class_path": f"{Path(__file__).stem}.Clock", "init_args": {"steps": steps}}
     command = [sys.executable, "-m", "td_lightning", "--import", __file__, "fit"]
     command += ["--config=quickstart", "--trainer.accelerator=cpu"]
+    # Without Python's bytecode, every start would compile torch's sources again.
+    settings = {"PYTHONPATH": str(checkout.absolute()), "PYTHONDONTWRITEBYTECODE": ""}
     with tempfile.TemporaryDirectory() as folder:
         began = time.time()
         printed = subprocess.check_output(
             [*command, f"--trainer.callbacks+={json.dumps(clock)}"],
             cwd=folder,
-            env={**environment, "PYTHONPATH": str(checkout.absolute())},
+            env={**environment, **settings},
             text=True,
             timeout=timeout,
         )
