@@ -100,6 +100,8 @@ def test_s4nd_stays_finite_on_large_inputs_in_bf16():
 def test_everything(member):
     # The family's TCN sees one cell back, too few for the learning task.
     extra = {"levels": 2} if member.startswith("tcn") else {}
+    if member == "folded":  # An `across` layer moves along one axis, and the task needs two moves.
+        extra = {"order": ["steps", "across"]}
     assert_conforms(check_block(factory(member, **extra)), member, CHECKS)
 
 
