@@ -1,4 +1,4 @@
-"""What is done to a finished forecast: the floor at zero, and calibrated quantiles."""
+"""What is done to a finished forecast: the floor at zero, and the calibration."""
 
 import math
 from collections.abc import Sequence
@@ -12,32 +12,37 @@ from td_core.heads.series_readouts import Forecasting
 
 @dataclass(frozen=True, kw_only=True)
 class Calibration:
-    """Factors on each quantile's distance from the median. They suit any lattice and any units.
+    """Factors on a forecast's distances from its median. They suit any lattice and any units.
 
     Args:
         stretch: A row for each lead from the first, and in it a factor for each quantile. The
-            rows cover the readout's horizon, and may go on into a rollout.
+            rows cover the readout's horizon, and may go on into a rollout. A point forecast has
+            no rows.
         growth: Past the last row, errors are taken to grow as this power of the lead: 0 for a
             series that returns to its mean, and 0.5 for a random walk.
+        mean: The factor for the mean, at every lead.
     """
 
-    stretch: tuple[tuple[float, ...], ...]
+    stretch: tuple[tuple[float, ...], ...] = ()
     growth: float = 0.5
+    mean: float = 1.0
 
     def __post_init__(self) -> None:
-        factors = [factor for row in self.stretch for factor in row]
+        factors = [self.mean, *(factor for row in self.stretch for factor in row)]
         if not (all(0 < factor < math.inf for factor in factors) and 0 <= self.growth <= 1):
             raise ValueError(
-                "calibration.stretch must hold positive numbers, and calibration.growth lie "
-                "between 0 and 1."
+                "calibration.stretch and calibration.mean must be positive numbers, and "
+                "calibration.growth lie between 0 and 1."
             )
 
     def check(self, readout: object) -> None:
         """Refuse a readout that these factors were not made for."""
-        if not (isinstance(readout, Forecasting) and readout.quantiles):
-            raise ValueError("Only a model that forecasts quantiles can have a calibration.")
+        if not isinstance(readout, Forecasting) or (self.stretch and not readout.quantiles):
+            raise ValueError("Only a model that forecasts quantiles can have this calibration.")
+        if self.mean != 1 and not readout.mean:
+            raise ValueError("Only a model that forecasts the mean can have a calibration.mean.")
         levels, horizon = len(readout.quantiles), readout.horizon
-        if len(self.stretch) < horizon or any(len(row) != levels for row in self.stretch):
+        if levels and (len(self.stretch) < horizon or {*map(len, self.stretch)} != {levels}):
             raise ValueError(
                 f"calibration.stretch needs at least {horizon} rows, one for each lead, of "
                 f"{levels} factors, one for each quantile."
@@ -74,13 +79,28 @@ def finished(
         floor = torch.where(floored[:, None], 0, floor)
         floor = floor[..., None] if forecast.ndim > floor.ndim else floor
         forecast = forecast.clamp(floor)
-    if calibration is None:
+    if calibration is None or not (readout.quantiles or readout.mean):
         return forecast
-    quantiles, median = readout.quantiles_of(forecast), readout.point(forecast)[..., None]
+    levels, mean = forecast[..., : readout.n_levels], forecast[..., readout.n_levels :]
+    median, lowest = readout.point(forecast)[..., None], floor
+    if readout.features.minimum is not None:
+        lowest = floor.clamp(readout.features.minimum)
+    if calibration.mean != 1:
+        mean = (median + calibration.mean * (mean - median)).clamp(lowest)
+    if readout.quantiles:
+        moved = (median + _reach(levels - median, readout, calibration, earlier)).clamp(lowest)
+        # A quantile on the floor says that zero is likely, which narrower intervals do not change.
+        levels = torch.where(levels == floor, levels, moved).sort(-1).values
+    return torch.cat([levels, mean], -1)
+
+
+def _reach(
+    own_reach: Tensor, readout: Forecasting, calibration: Calibration, earlier: Sequence[Tensor]
+) -> Tensor:
+    """Each quantile's calibrated distance from the median, from the one that the readout gave."""
     horizon = readout.horizon
     first = len(earlier) * horizon
-    reach = forecast.new_tensor(calibration.factors(first, horizon))[:, None, None]
-    reach = reach * (quantiles - median)
+    reach = own_reach * own_reach.new_tensor(calibration.factors(first, horizon))[:, None, None]
     # A window that fills with forecasts looks ever calmer, and the model's own intervals shrink.
     # Where no row makes up for that, they are at least those of the followed lead, grown.
     for lead in range(max(first, len(calibration.stretch)), first + horizon):
@@ -88,9 +108,4 @@ def finished(
         then, own = earlier[row // horizon][:, row % horizon], reach[:, lead - first]
         least = grown * (readout.quantiles_of(then) - readout.point(then)[..., None])
         reach[:, lead - first] = torch.where(least.abs() > own.abs(), least, own)
-    moved = (median + reach).clamp(floor)
-    if readout.features.minimum is not None:
-        moved = moved.clamp(readout.features.minimum)
-    # A quantile on the floor says that zero is likely, and narrower intervals do not change that.
-    moved = torch.where(quantiles == floor, quantiles, moved).sort(-1).values
-    return torch.cat([moved, forecast[..., quantiles.shape[-1] :]], -1)
+    return reach

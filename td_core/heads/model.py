@@ -45,7 +45,7 @@ class Model(nn.Module):
         output_scale: The same for the outputs, unless the readout answers in the values.
         blocks: The packed cells of each block. Each block is run by itself.
         tiles: With ``features.crop``, the same blocks as crops, which overlap.
-        calibration: What corrects a forecast's quantiles in evaluation mode, if anything.
+        calibration: What corrects a forecast's quantiles and mean in evaluation mode, if anything.
     """
 
     lines: Tensor

@@ -1,9 +1,10 @@
-"""Finding the factors that make a forecast's quantiles hold on held-out origins."""
+"""Finding the factors that make a forecast's quantiles and mean hold on held-out origins."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from td_core.heads.calibration import Calibration
@@ -14,6 +15,8 @@ _ENOUGH_MISSES = 50
 _ENOUGH_FORECASTS = 24
 _LEAST_FACTOR, _MOST_FACTOR = 0.2, 10.0
 _LEAST_GROWTH_UNSEEN = 0.25  # if no rollout could be measured
+_MEAN_DOUBT = 0.2  # how far from 1 the mean's factor is thought to lie, before any evidence
+_MOST_MEAN_FACTOR = 2.0
 
 
 def fit_calibration(
@@ -45,6 +48,28 @@ def fit_calibration(
         growth = max(growth, _LEAST_GROWTH_UNSEEN)
     rows = tuple(map(tuple, stretch.round(4).tolist()))
     return Calibration(stretch=rows, growth=round(growth, 4))
+
+
+def mean_factor(means: Tensor, medians: Tensor, targets: Tensor, origins: Tensor) -> float:
+    """The factor on the means' distance from the medians under which they add up to the truth.
+
+    It leaves 1 only as far as their bias stands out from chance. So it mends the mean of rare,
+    bursty counts, and takes no surprise in a smooth series' trend for a lasting bias.
+
+    Args:
+        means: ``(forecasts, leads)``, not calibrated.
+        medians: The same shape.
+        targets: The same shape, NaN where there is no truth.
+        origins: ``(forecasts,)``.
+    """
+    observed = ~targets.isnan()
+    steps = (origins[:, None] + torch.arange(targets.shape[1]))[observed]
+    # All forecasts of one step share its surprise, so they count as one piece of evidence.
+    misses = np.bincount(steps.numpy(), (targets.double() - means)[observed].numpy())
+    reach = _MEAN_DOUBT * float((means.double() - medians)[observed].sum())
+    variance = reach**2 + float(misses @ misses)
+    factor = 1 + _MEAN_DOUBT * reach * misses.sum() / variance if variance else 1.0
+    return round(float(np.clip(factor, 1 / _MOST_MEAN_FACTOR, _MOST_MEAN_FACTOR)), 4)
 
 
 def _factors(needed: np.ndarray, n_origins: np.ndarray, tail: float) -> list[float]:

@@ -34,7 +34,7 @@ from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.console import say
 from td_lightning.tasks.base import Batch, of_cells
 from td_lightning.tasks.forecast_outputs import ForecastOutputs
-from td_lightning.tasks.held_out import calibration_on
+from td_lightning.tasks.held_out import calibration_on, can_calibrate
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.own_code import MetricsSpec
@@ -78,7 +78,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         mean: Also forecast the mean, as ``units_mean``. Means add up, as medians do not.
         totals: Sums to forecast and score, each as the axes that it keeps: ``[[store], []]`` gives
             the sums by store and overall. They imply ``mean``.
-        calibrate: After a ``Run``'s fit, adjust the quantiles to hold on the validation split.
+        calibrate: After a ``Run``'s fit, make the quantiles and mean hold on the validation split.
         unroll: Train and score on a rollout of this many horizons, each fed the forecast before it.
             By default 1, or as the checkpoint was trained.
         cell_weights: ``latitude`` for its cosine, or a variable of the source that has no time. It
@@ -198,8 +198,8 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         self._aligned.pop("made for", None)
 
     def calibrate(self, data: SeriesDataModule, start: int, stop: int) -> None:
-        """Make the quantiles hold on the steps from ``start`` to ``stop``, which are held out."""
-        if not (self._calibrates and self.readout.quantiles):
+        """Make the quantiles and mean hold on the held-out steps from ``start`` to ``stop``."""
+        if not (self._calibrates and can_calibrate(self.readout, data)):
             return
         self._set_calibration(None)
         self._align(data)
@@ -210,10 +210,10 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         """Blend and calibrate on the validation split, and store that in the ``checkpoint``."""
         if self.is_pretrained:
             self._blend(data, checkpoint, self.refit.ridge_share if self.refit else None)
-        if self.refit or not (self._calibrates and self.readout.quantiles):
+        if self.refit or not (self._calibrates and can_calibrate(self.readout, data)):
             return
         if not data.size("val"):
-            say("There is no validation split, so the quantiles are not calibrated.")
+            say("There is no validation split, so the forecast is not calibrated.")
             return
         self.calibrate(data, *data.bounds["val"])
         if checkpoint is not None:

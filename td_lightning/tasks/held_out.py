@@ -1,5 +1,7 @@
 """Forecasts from chosen origins, outside any trainer, and the calibration that they give."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
@@ -8,7 +10,7 @@ from data_modules.batching.samplers import epoch_order
 from td_core.heads.calibration import Calibration
 from td_core.heads.model import Model
 from td_core.heads.series_readouts import Forecasting
-from td_lightning.evaluation.calibrating import fit_calibration
+from td_lightning.evaluation.calibrating import fit_calibration, mean_factor
 from td_lightning.tasks.series import history_of
 
 _MOST_HORIZONS = 3  # A rollout is measured this far, and extrapolated from there.
@@ -35,25 +37,44 @@ def forecasts_at(
     return torch.cat(forecasts), torch.cat(targets)
 
 
+def can_calibrate(readout: Forecasting, data: SeriesDataModule) -> bool:
+    """Whether there are quantiles, or a mean that a calibration can mend."""
+    return bool(readout.quantiles) or (readout.mean and _has_one_target(data))
+
+
+def _has_one_target(data: SeriesDataModule) -> bool:
+    """Only then is the mean calibrated: one target's bias says nothing of another's."""
+    return len(data.info.targets) == 1 and data.info.targets_axis is None
+
+
 def calibration_on(model: Model, data: SeriesDataModule, start: int, stop: int) -> Calibration:
-    """What makes ``model``'s quantiles hold on the steps from ``start`` to ``stop``.
+    """What makes ``model``'s quantiles and mean hold on the steps from ``start`` to ``stop``.
 
     ``model`` is in evaluation mode, and has no calibration. No target from ``stop`` on is used.
     """
     readout = model.readout
     assert isinstance(readout, Forecasting)
     n_origins, n_blocks = stop - start, len(model.blocks)
-    steps = readout.horizon * max(1, min(_MOST_HORIZONS, n_origins // readout.horizon))
+    horizon, most_horizons = readout.horizon, _MOST_HORIZONS if readout.quantiles else 1
+    steps = horizon * max(1, min(most_horizons, n_origins // horizon))
     most = _MOST_FORECASTS if data.serving.caps is None else 2 * data.serving.caps["val"]
     n_items = max(_FEWEST_ITEMS, most * n_blocks // model.lattice.n_valid)
     items = epoch_order(n_origins * n_blocks, 0, 0)[:n_items].sort().values
-    quantiles, truths, origins = [], [], []
+    forecasts, truths, origins = [], [], []
     for block in (items // n_origins).unique().tolist():
         chosen = start + items[items // n_origins == block] % n_origins
         forecast, truth = forecasts_at(model, data, chosen, steps, block if n_blocks > 1 else -1)
         truth[chosen[:, None] + torch.arange(steps) >= stop] = torch.nan
-        quantiles.append(readout.quantiles_of(forecast).movedim(1, 3).flatten(0, 2))
+        forecasts.append(forecast.movedim(1, 3).flatten(0, 2))
         truths.append(truth.movedim(1, 3).flatten(0, 2))
         origins.append(chosen.repeat_interleave(truth[0, 0].numel()))
-    gathered = torch.cat(quantiles), torch.cat(truths), torch.cat(origins)
-    return fit_calibration(*gathered, readout.quantiles, readout.horizon)
+    forecast, truth, origin = torch.cat(forecasts), torch.cat(truths), torch.cat(origins)
+    calibration = Calibration()
+    if readout.quantiles:
+        quantiles = readout.quantiles_of(forecast)
+        calibration = fit_calibration(quantiles, truth, origin, readout.quantiles, horizon)
+    if readout.mean and _has_one_target(data):
+        direct, truth = forecast[:, :horizon], truth[:, :horizon]
+        factor = mean_factor(readout.mean_of(direct), readout.point(direct), truth, origin)
+        calibration = replace(calibration, mean=factor)
+    return calibration

@@ -89,3 +89,24 @@ def test_calibration_follows_a_model_into_files_blocks_and_other_lattices(tmp_pa
 def test_a_calibration_that_does_not_fit_is_refused(readout, stretch, message):
     with pytest.raises(ValueError, match=message):
         td_core.build(config(readout) | {"calibration": {"stretch": stretch}})
+
+
+@pytest.mark.parametrize("readout", [FORECAST, LEVELS])
+def test_the_mean_moves_from_the_median_but_not_below_zero(readout, tmp_path):
+    model = whole(readout | {"mean": True}, scale="history", floor_at_zero=True)
+    x, parts = torch.randn(16, 6, N, 1).relu(), model.readout
+    plain = model(x)
+    rows = ((1.0, 1.0, 1.0),) * 4 if parts.quantiles else ()
+    model.calibration = Calibration(stretch=rows, mean=2.0)
+    td_core.save(model, tmp_path / "model.pt")
+    moved = td_core.load(tmp_path / "model.pt")(x)
+    twice = 2 * parts.mean_of(plain) - parts.point(plain)
+    assert (twice < 0).any() and (twice > parts.mean_of(plain)).any()
+    assert_close(parts.mean_of(moved), twice.relu())
+    assert_close(moved[..., :-1], plain[..., :-1])
+
+
+@pytest.mark.parametrize(("factor", "message"), [(1.5, "forecasts the mean"), (0, "positive")])
+def test_a_factor_for_the_mean_that_does_not_fit_is_refused(factor, message):
+    with pytest.raises(ValueError, match=message):
+        td_core.build(config(FORECAST) | {"calibration": {"mean": factor}})

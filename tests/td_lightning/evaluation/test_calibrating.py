@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from td_lightning.evaluation.calibrating import fit_calibration
+from td_lightning.evaluation.calibrating import fit_calibration, mean_factor
 from td_lightning.outputs.console import score_report
 
 LEVELS, Z = (0.1, 0.5, 0.9), torch.tensor([-1.2816, 0, 1.2816])
@@ -31,6 +31,25 @@ def test_each_side_has_its_own_factor_and_steady_errors_do_not_grow():
     calibration = calibrated(torch.where(noise > 0, 2 * noise, noise / 2), 2)
     assert all(row == pytest.approx((0.5, 1, 2), rel=0.05) for row in calibration.stretch)
     assert calibration.growth < 0.02
+
+
+def test_a_mean_of_rare_counts_that_runs_low_is_lifted_in_any_units():
+    counts, origins = torch.poisson(torch.full((30_000, 4), 0.3)), torch.arange(30_000) % 200
+    counts[::3, 2:] = torch.nan
+    means, medians = torch.full_like(counts, 0.25), torch.zeros_like(counts)
+    factor = mean_factor(means, medians, counts, origins)
+    assert factor == pytest.approx(0.3 / 0.25, abs=0.02)
+    in_other_units = (1000 * x + 5 for x in (means, medians, counts))
+    assert mean_factor(*in_other_units, origins) == pytest.approx(factor, abs=1e-3)
+
+
+def test_one_days_rush_or_a_smooth_series_surprise_is_no_bias():
+    zeros, origins = torch.zeros(10_000, 1), torch.arange(10_000) % 10
+    rush = torch.where(origins[:, None] == 3, 11.0, 1.0)  # It doubles the sum.
+    assert 1 < mean_factor(zeros + 1, zeros, rush, origins) < 1.05
+    assert 1 < mean_factor(zeros + 100.1, zeros + 100, zeros + 103, origins) < 1.02
+    assert mean_factor(zeros, zeros, zeros, origins) == 1
+    assert mean_factor(zeros + 1, zeros, zeros * torch.nan, origins) == 1
 
 
 def test_with_few_values_the_leads_are_pooled_and_with_too_few_nothing_changes():

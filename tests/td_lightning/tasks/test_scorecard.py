@@ -55,6 +55,28 @@ def test_the_means_of_sparse_counts_add_up_to_the_truth_and_the_medians_do_not()
     assert list(table(task, data))[2:] == ["value", "value_q0.9", "value_mean"]
 
 
+def test_a_run_calibrates_the_mean_of_a_single_target_on_validation_alone():
+    counts = torch.poisson(torch.full((200, 60, 2), 0.3))
+
+    def model_of(values):
+        torch.manual_seed(0)
+        data = SeriesDataModule(TensorSource(values), 14, 3, (60, 100, 40), batch_size=4)
+        task = Forecaster(GRU, mean=True, loss="mae", lr=0.02)
+        with Run(task, data, trainer={"max_steps": 10}) as run:
+            return run.fit().best_task().model.eval(), data
+
+    def bias():
+        forecast, truth = forecasts_at(model, data, torch.arange(60, 158), 3)
+        return abs(forecast[..., 1].sum() / truth.sum() - 1)
+
+    model, data = model_of(counts[..., :1])
+    other_test = torch.cat([counts[:160, :, :1], 5 * counts[160:, :, :1]])
+    assert model.calibration == model_of(other_test)[0].calibration
+    assert model_of(counts)[0].calibration is None
+    calibrated, model.calibration = bias(), None
+    assert calibrated < bias() / 2
+
+
 def test_a_run_calibrates_on_validation_alone_and_its_intervals_hold_far_past_the_horizon():
     walks, tasks = torch.randn(200, 100, 1).cumsum(0), []
     for values in (torch.cat([walks[:120], -walks[120:]]), walks):
