@@ -46,10 +46,10 @@ def test_a_refit_trains_on_everything_and_is_tested_only_on_what_came_after():
 
 @pytest.mark.full
 def test_a_refit_that_was_stopped_resumes_exactly():
-    longer = f"{REFIT} --save_every_steps 1"
+    longer = f"{REFIT} --save_every_steps 1 --trainer.max_epochs 1"
     td(f"{longer} --trainer.default_root_dir whole").ok()
-    # The first fit takes ten steps at most, so this is in the refit.
-    assert td(longer, *sabotage("interrupt", 12)).status == 130
+    # The first fit takes five steps and the refit ten, so this is in the refit.
+    assert td(longer, sabotage("interrupt", 7)).status == 130
     td(f"{longer} --ckpt_path last").ok()
     assert_same_weights(THIRD, Path("whole/version_1"))
     models = (td_core.load(run / "model.safetensors") for run in (THIRD, Path("whole/version_1")))
