@@ -17,6 +17,8 @@ from td_lightning.evaluation.scores import (
     OF_FIELDS,
     OF_FORECASTS,
     Comparison,
+    field_score,
+    field_sums,
     interval_scores,
     measure,
 )
@@ -70,7 +72,9 @@ class Scorecard:
         changes = zip(*(_changes(data, stop, self.totals) for stop in stops.tolist()), strict=True)
         # For the series and then for each total: (stops, cells, 2, F).
         self._naive = [torch.stack(each).to(device, widest_dtype(device)) for each in changes]
-        # A window's blocks come in any batch and on any rank, so totals are scored at the end.
+        # A window's blocks come in any batch and on any rank, so totals and whole fields are scored
+        # at the end.
+        self._fields: dict[str, Tensor] = {}
         self._summed: list[Tensor] = []
         self._names: list[str] = []
 
@@ -84,7 +88,6 @@ class Scorecard:
     ) -> None:
         """Add a batch of the given ``windows``. If its items are blocks, ``cells`` are theirs."""
         windows = windows.clamp(min=0)  # A filler, like a padded cell, has no observed target.
-        whole = cells is None
         if cells is None:
             cells = torch.arange(targets.shape[2], device=targets.device).expand(len(targets), -1)
         cells = cells.clamp(min=0)
@@ -97,16 +100,24 @@ class Scorecard:
         for name, baseline in baselines.items():
             scores |= measure(OF_FORECASTS, Comparison(baseline, targets, naive=naive), name)
         for name, guess in {"": forecast.point, **baselines}.items() if self._on_grid else ():
-            usual = baselines.get("climatology")
-            names = ["rmse", *(OF_FIELDS if whole else ())]
-            # The climatology has no anomaly to correlate.
-            names = [n for n in names if n != "acc" or not (usual is None or guess is usual)]
-            compared = Comparison(guess, targets, weights=self.tally.weights, climatology=usual)
-            scores |= measure(names, compared, name)
+            weights, usual = self.tally.weights_at(cells, targets), baselines.get("climatology")
+            compared = Comparison(guess, targets, weights=weights, climatology=usual)
+            scores |= measure(["rmse"], compared, name)
+            self._add_to_fields(compared, name, windows)
         self.tally.add(scores, targets, windows, cells)
         if self.totals:
             assert forecast.mean is not None
             self._add_to_totals({"": forecast.mean, **baselines}, targets, windows, cells)
+
+    def _add_to_fields(self, compared: Comparison, under: str, windows: Tensor) -> None:
+        usual = compared.climatology
+        for name in OF_FIELDS:
+            if name == "acc" and (usual is None or compared.point is usual):
+                continue  # The climatology has no anomaly to correlate.
+            key, sums = f"{under}/{name}".lstrip("/"), field_sums(name, compared)
+            if key not in self._fields:
+                self._fields[key] = sums.new_zeros(len(self._which), *sums.shape[1:])
+            self._fields[key].index_add_(0, windows, sums)
 
     def _add_to_totals(
         self, guesses: Mapping[str, Tensor], targets: Tensor, windows: Tensor, cells: Tensor
@@ -125,6 +136,10 @@ class Scorecard:
 
     def finish(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda x: x) -> dict[str, Tensor]:
         """The overall scores. A total counts, at each step, the series that were observed."""
+        for key, sums in self._fields.items():
+            # Every rank adds the same fields, which leaves their mean as it is.
+            score = field_score(key.rpartition("/")[2], sum_over_ranks(sums))
+            self.tally.add({key: score}, score.numerator, self._which[:0])
         scores = self.tally.finish(sum_over_ranks)
         for total, summed, naive in zip(self.totals, self._summed, self._naive[1:], strict=True):
             parts = sum_over_ranks(summed).unflatten(0, (-1, total.size)).movedim(1, 2)

@@ -100,26 +100,35 @@ def _mean_over_fields(top: Tensor, squared_bottom: Tensor) -> Ratio:
     return Ratio(torch.where(defined, top / squared_bottom.sqrt(), 0), defined, per_field=True)
 
 
-def _relative_l2(c: Comparison) -> Ratio:
-    """Each field's error's norm over its truth's norm."""
+def field_sums(name: str, c: Comparison) -> Tensor:
+    """The sums over each field's cells, on a last axis, that a score of whole fields is made of.
+
+    Those of a field's blocks add up.
+    """
     truth = c.targets.to(c.error.dtype)
-    return _mean_over_fields(c.over_cells(c.error.square()).sqrt(), c.over_cells(truth.square()))
+    terms = [c.error.square(), truth.square()]
+    if name == "acc":
+        assert c.climatology is not None
+        ours, true = c.point.to(truth.dtype) - c.climatology, truth - c.climatology
+        terms = [ours * true, ours.square(), true.square()]
+    return torch.stack([c.over_cells(term) for term in terms], -1)
 
 
-def _anomaly_correlation(c: Comparison) -> Ratio:
-    """The cosine between each field's predicted and true departures from the climatology."""
-    assert c.climatology is not None
-    ours, true = (x.to(c.error.dtype) - c.climatology for x in (c.point, c.targets))
-    squares = c.over_cells(ours.square()) * c.over_cells(true.square())
-    return _mean_over_fields(c.over_cells(ours * true), squares)
+def field_score(name: str, sums: Tensor) -> Ratio:
+    """A score of whole fields, from its ``field_sums``.
+
+    ``relative_l2`` is each field's error's norm over its truth's norm. ``acc`` is the cosine
+    between its predicted and true departures from the climatology.
+    """
+    top, bottom = sums[..., 0], sums[..., 1:].prod(-1)
+    return _mean_over_fields(top if name == "acc" else top.sqrt(), bottom)
 
 
 SCORES: dict[str, Callable[[Comparison], Statistic]] = {
     "mae": lambda c: c.error.abs(),
     "mse": lambda c: c.error.square(),
     "rmse": lambda c: Ratio(c.error.square(), root=True),
-    "relative_l2": _relative_l2,
-    "acc": _anomaly_correlation,
+    "relative_l2": lambda c: field_score("relative_l2", field_sums("relative_l2", c)),
     "scaled_mae": lambda c: (c.error / c.std).abs(),
     "scaled_mse": lambda c: (c.error / c.std).square(),
     "pinball": lambda c: c.pinball,
@@ -134,7 +143,7 @@ SCORES: dict[str, Callable[[Comparison], Statistic]] = {
 }
 ERRORS = ("mae", "mse", "scaled_mae", "scaled_mse")
 OF_FORECASTS = ("mase", "rmsse", "wape", "bias")
-OF_FIELDS = ("relative_l2", "acc")  # These need all the cells at once.
+OF_FIELDS = ("relative_l2", "acc")  # Each is made of `field_sums`.
 OF_QUANTILES = ("pinball", "scaled_pinball", "coverage")
 
 # These need a whole confusion matrix, so torchmetrics aggregates them.

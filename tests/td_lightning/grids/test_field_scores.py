@@ -76,6 +76,17 @@ def test_the_scores_of_a_rollout_and_its_baselines(name):
     assert predicted(task, data).sizes["time"] == 6
 
 
+def test_a_field_that_is_forecast_in_blocks_is_scored_whole():
+    found = []
+    for block_cells in (None, 5):
+        data = series(sea(), batch_size=4)
+        task = Forecaster(TINY, features={"block_cells": block_cells}, cell_weights="latitude")
+        found.append(scores(briefly(task, data), data))
+    assert len(task.model.blocks) > 1 and found[0].keys() == found[1].keys()
+    for key in ("test/last_value/acc", "test/last_value/relative_l2"):
+        assert found[1][key] == pytest.approx(found[0][key], rel=1e-5)
+
+
 def test_unroll_is_the_checkpoints_unless_it_is_given(tmp_path):
     fitting = trainer(limit_train_batches=1, limit_val_batches=0)
     fitting.fit(Forecaster(TINY, unroll=2), series(sea()))
