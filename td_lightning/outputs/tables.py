@@ -42,7 +42,7 @@ def series_table(
         names = lattice.labels.get(axes.pop(at)) or range(lattice.shape[at])
         column, others = coords[:, at], [i for i in range(lattice.rank) if i != at]
         unique, row = np.unique(coords[:, others].numpy(), axis=0, return_inverse=True)
-        coords = torch.from_numpy(unique)
+        coords, row = torch.from_numpy(unique), row.ravel()  # NumPy 2.0.0 gives it two axes.
         parts = {
             suffix: _widened(part, torch.from_numpy(row), column, (len(coords), len(names)))
             for suffix, part in parts.items()

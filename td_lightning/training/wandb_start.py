@@ -1,6 +1,5 @@
 """The ``wandb`` block of a config, and starting a W&B run whatever state the server is in."""
 
-import inspect
 import os
 import uuid
 from dataclasses import dataclass, field
@@ -90,20 +89,13 @@ def start_run(settings: WandbSettings, folder: Path, command: str, resumed_id: s
     return start("offline", resumed_id)
 
 
-def _has_key() -> bool:
+def _mode(asked: str, resuming: bool) -> str:
     import wandb
 
-    if "prompt" in inspect.signature(wandb.login).parameters:
-        return wandb.login(prompt=False, verify=False)
-    # In older releases, login would ask for a missing key.
-    return bool(wandb.api.api_key or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"))
-
-
-def _mode(asked: str, resuming: bool) -> str:
     chosen = os.environ.get("WANDB_MODE", "auto") if asked == "auto" else asked
     if chosen not in ("auto", "online"):
         return "offline" if chosen == "dryrun" else chosen
-    if _has_key():
+    if wandb.login(prompt=False, verify=False):
         return "online"
     if chosen == "online" and not resuming:
         raise ValueError(

@@ -37,7 +37,7 @@ class Axis(NamedTuple):
 def distinct(parts: Sequence[Part], column: str) -> tuple[pa.Array, np.ndarray]:
     """A column's distinct texts, "" for empty, and each row's position among them."""
     text = pa.chunked_array([part.words(column) for part in parts])
-    encoded = text.fill_null("").dictionary_encode().combine_chunks()
+    encoded = text.combine_chunks().fill_null("").dictionary_encode()
     return encoded.dictionary, encoded.indices.to_numpy()
 
 
