@@ -13,6 +13,7 @@ import td_core as td
 from data_modules import TextSource, TokenDataModule
 from td_lightning import LanguageModel
 from td_lightning.cli import configs
+from td_lightning.evaluation.masking import masked_sum, observed
 from td_lightning.training.trainer import TRAINER_DEFAULTS
 
 CONFIG = configs.read(configs.locate("austen"))
@@ -75,7 +76,8 @@ class Trainee:
         self.optimiser.zero_grad()
 
     def _loss(self, batch: dict[str, Tensor]) -> Tensor:
-        return self.task.losses(self.task.answer(batch), batch)[batch["targets"] >= 0].mean()
+        mask = observed(batch["targets"])
+        return masked_sum(self.task.losses(self.task.answer(batch), batch), mask) / mask.sum()
 
     def train_to(self, stop: int) -> None:
         schedule, losses, start = self.task.optimisation, [], time.process_time()

@@ -68,7 +68,7 @@ def test_the_output_is_brief_and_has_the_scores_beside_the_baselines(trained):
 
 
 def test_a_terminal_gets_a_progress_bar(monkeypatch):
-    monkeypatch.setenv("TTY_COMPATIBLE", "1")
+    monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")
     shown = td(f"{FIT} --trainer.max_epochs 1").ok().out
     assert "5/5" in shown and "val/loss" in shown

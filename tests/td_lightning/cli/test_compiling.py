@@ -14,7 +14,8 @@ from tests.td_lightning.cli.support import (
 )
 
 FIT = (
-    "fit --config sales.yaml --trainer.max_steps 3 --test_after_fit true --model.lr 0.01 "
+    "fit --config sales.yaml --trainer.max_steps 3 --test_after_fit true "
+    "--optimizer SGD --optimizer.lr 0.1 "  # Adam magnifies rounding near zero.
     f"--model.backbone.kind mamba_nd --model.backbone.d_state 4 {THREE_LAYERS}"
 )
 graphs = []
@@ -51,7 +52,6 @@ def test_blocks_are_left_alone_and_a_wrong_backend_is_refused():
 
 @pytest.mark.full
 def test_inductor_trains_as_the_plain_path_does():
-    plain = f"{FIT} --optimizer SGD --optimizer.lr 0.1"  # Adam magnifies rounding near zero.
-    td(plain).ok()
-    td(f"{plain} --config compile").ok()
+    td(FIT).ok()
+    td(f"{FIT} --config compile").ok()
     assert_same_weights(SECOND, FIRST, tolerance=1e-5)
