@@ -13,7 +13,6 @@ import td_core as td
 from data_modules import TextSource, TokenDataModule
 from td_lightning import LanguageModel
 from td_lightning.cli import configs
-from td_lightning.evaluation.masking import masked_sum, observed
 from td_lightning.training.trainer import TRAINER_DEFAULTS
 
 CONFIG = configs.read(configs.locate("austen"))
@@ -76,8 +75,7 @@ class Trainee:
         self.optimiser.zero_grad()
 
     def _loss(self, batch: dict[str, Tensor]) -> Tensor:
-        mask = observed(batch["targets"])
-        return masked_sum(self.task.losses(self.task.answer(batch), batch), mask) / mask.sum()
+        return self.task.losses(self.task.answer(batch), batch)[batch["targets"] >= 0].mean()
 
     def train_to(self, stop: int) -> None:
         schedule, losses, start = self.task.optimisation, [], time.process_time()
@@ -85,7 +83,9 @@ class Trainee:
             schedule.apply(self.optimiser, schedule.factor(self.done, self.recipe.steps))
             (loss := self._loss(batch)).backward()
             limit = TRAINER_DEFAULTS["gradient_clip_val"]
-            torch.nn.utils.clip_grad_norm_(self.task.parameters(), limit)
+            # In the optimiser's order, as Lightning takes them, so that the norm rounds alike.
+            groups = (group["params"] for group in self.optimiser.param_groups)
+            torch.nn.utils.clip_grad_norm_(chain.from_iterable(groups), limit)
             self.optimiser.step()
             self.optimiser.zero_grad()
             losses.append(loss.item())
