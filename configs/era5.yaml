@@ -9,10 +9,11 @@ trainer:
 model:
   class_path: td_lightning.Forecaster
   init_args:
-    backbone: {kind: s4_nd, d_model: 16, n_layers: 2, d_state: 8, bandlimit: 0.5}
-    encoder: {size: {time: 12}}
-    features: {centre: false}  # The weather returns to each cell's long-run mean.
-    loss: {kind: mse, scale: shared}
+    # Three weeks are too few to learn the weather from, so this fine-tunes the built-in
+    # forecaster. With more data, replace this line by a model that knows its neighbours:
+    #   backbone: {kind: s4_nd, d_model: 16, n_layers: 2, d_state: 8, bandlimit: 0.5}
+    weights: builtin
+    loss: mse
     cell_weights: latitude
 data:
   class_path: data_modules.SeriesDataModule
@@ -20,8 +21,5 @@ data:
     source:
       class_path: data_modules.ArraySource
       init_args: {path: era5_t2m_uk.nc, variables: [t2m]}
-    input_len: 48
     horizon: 24
     split: [504, 96, 144]  # 21, 4 and 6 days
-    batch_size: 2
-    scaling: cell
