@@ -69,10 +69,11 @@ def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
     return Experiment(name, "beijing", tuple(flags))
 
 
-def _untuned(config: str, metrics: tuple[str, ...], *flags: str) -> Experiment:
+def _untuned(config: str, metrics: tuple[str, ...]) -> Experiment:
     """One run on a config's data, horizon and split, with all else set back to its default."""
     unset = ("backbone", "encoder", "readout", "features", "loss")
-    flags = ("--model.init_args", json.dumps({**dict.fromkeys(unset), "lr": 0.003}), *flags)
+    model = {**dict.fromkeys(unset), "lr": 0.003}
+    flags: tuple[str, ...] = ("--model.init_args", json.dumps(model))
     for key in ("input_len", "batch_size", "cap_epochs", "scaling"):
         flags += (f"--data.{key}", "null")
     flags += ("--trainer.max_epochs", "null")
@@ -164,7 +165,7 @@ TABLES = {
         {
             "Flights": _untuned("quickstart", _IN_UNITS),
             "ETTh1": _untuned("etth1", SCALED),
-            "Beijing": _untuned("beijing", SCALED, "--model.weights", "builtin"),
+            "Beijing": _untuned("beijing", SCALED),
         },
         baselines=True,
         commands=False,
