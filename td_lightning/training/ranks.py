@@ -18,6 +18,9 @@ from td_lightning.outputs.console import complain
 from td_lightning.training.stopping import RankLost
 
 _FIRST_RANK = "TD_FIRST_RANK_PID"
+# Gloo raises plain RuntimeErrors. Most name the source file of its transport. But a timeout closes
+# the connection, and the other exchanges that wait on it, or come later, name no file.
+_GLOO_LOSSES = ("gloo/transport", "timeout caused pair closure")
 
 # The first trainer to run starts the other ranks. They then serve every later trainer and run.
 _launchers: list[Any] = []
@@ -58,7 +61,8 @@ def noticing_losses(current: Callable[[], Trainer | None]) -> Iterator[None]:
         yield
     except RuntimeError as error:
         trainer, cause = current(), str(error).partition("\n")[0]
-        waited = isinstance(error, torch.distributed.DistError) or "gloo/transport" in cause
+        from_gloo = any(words in cause for words in _GLOO_LOSSES)
+        waited = from_gloo or isinstance(error, torch.distributed.DistError)
         if trainer is None or trainer.world_size == 1 or not waited:
             raise
         seconds = internals.timeout_of(trainer.strategy).total_seconds()
