@@ -2,6 +2,7 @@
 
 import io
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -24,6 +25,7 @@ from td_core.lattice import Lattice
 Batch = dict[str, Tensor]
 _TRUTH, _MODEL, _BASELINE = "#30343f", "#d1495b", "#3a86b5"
 _PANELS, _CLASSES, _PIXELS = 6, 20, 512
+_TITLE_LINE, _TITLE = 50, 140  # Letters. A line of that many capitals fits over a panel.
 
 
 class Picture(Figure):
@@ -84,10 +86,7 @@ def origins_picture(
     when = _stamps(data, {"start": torch.tensor([first])}, max(forecasts) + steps - first)
     middle = list(levels).index(0.5) if levels else 0
     figure = Picture(layout="constrained")
-    for axes, at in _panels(figure, data, list(series)):
-        axes.set_title(
-            axes.get_title("left") + series[at[1:]], loc="left", size=10, parse_math=False
-        )
+    for axes, at in _panels(figure, data, series):
         axes.plot(when[: len(truth)], truth[at], ".-", color=_TRUTH, lw=1, ms=3, label="observed")
         for origin, forecast in forecasts.items():
             ahead, ours = when[origin - first :][:steps], forecast[at]
@@ -223,21 +222,23 @@ def _series_panels(
     variation = (truth - truth.nanmean(0)).abs().nansum(0)  # (N, F)
     cells = variation.argsort(dim=0, descending=True, stable=True)[:_PANELS].tolist()
     series = [(cell, target) for row in cells for target, cell in enumerate(row)][:_PANELS]
-    return _panels(figure, data, series)
+    return _panels(figure, data, dict.fromkeys(series, ""))
 
 
 def _panels(
-    figure: Figure, data: SeriesDataModule, series: Sequence[tuple[int, int]]
+    figure: Figure, data: SeriesDataModule, series: Mapping[tuple[int, int], str]
 ) -> Iterator[tuple[Axes, tuple[slice, int, int]]]:
-    """A titled panel for each cell and target."""
+    """A panel for each cell and target, titled with its labels and the text given for it."""
     columns = min(len(series), 2)
     rows = math.ceil(len(series) / columns)
     figure.set_size_inches(11, 1 + 2.4 * rows)
     lattice, info = data.lattice, data.info
-    for i, (cell, target) in enumerate(series):
+    for i, ((cell, target), more) in enumerate(series.items()):
         axes = figure.add_subplot(rows, columns, i + 1)
-        name = cell_name(lattice, lattice.names, lattice.coords[cell].tolist())
-        axes.set_title(name, loc="left", size=10, parse_math=False)
+        name = cell_name(lattice, lattice.names, lattice.coords[cell].tolist(), _TITLE)
+        axes.set_title(
+            textwrap.fill(name + more, _TITLE_LINE), loc="left", size=10, parse_math=False
+        )
         if info.targets_axis is None:
             axes.set_ylabel(short(info.targets[target], 24), parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
@@ -270,11 +271,13 @@ def _span(data: SeriesDataModule, batch: Batch, length: int) -> str:
     return f"{timeline.label(start)} to {timeline.label(start + length - 1)}"
 
 
-def cell_name(lattice: Lattice, axes: Sequence[str], position: Sequence[int]) -> str:
+def cell_name(
+    lattice: Lattice, axes: Sequence[str], position: Sequence[int], limit: int = 60
+) -> str:
     """The labels at a position on some axes, as in ``store north, product tea``."""
     labels = lattice.labels
     named = zip(axes, position, strict=True)
-    return short(", ".join(f"{a} {labels[a][i] if a in labels else i}" for a, i in named), 60)
+    return short(", ".join(f"{a} {labels[a][i] if a in labels else i}" for a, i in named), limit)
 
 
 def short(text: str, limit: int) -> str:

@@ -1,6 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from matplotlib.text import Text
 from utilsforecast import losses
 
 from tests.td_lightning.forecasting.support import KEYS, forecaster, sales
@@ -129,3 +130,17 @@ def test_the_scores_are_those_of_utilsforecast(result):
         "store_total_bias": error.sum() / actual,
     }
     assert {name: result.scores[name] for name in expected} == pytest.approx(expected, rel=1e-4)
+
+
+def test_long_labels_and_their_scores_stay_whole_and_over_their_own_panels():
+    table = sales()
+    table["item"] = "FROZEN MEAT AND SEAFOOD, PACKAGED FOR WAREHOUSE STORES " + table["item"]
+    result = forecaster().backtest(table, origins=1)
+    figure = result.plot()
+    figure.draw_without_rendering()
+    titles = figure.findobj(lambda x: isinstance(x, Text) and x.get_text().startswith("store "))
+    assert len(titles) > 1
+    for title, (_, row) in zip(titles, result.by_series.iterrows(), strict=False):
+        whole = f"store {row['store']}, item {row['item']}: MASE {row['mase']:.2f}"
+        assert title.get_text().replace("\n", " ") == whole
+        assert title.get_window_extent().x1 <= title.axes.get_window_extent().x1
