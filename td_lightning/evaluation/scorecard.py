@@ -21,6 +21,7 @@ from td_lightning.evaluation.scores import (
     field_sums,
     interval_scores,
     measure,
+    score_key,
 )
 from td_lightning.evaluation.tally import Tally
 from td_lightning.evaluation.totals import Total, totals_of
@@ -99,11 +100,12 @@ class Scorecard:
             scores |= {f"{name}_of_mean": statistic for name, statistic in of_mean.items()}
         for name, baseline in baselines.items():
             scores |= measure(OF_FORECASTS, Comparison(baseline, targets, naive=naive), name)
-        for name, guess in {"": forecast.point, **baselines}.items() if self._on_grid else ():
+        if self._on_grid:
             weights, usual = self.tally.weights_at(cells, targets), baselines.get("climatology")
-            compared = Comparison(guess, targets, weights=weights, climatology=usual)
-            scores |= measure(["rmse"], compared, name)
-            self._add_to_fields(compared, name, windows)
+            for name, guess in {"": forecast.point, **baselines}.items():
+                compared = Comparison(guess, targets, weights=weights, climatology=usual)
+                scores |= measure(["rmse"], compared, name)
+                self._add_to_fields(compared, name, windows)
         self.tally.add(scores, targets, windows, cells)
         if self.totals:
             assert forecast.mean is not None
@@ -114,7 +116,7 @@ class Scorecard:
         for name in OF_FIELDS:
             if name == "acc" and (usual is None or compared.point is usual):
                 continue  # The climatology has no anomaly to correlate.
-            key, sums = f"{under}/{name}".lstrip("/"), field_sums(name, compared)
+            key, sums = score_key(name, under), field_sums(name, compared)
             if key not in self._fields:
                 self._fields[key] = sums.new_zeros(len(self._which), *sums.shape[1:])
             self._fields[key].index_add_(0, windows, sums)
@@ -149,7 +151,7 @@ class Scorecard:
             tally = Tally({}, truth.device, total.size)
             for name, miss in zip(self._names, misses, strict=True):
                 statistics = measure(_OF_TOTALS, Comparison(truth + miss, truth, naive=naive))
-                under = f"{name}/{total.name}".lstrip("/")
+                under = score_key(total.name, name)
                 tally.add({f"{under}_{k}": v for k, v in statistics.items()}, truth, self._which)
             scores |= tally.finish(lambda x: x)
         return scores

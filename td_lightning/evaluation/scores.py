@@ -150,9 +150,14 @@ OF_QUANTILES = ("pinball", "scaled_pinball", "coverage")
 _OF_CLASSES = {"macro_f1": MulticlassF1Score, "mean_iou": MulticlassJaccardIndex}
 
 
+def score_key(name: str, under: str) -> str:
+    """``ridge/mae`` for a score under a baseline's name, and ``mae`` under none."""
+    return f"{under}/{name}".lstrip("/")
+
+
 def measure(names: Iterable[str], compared: Comparison, under: str = "") -> dict[str, Statistic]:
     """The statistics of the named scores. ``under`` is a baseline's name, to put before each."""
-    return {f"{under}/{name}".lstrip("/"): SCORES[name](compared) for name in names}
+    return {score_key(name, under): SCORES[name](compared) for name in names}
 
 
 def interval_scores(compared: Comparison) -> dict[str, Statistic]:

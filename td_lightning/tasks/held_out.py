@@ -39,12 +39,12 @@ def forecasts_at(
 
 def can_calibrate(readout: Forecasting, data: SeriesDataModule) -> bool:
     """Whether there are quantiles, or a mean that a calibration can mend."""
-    return bool(readout.quantiles) or (readout.mean and _has_one_target(data))
+    return bool(readout.quantiles) or _mends_mean(readout, data)
 
 
-def _has_one_target(data: SeriesDataModule) -> bool:
-    """Only then is the mean calibrated: one target's bias says nothing of another's."""
-    return len(data.info.targets) == 1 and data.info.targets_axis is None
+def _mends_mean(readout: Forecasting, data: SeriesDataModule) -> bool:
+    """Only a single target's mean is calibrated: one target's bias says nothing of another's."""
+    return readout.mean and len(data.info.targets) == 1 and data.info.targets_axis is None
 
 
 def calibration_on(model: Model, data: SeriesDataModule, start: int, stop: int) -> Calibration:
@@ -73,7 +73,7 @@ def calibration_on(model: Model, data: SeriesDataModule, start: int, stop: int) 
     if readout.quantiles:
         quantiles = readout.quantiles_of(forecast)
         calibration = fit_calibration(quantiles, truth, origin, readout.quantiles, horizon)
-    if readout.mean and _has_one_target(data):
+    if _mends_mean(readout, data):
         direct, truth = forecast[:, :horizon], truth[:, :horizon]
         factor = mean_factor(readout.mean_of(direct), readout.point(direct), truth, origin)
         calibration = replace(calibration, mean=factor)
