@@ -34,6 +34,11 @@ def takes_mask(module: nn.Module) -> bool:
     return getattr(module, "takes_mask", False) is True
 
 
+def takes_autocast_dtype(module: nn.Module) -> bool:
+    """Whether a mixer or branch declares that under autocast its input may come narrowed."""
+    return getattr(module, "takes_autocast_dtype", False) is True
+
+
 def allows_padding(mixer: nn.Module) -> bool:
     """Whether padding at the end of a line leaves the mixer's other outputs alone."""
     return is_causal(mixer) or takes_mask(mixer)

@@ -1,8 +1,13 @@
-"""Cutting the packed stream into lines, and putting the lines back."""
+"""Cutting the packed stream into lines, and putting the lines back.
+
+A *slot* is a position in a line. ``cut`` and ``join`` copy the stream to its slots and back, and
+``slots`` tells the ``add_norm`` op where each cell goes, so that it needs no such copy.
+"""
 
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -21,6 +26,18 @@ FREE_SLOTS = 128
 # A GPU waits for the host at every call, so there all lines share one batch. The exception is a
 # batch that would be more than half padding, and have more than this many values of it.
 FREE_VALUES_ON_GPU = 2**24
+
+
+class Slots(NamedTuple):
+    """Lines as the rows of one tensor, batch after batch."""
+
+    of_cells: Tensor | None  # per cell of the stream, its row; None if that is the cell's own
+    batches: list[tuple[int, int]]  # the number of lines in each, and their length
+
+    @property
+    def sizes(self) -> list[int]:
+        """Each batch's rows."""
+        return [count * length for count, length in self.batches]
 
 
 class DenseLines(nn.Module):
@@ -51,6 +68,16 @@ class DenseLines(nn.Module):
     def present(self, x: Tensor) -> list[Tensor | None]:
         """Every position holds a cell."""
         return [None]
+
+    def slots(self, x: Tensor, shape: Shape | None) -> Slots:
+        """Where ``cut`` would put the cells of ``x``."""
+        sizes, n_cells = (len(x), *(shape or self.shape)), len(x) * x.shape[1]
+        length = math.prod([sizes[i + 1] for i in self.along])
+        batches = [(n_cells // length, length)]
+        if not self.reverse and self.order == sorted(self.order):
+            return Slots(None, batches)
+        numbers = torch.arange(n_cells, device=x.device).view(-1, length, 1)
+        return Slots(self.join([numbers], shape).flatten(), batches)
 
 
 class SparseLines(Indexed):
@@ -122,6 +149,13 @@ class SparseLines(Indexed):
         rows, filled = x.shape[0], self.filled.to(x.device)
         parts = zip(filled.split(self.sizes), self.batches, self.gapless, strict=True)
         return [None if full else part.view(size).repeat(rows, 1) for part, size, full in parts]
+
+    def slots(self, x: Tensor, shape: Shape | None) -> Slots:
+        """Where ``cut`` would put the cells of ``x``."""
+        sizes = [len(x) * size for size in self.sizes]
+        numbers = torch.arange(sum(sizes), device=x.device)[:, None].split(sizes)
+        batches = [(len(x) * count, length) for count, length in self.batches]
+        return Slots(self.join(list(numbers), shape).flatten(), batches)
 
 
 class LinesByDevice(nn.Module):

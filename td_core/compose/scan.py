@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,11 +12,22 @@ from td_core.checks import one_of
 from td_core.compose import contract, gaps
 from td_core.compose.contract import Mixer, as_factory
 from td_core.compose.grid import in_plan_order
-from td_core.compose.lines import Lines, LinesByDevice, Shape, lines_of
+from td_core.compose.lines import (
+    DenseLines,
+    Lines,
+    LinesByDevice,
+    Shape,
+    Slots,
+    SparseLines,
+    lines_of,
+)
 from td_core.compose.reach import Sweep
 from td_core.lattice import TIME, Lattice
 from td_core.plan import ScanPlan, Step
 from td_core.registry import register
+
+# From the rows of all lines to the same.
+Mix = Callable[[Tensor], Tensor]
 
 
 class _Scan(nn.Module):
@@ -42,6 +54,17 @@ class _Scan(nn.Module):
             return contract.mix_closed(self.mixer, lines, present, self.along_time, self.ring)
         return contract.mix(self.mixer, lines, present, self.along_time, self.ring)
 
+    def _mix_rows(
+        self, slots: Slots, present: list[Tensor | None], has_holes: bool, rows: Tensor
+    ) -> Tensor:
+        # Splitting one part from itself would still cost a copy in backward.
+        parts = rows.split(slots.sizes) if len(present) > 1 else [rows]
+        mixed = [
+            self._mix(part.unflatten(0, batch), own, has_holes).flatten(0, 1)
+            for part, batch, own in zip(parts, slots.batches, present, strict=True)
+        ]
+        return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
+
 
 class LineScan(_Scan):
     """Runs a mixer along the lines of a lattice, within each time step."""
@@ -60,15 +83,36 @@ class LineScan(_Scan):
 
     def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
         rows = x.flatten(0, -3)
-        lines = self.lines.choose(rows) if isinstance(self.lines, LinesByDevice) else self.lines
+        lines = self._lines_for(rows)
         batches = lines.cut(rows, shape)
-        present: list[Tensor | None] = [None] * len(batches)
-        if mask is not None:
-            present = [m[..., 0] for m in lines.cut(mask.flatten(0, -2)[..., None], shape)]
-        elif contract.takes_mask(self.mixer):
-            present = lines.present(rows)
+        present = self._present(lines, rows, mask, shape) or [None] * len(batches)
         mixed = [self._mix(*pair, mask is not None) for pair in zip(batches, present, strict=True)]
         return lines.join(mixed, shape).reshape(x.shape)
+
+    def in_slots(
+        self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None
+    ) -> tuple[Slots, Mix]:
+        """``forward`` for a caller that itself moves the cells of ``x`` to their lines and back."""
+        rows = x.flatten(0, -3)
+        lines = self._lines_for(rows)
+        slots = lines.slots(rows, shape)
+        present = self._present(lines, rows, mask, shape) or [None] * len(slots.batches)
+        return slots, partial(self._mix_rows, slots, present, mask is not None)
+
+    def _lines_for(self, rows: Tensor) -> DenseLines | SparseLines:
+        return self.lines.choose(rows) if isinstance(self.lines, LinesByDevice) else self.lines
+
+    def _present(
+        self,
+        lines: DenseLines | SparseLines,
+        rows: Tensor,
+        mask: Tensor | None,
+        shape: Shape | None,
+    ) -> list[Tensor | None]:
+        """Per batch, where the cells are; or nothing if the mixer need not know."""
+        if mask is not None:
+            return [m[..., 0] for m in lines.cut(mask.flatten(0, -2)[..., None], shape)]
+        return lines.present(rows) if contract.takes_mask(self.mixer) else []
 
 
 class TimeScan(_Scan):
@@ -89,6 +133,20 @@ class TimeScan(_Scan):
         y = self._mix(time_lines(x), None if mask is None else time_lines(mask), True)
         y = time_stream(y, x)
         return y.flip(1) if self.reverse else y
+
+    def in_slots(
+        self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None
+    ) -> tuple[Slots, Mix]:
+        """As ``LineScan.in_slots``."""
+        B, T, cells, _ = x.shape
+        of_cells, present = None, None if mask is None else time_lines(mask)
+        if self.reverse or cells > 1:
+            numbers = torch.arange(B * cells * T, device=x.device).view(-1, T)
+            of_cells = time_stream(numbers.flip(1) if self.reverse else numbers, x).flatten()
+        if self.reverse and present is not None:
+            present = present.flip(1)
+        slots = Slots(of_cells, [(B * cells, T)])
+        return slots, partial(self._mix_rows, slots, [present], True)
 
     @property
     def cannot_step(self) -> str | None:

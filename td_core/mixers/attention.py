@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from td_core.checks import head_count
-from td_core.mixers.projection import dense, is_plain, project
+from td_core.mixers.projection import backend_after, dense, is_plain, project, through
 from td_core.mixers.streaming import State
 from td_core.ops.attention import attention
+from td_core.ops.attention_inner import attention_inner
+from td_core.ops.dispatch import PORTABLE
+from td_core.ops.rotary import rotary
 from td_core.ops.rotation import rotate_pairs
 from td_core.registry import register
 
@@ -54,14 +57,24 @@ class AttentionMixer(_MultiHead):
     takes_mask = True
     mask_optional = True
     takes_ring = True
+    takes_autocast_dtype = True
 
     def forward(
         self, x: Tensor, *, mask: Tensor | None = None, causal: bool = False, ring: bool = False
     ) -> Tensor:
         if mask is not None:
             x = torch.where(mask[..., None], x, 0)
+        rates, H = self._rates(x, ring), self.heads
+        if x.is_cpu:
+            keys = x.new_ones(1, x.shape[1], dtype=torch.bool) if mask is None else mask
+            y = through(attention_inner, x, self.qkv, self.out_proj, rates, keys, H, int(causal))
+            if y is not None:
+                return y
+        if (backend := backend_after(rotary, x, 3 * self.d_model, rates, H)) not in PORTABLE:
+            q, k, v = rotary.run(backend, self.qkv(x), rates, H)
+            return self._attend(q, k, v, mask, causal)
         positions = torch.arange(x.shape[1], device=x.device)
-        return self._attend(*self._positioned(x, positions, ring), mask, causal)
+        return self._attend(*self._positioned(x, positions, rates), mask, causal)
 
     def prefill(
         self, x: Tensor, *, mask: Tensor | None = None, skip: bool = False
@@ -105,19 +118,23 @@ class AttentionMixer(_MultiHead):
         return self._attend(q, k, v, seen, False)[:, 0], (k, v, *gaps)
 
     def _positioned(
-        self, x: Tensor, positions: Tensor, ring: bool = False
+        self, x: Tensor, positions: Tensor, rates: Tensor | None = None
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, at ``positions`` (A,) or (M, A)."""
         q, k, v = self._project(x, x)
-        dtype = torch.promote_types(q.dtype, torch.float32)
-        pairs = q.shape[-1] // 2
-        rates = ROTARY_BASE ** -(torch.arange(pairs, device=x.device, dtype=dtype) / max(pairs, 1))
-        if ring:  # Each pair makes a whole number of turns in a lap.
-            slowest = 2 * math.pi / x.shape[1]
-            rates = (rates / slowest).round() * slowest
+        rates = self._rates(x, False) if rates is None else rates
         # Repeated per head, so that the product runs over whole contiguous rows.
         angle = (positions[..., None, None] * rates).expand(*positions.shape, self.heads, -1)
         return rotate_pairs(q, angle), rotate_pairs(k, angle), v
+
+    def _rates(self, x: Tensor, ring: bool) -> Tensor:
+        """How far each pair of a head's channels turns in one step."""
+        dtype, pairs = torch.promote_types(x.dtype, torch.float32), self.d_model // self.heads // 2
+        rates = ROTARY_BASE ** -(torch.arange(pairs, device=x.device, dtype=dtype) / max(pairs, 1))
+        if not ring:
+            return rates
+        slowest = 2 * math.pi / x.shape[1]  # Each pair makes a whole number of turns in a lap.
+        return (rates / slowest).round() * slowest
 
 
 class CrossAttentionMixer(_MultiHead):

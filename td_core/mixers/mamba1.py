@@ -8,10 +8,12 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
-from td_core.mixers.projection import dense, project
+from td_core.mixers.projection import dense, is_plain, project, through
 from td_core.mixers.streaming import CausalMixer, State
+from td_core.ops.mamba1_inner import mamba1_inner
 from td_core.ops.precision import advance_widened, widen
 from td_core.ops.selective_scan import selective_scan, torch_backend
+from td_core.ops.tracing import is_bare
 from td_core.registry import register
 
 
@@ -31,6 +33,7 @@ class MambaMixer(CausalMixer):
     d_state: int = 16
     d_conv: int = 4
     expand: int = 2
+    takes_autocast_dtype = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -50,7 +53,11 @@ class MambaMixer(CausalMixer):
         return dict.fromkeys(("A_log", "D", "dt_proj.bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
-        return parts.in_batches(self._mix, x)
+        y, conv, small, dt = None, self.conv1d, self.x_proj, self.dt_proj
+        if is_plain(small) and is_bare(dt, nn.Linear):
+            own = conv.weight.squeeze(1), conv.bias, small.weight, dt.weight, dt.bias
+            y = through(mamba1_inner, x, self.in_proj, self.out_proj, *own, self._rates(), self.D)
+        return parts.in_batches(self._mix, x) if y is None else y
 
     def _mix(self, x: Tensor) -> Tensor:
         x, z = project(x, self.in_proj, [len(self.D)] * 2)
@@ -68,4 +75,7 @@ class MambaMixer(CausalMixer):
         delta, B, C = dense(x, self.x_proj).split(
             [self.dt_proj.in_features, *[self.d_state] * 2], -1
         )
-        return x, dense(delta, self.dt_proj), -widen(self.A_log).exp(), B, C, self.D, z
+        return x, dense(delta, self.dt_proj), self._rates(), B, C, self.D, z
+
+    def _rates(self) -> Tensor:
+        return -widen(self.A_log).exp()

@@ -7,9 +7,11 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
-from td_core.mixers.projection import dense, project
+from td_core.mixers.projection import dense, project, through
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.gated_norm import gated_norm
+from td_core.ops.mamba2_inner import mamba2_inner
+from td_core.ops.mamba2_inner.reference import step_sizes
 from td_core.ops.precision import advance_widened, widen
 from td_core.ops.ssd import ssd, torch_backend
 from td_core.registry import register
@@ -35,6 +37,7 @@ class Mamba2Mixer(CausalMixer):
     expand: int = 2
     headdim: int | None = None
     ngroups: int = 1
+    takes_autocast_dtype = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -56,7 +59,10 @@ class Mamba2Mixer(CausalMixer):
         return dict.fromkeys(("A_log", "D", "dt_bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
-        return parts.in_batches(self._mix, x)
+        conv, gain = self.conv1d, self.norm.weight.view(self.ngroups, -1)
+        own = conv.weight.squeeze(1), conv.bias, self.dt_bias, self.A_log, self.D, gain
+        y = through(mamba2_inner, x, self.in_proj, self.out_proj, *own)
+        return parts.in_batches(self._mix, x) if y is None else y
 
     def _mix(self, x: Tensor) -> Tensor:
         z, *xBC, delta = project(x, self.in_proj, self.sizes)
@@ -70,7 +76,7 @@ class Mamba2Mixer(CausalMixer):
         return self._output(y, z), (history, h)
 
     def _scan_inputs(self, xBC: list[Tensor], delta: Tensor) -> tuple[Tensor, ...]:
-        dt = parts.step_sizes(delta, self.dt_bias)
+        dt = step_sizes(delta, self.dt_bias)
         x = xBC[0].unflatten(-1, (len(self.D), -1))
         B, C = (t.unflatten(-1, (self.ngroups, -1)) for t in xBC[1:])
         return x, -widen(self.A_log).exp() * dt, dt, dt, B, C, self.D

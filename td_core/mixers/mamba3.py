@@ -10,10 +10,12 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
-from td_core.mixers.projection import dense, project
+from td_core.mixers.projection import dense, project, through
 from td_core.mixers.streaming import CausalMixer, State
+from td_core.ops.mamba3_inner import mamba3_inner
+from td_core.ops.mamba3_inner.reference import gates
 from td_core.ops.norm_rotate import norm_rotate
-from td_core.ops.precision import advance_widened, widen
+from td_core.ops.precision import advance_widened
 from td_core.ops.ssd import ssd, torch_backend
 from td_core.registry import register
 
@@ -21,7 +23,7 @@ from td_core.registry import register
 class _Terms(NamedTuple):
     scan: tuple[Tensor, ...]  # the inputs of ssd
     z: Tensor
-    carried: Tensor  # (1 - τ_t) Δ_t, with which step t writes the input before it
+    carried: Tensor  # as in Gates
     angle: Tensor
 
 
@@ -45,6 +47,7 @@ class Mamba3Mixer(CausalMixer):
     headdim: int | None = None
     ngroups: int = 1
     rope_fraction: float = 0.5
+    takes_autocast_dtype = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -69,7 +72,11 @@ class Mamba3Mixer(CausalMixer):
         return dict.fromkeys(("D", "dt_bias", "B_bias", "C_bias"), parts.NO_DECAY)
 
     def forward(self, x: Tensor) -> Tensor:
-        return parts.in_batches(self._mix, x)
+        gains, biases = (self.B_norm.weight, self.C_norm.weight), (self.B_bias, self.C_bias)
+        own = self.dt_bias, *gains, *(bias.squeeze(1) for bias in biases), self.D
+        sizes = self.sizes[0], self.ngroups, self.sizes[-1] - 3 * len(self.D)
+        y = through(mamba3_inner, x, self.in_proj, self.out_proj, *own, *sizes)
+        return parts.in_batches(self._mix, x) if y is None else y
 
     def _mix(self, x: Tensor) -> Tensor:
         terms = self._terms(x, None)
@@ -88,21 +95,12 @@ class Mamba3Mixer(CausalMixer):
         return self.out_proj(y.flatten(2) * F.silu(terms.z)), state
 
     def _terms(self, u: Tensor, first_angle: Tensor | None) -> _Terms:
-        H = len(self.D)
         z, x, B, C, rest = project(u, self.in_proj, self.sizes)
-        delta, a, tau, theta = widen(rest).split([H, H, H, rest.shape[-1] - 3 * H], -1)
-        dt = parts.step_sizes(delta, self.dt_bias)
-        rate = torch.where(a >= 0, 1 + a, 1 / (1 - a.clamp(max=0))).clamp(min=1e-4)
-
-        angle = (theta.tanh()[:, :, None] * (math.pi * dt)[..., None]).cumsum(1)
+        a, weight, own, carried, angle = gates(rest, self.dt_bias)
         if first_angle is not None:
             angle = angle + first_angle[:, None]
         B, C = (t.unflatten(-1, (self.ngroups, -1)) for t in (B, C))
         B = norm_rotate(B, self.B_norm.weight, self.B_bias[:, 0], angle)
         C = norm_rotate(C, self.C_norm.weight, self.C_bias[:, 0], angle)
-
-        # An input is written twice: with τΔ by its own step, and with (1 - τ)Δ by the next.
-        own, carried = tau.sigmoid() * dt, (-tau).sigmoid() * dt
-        weight = own + F.pad(carried[:, 1:], (0, 0, 0, 1))
-        scan = (x.unflatten(-1, (H, -1)), -rate * dt, weight, own, B, C, self.D)
+        scan = (x.unflatten(-1, (len(self.D), -1)), a, weight, own, B, C, self.D)
         return _Terms(scan, z, carried, angle)

@@ -9,7 +9,6 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.ops.causal_conv import causal_conv
-from td_core.ops.precision import widen
 
 DEFAULT_HEADDIM = 64
 CPU_BATCH = 2**19  # input values
@@ -20,13 +19,6 @@ def step_size_bias(n: int) -> Tensor:
     """The inverse softplus of ``n`` step sizes, log-uniform in [0.001, 0.1]."""
     dt = torch.empty(n).uniform_(math.log(1e-3), math.log(0.1)).exp()
     return dt.expm1().log()
-
-
-def step_sizes(delta: Tensor, bias: Tensor) -> Tensor:
-    """``softplus(delta + bias)``, in at least float32."""
-    # torch.compile mispredicts the strides of F.softplus's gradient when a transpose follows.
-    x = widen(delta) + bias
-    return torch.logaddexp(x, x.new_zeros(()))
 
 
 def head_size(inner: int, headdim: int | None, ngroups: int) -> int:

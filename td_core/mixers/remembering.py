@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
-from td_core.ops.stand_in import are_plain
+from td_core.ops.tracing import are_plain
 
 MOST_RESULTS = 16  # for one module
 Result = TypeVar("Result")

@@ -10,6 +10,7 @@ from td_core.checks import positive
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.precision import no_autocast, widen
 from td_core.ops.rnn import rnn
+from td_core.ops.stand_in import may_replace
 from td_core.registry import register
 
 
@@ -25,7 +26,7 @@ class _RNNMixer(CausalMixer):
 
     def forward(self, x: Tensor) -> Tensor:
         layer: Any = self.rnn
-        if rnn.may_replace(layer, self.cell) and self._is_as_built() and x.ndim == 3:
+        if may_replace(layer, self.cell) and self._is_as_built() and x.ndim == 3:
             weights = layer.weight_ih_l0, layer.weight_hh_l0, layer.bias_ih_l0, layer.bias_hh_l0
             if (backend := rnn.select(x, *weights)) != "torch":
                 return rnn.run(backend, x, *weights)

@@ -11,6 +11,8 @@ from td_core.mixers.ssm_parts import GatedOutput
 from td_core.mixers.streaming import State
 from td_core.ops.long_conv import long_conv
 from td_core.ops.long_conv.ring import ring_conv
+from td_core.ops.s4_block import s4_block
+from td_core.ops.stand_in import may_replace
 from td_core.registry import register
 
 
@@ -22,6 +24,7 @@ class _ConvolutionMixer(nn.Module):
     causal: ClassVar[bool] = True
     takes_ring: ClassVar[bool] = True
     starts_from_zeros: ClassVar[bool] = True
+    takes_autocast_dtype: ClassVar[bool] = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -34,7 +37,12 @@ class _ConvolutionMixer(nn.Module):
         if self.kernel.is_brief(x):
             return self.output(self.kernel(x), x)
         skip = F.pad(self.output.D[:, None], (0, x.shape[1] - 1))  # As a tap, it costs no pass.
-        return self.output(long_conv(x, self.kernel.taps(x.shape[1]) + skip), None)
+        taps, layer = self.kernel.taps(x.shape[1]) + skip, self.output.linear
+        if may_replace(self.output, GatedOutput) and may_replace(layer, nn.Linear):
+            inputs = x, taps, layer.weight, layer.bias
+            if (backend := s4_block.select(*inputs)) == "numba":
+                return s4_block.run(backend, *inputs)
+        return self.output(long_conv(x, taps), None)
 
     def prefill(self, x: Tensor) -> tuple[Tensor, State]:
         """``forward``, and the state from which ``step`` continues."""

@@ -16,10 +16,14 @@ from td_core.checks import positive
 from td_core.mixers import ssm_parts as parts
 from td_core.mixers.remembering import Result, can_remember, remembered
 from td_core.mixers.ssm_parts import as_complex, as_parameter
-from td_core.ops.dispatch import requested_backend
+from td_core.ops.diagonal_response import diagonal_response
+from td_core.ops.diagonal_response.torch_backend import complex_powers
+from td_core.ops.dispatch import PORTABLE, requested_backend
 from td_core.ops.long_conv import long_conv
 from td_core.ops.long_conv.torch_backend import convolve, toeplitz
 from td_core.ops.precision import no_autocast, widen
+from td_core.ops.ssm_taps import LONGEST as LONGEST_FUSED
+from td_core.ops.ssm_taps import ssm_taps
 
 DIRECT_TERMS = 64
 MOST_BRIEF_PRODUCTS = 2**18
@@ -92,17 +96,31 @@ class SSMKernel(nn.Module):
 
     def taps(self, length: int) -> Tensor:
         """``(d_model, length)`` from lag 0, or if two-sided ``(d_model, 2 length - 1)``."""
+        sides = self._sides(length)
+        if len(sides) == 1:
+            return sides.squeeze(0)
+        return torch.cat([sides[1, :, :-1].flip(-1), sides[0]], -1)
+
+    def _sides(self, length: int) -> Tensor:
+        """The response through each output vector, ``(sides, d_model, length)``."""
+        if torch.is_grad_enabled() and length <= LONGEST_FUSED:
+            log_dt: Tensor = self.log_dt
+            if self.step_scale != 1:
+                log_dt = widen(log_dt) + math.log(self.step_scale)
+            inputs = [widen(self.C), log_dt, self.log_A_real, self.A_imag]
+            inputs += [self.P, self.B] if self.low_rank else []
+            if (backend := ssm_taps.select(*inputs)) not in PORTABLE:
+                return ssm_taps.run(backend, *inputs, length)
         with no_autocast(self.C):
             system, C = self._system(length), as_complex(self.C)
-            sides = _impulse_response(system, C.to(system.b.dtype), length).to(C.real.dtype)
-        return sides[0] if len(sides) == 1 else torch.cat([sides[1, :, :-1].flip(-1), sides[0]], -1)
+            return _impulse_response(system, C.to(system.b.dtype), length).to(C.real.dtype)
 
     def final_state(self, x: Tensor) -> Tensor:
         """The state ``(M, d_model, modes, 2)`` after lines ``x``, without visiting the others."""
         x, length = widen(x), x.shape[1]
         with no_autocast(x):
             system = self._system(length)
-            powers = _powers(system.log_d, torch.arange(length - 1, -1, -1, device=x.device))
+            powers = complex_powers(system.log_d, torch.arange(length - 1, -1, -1, device=x.device))
 
             def decayed_sum(signal: Tensor) -> Tensor:
                 return torch.einsum("mle,enl->men", signal.to(powers.dtype), powers)
@@ -169,27 +187,9 @@ def _read(reader: Tensor, pairs: Tensor) -> Tensor:
         return torch.bmm(reader.to(pairs.dtype), pairs.flatten(2).permute(1, 2, 0))[:, 0].T
 
 
-def _powers(log_d: Tensor, exponents: Tensor) -> Tensor:
-    """``d`` to each of ``exponents``, along a new last dimension."""
-    size, angle = (log_d.real[..., None] * exponents).exp(), log_d.imag[..., None] * exponents
-    return torch.complex(size * angle.cos(), size * angle.sin())
-
-
 def _diagonal_response(log_d: Tensor, weights: Tensor, length: int) -> Tensor:
-    """``<weights, d^l>`` for ``l < length``: (K, channels, modes) to (K, channels, length).
-
-    Writing ``l = i side + j`` makes it a product of two tables of about √length powers each.
-    """
-    side = 1
-    while side * side < length:
-        side *= 2
-    steps = torch.arange(side, device=log_d.device)
-    rows = -(-length // side)
-    coarse, fine = _powers(log_d, torch.cat([side * steps[:rows], steps])).split([rows, side], -1)
-    # One product per channel: (K rows, modes) @ (modes, side).
-    left = (weights.transpose(0, 1)[:, :, None] * coarse.mT[:, None]).flatten(1, 2)
-    product = (left @ fine).real.unflatten(1, (len(weights), rows)).transpose(0, 1)
-    return 2 * product.flatten(-2)[..., :length]
+    """``<weights, d^l>`` for ``l < length``: (K, channels, modes) to (K, channels, length)."""
+    return diagonal_response(torch.view_as_real(weights), torch.view_as_real(log_d), length)
 
 
 def _impulse_response(system: System, c: Tensor, length: int) -> Tensor:

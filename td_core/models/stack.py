@@ -1,13 +1,12 @@
 """Pre-norm residual layers around any list of branches."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
@@ -16,10 +15,10 @@ from td_core.checks import positive
 from td_core.compose.contract import takes_mask
 from td_core.memory import DepthMemory
 from td_core.mixers.projection import MLP
+from td_core.models import residual
+from td_core.models.residual import Sublayer
 from td_core.ops.dispatch import requested_backend, use_backend
 from td_core.wrapping import Call, wrapped
-
-Sublayer = Callable[[Tensor], Tensor]
 
 
 class Layer(nn.Module):
@@ -124,26 +123,25 @@ class Stack(nn.Module):
         layers: Any = self.layers
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(layers[0].norm.weight.dtype)  # The residual stream keeps full precision.
-        sublayers: list[Sublayer] = []
+        parts: list[tuple[nn.Module, Sublayer]] = []
         for layer, call in zip(layers, calls, strict=True):
-            sublayers.append(partial(self._sublayer, layer.norm, call, mask))
-            if layer.mlp is not None:
-                sublayers.append(partial(self._sublayer, layer.mlp_norm, layer.mlp, mask))
+            parts += [(layer.norm, call), (layer.mlp_norm, layer.mlp)][
+                : 1 + (layer.mlp is not None)
+            ]
+        x = residual.only(mask, x)
+        dropout = self.dropout if self.training else 0.0
+        if not (dropout or recompute or any(self.wrappers) or self.memory is not None):
+            return residual.chain(x, parts, mask)
+        # Each of these needs to see what one sublayer adds, or to run one by itself.
+        sublayers: list[Sublayer] = [partial(residual.delta, *p, mask, dropout) for p in parts]
         if recompute:
             sublayers = [partial(_checkpointed, sublayer) for sublayer in sublayers]
         sublayers = [wrapped(*pair) for pair in zip(sublayers, self.wrappers, strict=True)]
-        x = _only(mask, x)
         if self.memory is not None:
-            return _only(mask, self.memory(x, sublayers))
+            return residual.only(mask, self.memory(x, sublayers))
         for sublayer in sublayers:
             x = x + sublayer(x)
         return x
-
-    def _sublayer(self, norm: nn.Module, call: Sublayer, mask: Tensor | None, x: Tensor) -> Tensor:
-        y = call(_only(mask, norm(x)))
-        if y.shape != x.shape:
-            raise ValueError(f"A branch turned {tuple(x.shape)} into {tuple(y.shape)}.")
-        return _only(mask, F.dropout(y, self.dropout, self.training) if self.dropout else y)
 
 
 def _shared_out(keywords: Mapping[str, Any], branches: list[nn.Module]) -> list[dict[str, Any]]:
@@ -158,10 +156,6 @@ def _shared_out(keywords: Mapping[str, Any], branches: list[nn.Module]) -> list[
 def _takes(branch: nn.Module, name: str) -> bool:
     _, *others = inspect.signature(branch.forward).parameters.values()  # The first is the stream.
     return any(p.kind is p.VAR_KEYWORD or p.name == name for p in others)
-
-
-def _only(mask: Tensor | None, x: Tensor) -> Tensor:
-    return x if mask is None else torch.where(mask[..., None], x, 0)
 
 
 def _checkpointed(sublayer: Sublayer, x: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ import gc
 import importlib
 import logging
 import os
+import sys
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -29,6 +30,7 @@ _RAISED, _WRONG = "it failed on its first use", "it is off by"
 OPS: dict[str, "Dispatcher"] = {}
 # One dtype for all inputs, or one for each.
 Dtypes = torch.dtype | tuple[torch.dtype, ...]
+Suits = Callable[[str, Shapes], bool]
 
 
 class _Request(threading.local):
@@ -69,10 +71,19 @@ class Dispatcher:
 
     A backend's module may define ``declines(shapes)`` and ``declines_device(device)``, which give
     a reason or None. A subclass defines ``trials`` and ``probe``.
+
+    Args:
+        name: The op's folder.
+        fused: Its backends besides the portable ones.
+        suits: Whether a backend is meant for inputs of some shapes. If not, the op has no kernel
+            for them, and runs on ``torch`` whichever backend is named.
     """
 
-    def __init__(self, name: str, fused: Sequence[str] = ()) -> None:
-        self.name = name
+    # How often a value is rounded to its input's dtype on its way through a fused backend.
+    roundings = 1
+
+    def __init__(self, name: str, fused: Sequence[str] = (), suits: Suits | None = None) -> None:
+        self.name, self.suits = name, suits
         self.backends = (*PORTABLE, *fused)
         self._faults: dict[tuple[Hashable, ...], str | None] = {}
         self._warned: set[str] = set()
@@ -91,7 +102,8 @@ class Dispatcher:
     def module(self, backend: str) -> ModuleType:
         """Import ``backend``'s implementation."""
         file = "reference" if backend == "reference" else f"{backend}_backend"
-        return importlib.import_module(f"td_core.ops.{self.name}.{file}")
+        name = f"td_core.ops.{self.name}.{file}"
+        return sys.modules.get(name) or importlib.import_module(name)
 
     def select(self, *inputs: Tensor, options: Options = ()) -> str:
         """The name of the backend to run on ``inputs``."""
@@ -102,7 +114,7 @@ class Dispatcher:
             return "torch"
         device, dtypes = inputs[0].device, tuple([x.dtype for x in inputs])
         if torch.compiler.is_compiling():
-            from td_core.ops.traced import chosen_once, static_shapes
+            from td_core.ops.compiled_choice import chosen_once, static_shapes
 
             shapes = static_shapes(inputs)
             return chosen_once(_choose, self.name, request, device, dtypes, shapes, options)
@@ -117,13 +129,15 @@ class Dispatcher:
         options: Options = (),
     ) -> str:
         """Resolve ``auto``, or check a backend that was asked for by name."""
+        backend = native_backend(device) if request == "auto" else request
+        if shapes and self.suits and not self.suits(backend, shapes):
+            return "torch"
         if request != "auto":
             reason = self.declines(request, device, dtype, shapes, options)
             if reason:
                 raise RuntimeError(f"The {request} backend cannot run {self.name}: {reason}.")
             return request if request in self.backends else "torch"
-        backend = {"cpu": "numba", "cuda": "triton"}.get(device.type)
-        if backend not in self.backends:
+        if backend == "torch" or backend not in self.backends:
             return "torch"
         reason = self.declines(backend, device, dtype, shapes, options)
         if reason and backend not in self._warned and reason in self._faults.values():
@@ -213,9 +227,14 @@ class Dispatcher:
         with _explaining_a_wait(self.name) if backend == "triton" else not_collecting():
             error = self.error(backend, device, "torch", trial, gradients)
         rounding = max(torch.finfo(dtype).eps for dtype in trial.dtypes) if trial else 0
-        if not error < SELF_CHECK_TOLERANCE + rounding:
+        if not error < SELF_CHECK_TOLERANCE + self.roundings * rounding:
             return f"{_WRONG} {error:.1e} on {trial or 'a tiny input'}"
         return None
+
+
+def native_backend(device: torch.device) -> str:
+    """The backend that ``auto`` tries on ``device``."""
+    return {"cpu": "numba", "cuda": "triton"}.get(device.type, "torch")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 Every private name of numba that the package uses is here.
 """
 
+import ast
 import functools
 import hashlib
 import logging
@@ -14,7 +15,10 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from llvmlite import binding, ir
 from numba.core import caching
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.dispatcher import Dispatcher
 from numba.core.runtime import rtsys
 
 _OPS = Path(__file__).parent
@@ -30,11 +34,54 @@ def cached(dispatcher: Any) -> Any:
 
 
 def only_for(dispatcher: Any, kinds: tuple[Any, ...]) -> Any:
-    """Have callers convert their arguments to ``kinds``. numba's own way compiles at import."""
-    if hasattr(dispatcher, "py_func"):
-        template = dispatcher.get_call_template
-        dispatcher.get_call_template = lambda *_: template(kinds, {})
+    """Compile ``dispatcher`` once, on first use, and have callers convert their arguments.
+
+    numba's own way compiles at import. It would also copy the function into each kernel that calls
+    it, and optimise it again there, which doubles the time that compiling takes.
+    """
+    if not hasattr(dispatcher, "py_func"):
+        return dispatcher
+    template = dispatcher.get_call_template
+
+    def ready(*_: Any) -> Any:
+        with global_compiler_lock:  # All threads come here at once.
+            if kinds not in dispatcher.overloads:
+                dispatcher.compile(kinds)
+                dispatcher.disable_compile()
+                _link_by_name(dispatcher.overloads[kinds])
+        return dispatcher.overloads[kinds].entry_point
+
+    def call_template(*_: Any) -> Any:
+        ready()
+        return template(kinds, {})
+
+    dispatcher.get_call_template = call_template
+    dispatcher._compile_for_args = dispatcher.ready = ready
     return dispatcher
+
+
+def _link_by_name(compiled: Any) -> None:
+    """Give callers a stub to copy. It calls the function by a name that every process agrees on."""
+    function, library = compiled.fndesc, compiled.library
+    name = f"td.{function.modname}.{function.qualname}"
+    binding.add_symbol(name, library.get_pointer_to_function(function.llvm_func_name))
+    module = library.codegen.create_library(name).create_ir_module(name)
+    kind = compiled.target_context.call_conv.get_function_type(function.restype, function.argtypes)
+    stub = ir.Function(module, kind, function.llvm_func_name)
+    stub.linkage = "linkonce_odr"
+    builder = ir.IRBuilder(stub.append_basic_block())
+    builder.ret(builder.call(ir.Function(module, kind, name), stub.args))
+    library._shared_module = binding.parse_assembly(str(module))
+
+
+def _ready_callees(function: Any) -> None:
+    """Make known the names by which ``function``'s stored code calls other kernels."""
+    for name in function.__code__.co_names:
+        callee = function.__globals__.get(name)
+        if isinstance(callee, Dispatcher) and hasattr(callee, "ready"):
+            callee.ready()
+        elif isinstance(callee, Dispatcher):
+            _ready_callees(callee.py_func)
 
 
 class _InTemporaryFolder(caching._SourceFileBackedLocatorMixin, caching._CacheLocator):
@@ -68,7 +115,7 @@ class _Cache(caching.NullCache):
     """A file that cannot be read or written costs a compilation, and never the kernel."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        self.folder, self.disk = Path(function.__code__.co_filename).parent, None
+        self.function, self.disk = function, None
         with suppress(RuntimeError):  # No folder can be written.
             self.disk = _OnDisk(function)
 
@@ -79,6 +126,7 @@ class _Cache(caching.NullCache):
     def load_overload(self, signature: Any, context: Any) -> Any:
         # numba would first import all of its compiler, which takes longer than loading.
         rtsys.initialize(context)
+        _ready_callees(self.function)
         if self.disk is not None:
             try:
                 if (found := self.disk._load_overload(signature, context)) is not None:
@@ -110,17 +158,27 @@ class _OnDisk(caching.FunctionCache):
 
     def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
         """numba notices a change to the kernel's own file only, and not to what that calls."""
-        folder = Path(self._py_func.__code__.co_filename).parent
-        return *super()._index_key(signature, codegen), _digest(folder)
+        file = Path(self._py_func.__code__.co_filename)
+        return *super()._index_key(signature, codegen), _digest(file)
 
 
 @functools.cache
-def _digest(folder: Path) -> str:
-    """Of the shared helpers, and of the files in an op's own ``folder``."""
-    files = {*_OPS.glob("simd*.py"), _OPS / "numba_support.py"}
-    if folder != _OPS:
-        files |= set(folder.glob("*.py"))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(files))).hexdigest()
+def _digest(file: Path) -> str:
+    """Of ``file``, and of all the files of ops that it imports, however indirectly."""
+    files = [file]
+    for found in files:
+        files += [path for path in _imported(found) if path not in files]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+@functools.cache
+def _imported(file: Path) -> list[Path]:
+    paths = []
+    for node in ast.parse(file.read_bytes()).body:
+        if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("td_core.ops"):
+            place = _OPS.joinpath(*str(node.module).split(".")[2:])
+            paths += [place.with_suffix(".py"), *(place / f"{x.name}.py" for x in node.names)]
+    return [path for path in paths if path.is_file()]
 
 
 def _say_once(text: str) -> None:

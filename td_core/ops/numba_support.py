@@ -4,6 +4,8 @@ A kernel is serial and releases the GIL; ``run`` gives each thread a range of it
 thread pools stay unused, because none of them is safe under both ``fork`` and threads everywhere.
 """
 
+import ctypes
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -11,7 +13,6 @@ import numba
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.dlpack import from_dlpack, to_dlpack
 
 from td_core.ops.numba_cache import cached, only_for
 from td_core.ops.threads import at_once
@@ -19,19 +20,44 @@ from td_core.ops.threads import at_once
 # Below this many values per thread, waking another costs more than it saves.
 LEAST_WORK = 2**15
 
-helper = numba.njit(forceinline=True, error_model="numpy")
+# Types for ``kernel_for``: float32 arrays by their number of axes, in any strides but the last.
+F1, F2, F3, F4 = (numba.types.Array(numba.float32, ndim, "A") for ndim in (1, 2, 3, 4))
+RANGE = (numba.intp,) * 3  # part, start and stop
+
+# All of memory, as a buffer into which an array can point.
+_FIRST_ADDRESS = 64
+_MEMORY: Any = (ctypes.c_char * (sys.maxsize - _FIRST_ADDRESS)).from_address(_FIRST_ADDRESS)
+_DTYPES = {getattr(torch, name): np.dtype(name) for name in ("float32", "float64", "int64", "bool")}
+
+# glibc gives freed memory back to the system, and each step would then fault its activations in
+# again. It keeps twice the largest block of up to 32 MiB that it has seen freed: see mallopt(3).
+np.empty(2**25 - 2**16, np.uint8)
+
+_OPTIONS = {"error_model": "numpy", "no_cfunc_wrapper": True}
+helper = numba.njit(forceinline=True, no_cpython_wrapper=True, **_OPTIONS)
+# For a tiny helper that is given constants, for each of which it would be compiled again.
+inlined = numba.njit(inline="always", **_OPTIONS)
 
 
 def kernel(function: Callable[..., Any]) -> Any:
     """``function``, compiled on its first use and then kept on disk."""
-    return cached(numba.njit(function, nogil=True, error_model="numpy"))
+    return cached(numba.njit(function, nogil=True, **_OPTIONS))
 
 
 def kernel_for(*kinds: Any) -> Callable[[Callable[..., Any]], Any]:
-    """A ``kernel`` for other kernels to call. It is compiled once, for arguments of these types."""
+    """A ``kernel`` that other kernels call too. It is compiled once, for these types."""
 
     def decorate(function: Callable[..., Any]) -> Any:
         return only_for(kernel(function), kinds)
+
+    return decorate
+
+
+def stage(*kinds: Any) -> Callable[[Callable[..., Any]], Any]:
+    """A ``kernel_for`` that Python never calls, which is quicker to compile."""
+
+    def decorate(function: Callable[..., Any]) -> Any:
+        return only_for(cached(numba.njit(function, no_cpython_wrapper=True, **_OPTIONS)), kinds)
 
     return decorate
 
@@ -44,10 +70,10 @@ def n_parts(n_items: int, work: int) -> int:
 def run(compiled: Callable[..., None], parts: int, n_items: int, *arguments: Any) -> None:
     """Call ``compiled(part, start, stop, *arguments)`` on ``parts`` ranges of items, at once.
 
-    Tensors go in as arrays that share their memory. For a sum over items, give each part a row of
-    its own, which keeps the result deterministic.
+    Tensors, also in tuples, go in as arrays that share their memory. For a sum over items, give
+    each part a row of its own, which keeps the result deterministic.
     """
-    arrays = [_array(x) if isinstance(x, Tensor) else x for x in arguments]
+    arrays = _as_arrays(arguments)
 
     def work(part: int) -> None:
         compiled(part, n_items * part // parts, n_items * (part + 1) // parts, *arrays)
@@ -55,21 +81,28 @@ def run(compiled: Callable[..., None], parts: int, n_items: int, *arguments: Any
     at_once(work, parts)
 
 
-def _array(x: Tensor) -> np.ndarray:
-    """An array on ``x``'s memory, valid only until that is freed or resized.
+def _as_arrays(x: Any) -> Any:
+    """Arrays on the memory of any tensors in ``x``, valid only until that is freed or resized.
 
-    ``x.numpy()`` would forbid resizing for good, which is how ``fully_shard`` frees a parameter.
-    DLPack gives the same memory another storage, so that only that one is marked.
+    ``Tensor.numpy`` would forbid resizing for good, which is how ``fully_shard`` frees a parameter.
     """
-    return from_dlpack(to_dlpack(x)).numpy()
+    if isinstance(x, tuple):
+        return tuple([_as_arrays(part) for part in x])
+    if not isinstance(x, Tensor):
+        return x
+    if not x.is_cpu:
+        raise RuntimeError(f"A CPU kernel was given a tensor on {x.device}.")
+    dtype = _DTYPES[x.dtype]
+    strides = None if x.is_contiguous() else [n * dtype.itemsize for n in x.stride()]
+    return np.ndarray(x.shape, dtype, _MEMORY, max(x.data_ptr() - _FIRST_ADDRESS, 0), strides)
 
 
 def floats(*tensors: Tensor) -> list[Tensor]:
     """The tensors as the kernels take them: contiguous float32."""
-    return [x.float().contiguous() for x in tensors]
+    return [(x if x.dtype == torch.float32 else x.float()).contiguous() for x in tensors]
 
 
-@kernel
+@stage(numba.intp)
 def scratch(size: int) -> Any:
     """``size`` float32 zeros that start on a cache line."""
     buffer = np.zeros(size + 16, np.float32)
@@ -77,7 +110,7 @@ def scratch(size: int) -> Any:
     return buffer[start : start + size]
 
 
-@helper
+@stage(numba.intp, numba.intp)
 def matrix(rows: int, columns: int) -> Any:
     """Scratch space whose rows are widened to whole cache lines."""
     width = -(-columns // 16) * 16

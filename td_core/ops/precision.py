@@ -12,9 +12,16 @@ def widen(x: Tensor) -> Tensor:
     return x if x.dtype == torch.float64 or not x.is_floating_point() else x.float()
 
 
+def autocast_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which a linear layer would take ``x``."""
+    if x.is_meta or x.dtype == torch.float64 or not torch.is_autocast_enabled(x.device.type):
+        return x.dtype
+    return torch.get_autocast_dtype(x.device.type)
+
+
 def no_autocast(like: Tensor) -> AbstractContextManager[object]:
     """A context that keeps autocast from narrowing the work on ``like``'s device."""
-    if like.is_meta:
+    if like.is_meta or not torch.is_autocast_enabled(like.device.type):
         return nullcontext()
     return torch.autocast(like.device.type, enabled=False)
 

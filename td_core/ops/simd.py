@@ -12,6 +12,7 @@ from typing import Any
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 LANES = 16
@@ -103,10 +104,41 @@ type_callable(operator.neg)(lambda context: lambda a: vector if a == vector else
 lower_builtin(operator.neg, Vector)(_lanewise(lambda builder, a: builder.fneg(a))(vector)[1])
 
 
-def _power_of_two(builder: Any, n: Any) -> Any:
-    # Adding 2^23 leaves the biased exponent in the lowest bits, and a shift puts it in place.
-    biased = builder.bitcast(builder.fadd(n, ir.Constant(_FLOATS, [2.0**23 + 127] * LANES)), _INTS)
-    return builder.bitcast(builder.shl(biased, ir.Constant(_INTS, [23] * LANES)), _FLOATS)
+def _constant(value: float) -> Any:
+    return ir.Constant(_FLOATS, [value] * LANES)
+
+
+@intrinsic
+def power_of_two(typing: Any, x: Any, terms: Any) -> Any:
+    """``2^n p(f)``, where ``x = n + f`` for a whole ``n`` below 128, and ``p`` has these ``terms``.
+
+    It is zero, or subnormal, below -126.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        x, every, wide = values[0], ir.IntType(16)(-1), has_wide_registers(context)
+        nearest, as_set = ir.IntType(32)(8), ir.IntType(32)(4)
+        if wide:
+            name = "llvm.x86.avx512.mask.reduce.ps.512"
+            f = _call(builder, name, _FLOATS, x, nearest, x, every, as_set)
+        else:
+            x = builder.select(builder.fcmp_ordered("<", x, _constant(-127)), _constant(-127), x)
+            # This rounds to a whole number, and leaves its biased exponent in the lowest bits.
+            rounded = builder.fadd(x, rounder := _constant(1.5 * 2**23 + 127))
+            f = builder.fsub(x, builder.fsub(rounded, rounder))
+        *lower, p = (
+            broadcast(builder, builder.fptrunc(term, ir.FloatType()))
+            for term in cgutils.unpack_tuple(builder, values[1])
+        )
+        for term in reversed(lower):
+            p = builder.fadd(builder.fmul(p, f, flags=["contract"]), term, flags=["contract"])
+        if wide:
+            name = "llvm.x86.avx512.mask.scalef.ps.512"
+            return _call(builder, name, _FLOATS, p, builder.fsub(x, f), p, every, as_set)
+        shifted = builder.shl(builder.bitcast(rounded, _INTS), ir.Constant(_INTS, [23] * LANES))
+        return builder.fmul(builder.bitcast(shifted, _FLOATS), p, flags=["contract"])
+
+    return vector(vector, terms), generate
 
 
 def _shuffles(first: Sequence[int], second: Sequence[int]) -> Any:
@@ -115,13 +147,13 @@ def _shuffles(first: Sequence[int], second: Sequence[int]) -> Any:
 
 splat = _unary(lambda builder, a: a)
 rint = _unary(lambda builder, a: _call(builder, "llvm.rint.v16f32", _FLOATS, a))
-power_of_two = _unary(_power_of_two)  # of whole numbers from -127, which gives 0, to 127
 lane_numbers = _unary(  # a, a + 1, ..., a + 15
     lambda builder, a: builder.fadd(a, ir.Constant(_FLOATS, [float(i) for i in range(LANES)]))
 )
 _ZIPPED = [i // 2 + LANES * (i % 2) for i in range(2 * LANES)]
 ZIPPED = _ZIPPED[:LANES], _ZIPPED[LANES:]
 interleave = _shuffles(*ZIPPED)
+swap_pairs = _unary(lambda builder, a: shuffle(builder, a, a, [i ^ 1 for i in range(LANES)]))
 deinterleave = _shuffles(range(0, 2 * LANES, 2), range(1, 2 * LANES, 2))
 
 
@@ -150,7 +182,7 @@ def total(typing: Any, a: Any) -> Any:
 
 def has_wide_registers(context: Any) -> bool:
     """Whether the CPU has AVX-512: 32 registers of a vector each, and masks that cost nothing."""
-    return "+avx512f" in context.codegen().magic_tuple()[2]
+    return "+avx512dq" in context.codegen().magic_tuple()[2]
 
 
 def lanes_below(builder: Any, count: Any) -> Any:
@@ -172,8 +204,8 @@ def move(builder: Any, start: Any, mask: Any, value: Any = None) -> Any:
     return _call(builder, name, ir.VoidType(), value, pointer, alignment, mask)
 
 
-def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-    """Load from ``array[index]``, or store there if a third value is given."""
+def _locate(context: Any, builder: Any, signature: Any, values: Any) -> tuple[Any, Any, Any]:
+    """The array, the index, and the address of ``array[index]``."""
     kind, index_kinds = signature.args[:2]
     array = context.make_array(kind)(context, builder, values[0])
     pairs = zip(cgutils.unpack_tuple(builder, values[1]), index_kinds, strict=True)
@@ -182,8 +214,16 @@ def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     for i, stride in zip(index[:-1], cgutils.unpack_tuple(builder, array.strides), strict=False):
         offset = builder.add(offset, builder.mul(i, stride))
     row = builder.gep(builder.bitcast(array.data, ir.IntType(8).as_pointer()), [offset])
-    start = builder.gep(builder.bitcast(row, ir.FloatType().as_pointer()), [index[-1]])
+    return array, index, builder.gep(builder.bitcast(row, ir.FloatType().as_pointer()), [index[-1]])
 
+
+def _access_whole(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return move(builder, _locate(context, builder, signature, values)[2], None, *values[2:])
+
+
+def _access(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    """Load from ``array[index]``, or store there if a third value is given."""
+    array, index, start = _locate(context, builder, signature, values)
     left = builder.sub(cgutils.unpack_tuple(builder, array.shape)[-1], index[-1])
     mask, stored = lanes_below(builder, left), values[2:]
     if has_wide_registers(context):
@@ -203,21 +243,38 @@ def _addresses(array: Any, index: Any) -> bool:
     return array.dtype == types.float32 and len(index) == array.ndim
 
 
-@intrinsic
-def load(typing: Any, array: Any, index: Any) -> Any:
-    """The 16 values from ``array[index]`` on."""
-    return (vector(array, index), _access) if _addresses(array, index) else None
+def _loader(access: Callable[..., Any]) -> Any:
+    def typed(typing: Any, array: Any, index: Any) -> Any:
+        return (vector(array, index), access) if _addresses(array, index) else None
+
+    return intrinsic(typed)
 
 
-@intrinsic
-def store(typing: Any, array: Any, index: Any, value: Any) -> Any:
-    """Write 16 values from ``array[index]`` on."""
-
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        _access(context, builder, signature, values)
+def _storer(access: Callable[..., Any]) -> Any:
+    def generate(context: Any, *arguments: Any) -> Any:
+        access(context, *arguments)
         return context.get_dummy_value()
 
-    return (types.none(array, index, vector), generate) if _addresses(array, index) else None
+    def typed(typing: Any, array: Any, index: Any, value: Any) -> Any:
+        return (types.none(array, index, vector), generate) if _addresses(array, index) else None
+
+    return intrinsic(typed)
+
+
+def _add(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    held = _access(context, builder, signature, values[:2])
+    added = builder.fadd(held, values[2], flags=["contract"])
+    return _access(context, builder, signature, (*values[:2], added))
+
+
+def _spread(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+    return broadcast(builder, builder.load(_locate(context, builder, signature, values)[2]))
+
+
+load, store = _loader(_access), _storer(_access)  # the 16 values from array[index] on
+load_whole, store_whole = _loader(_access_whole), _storer(_access_whole)  # where all 16 exist
+add_to = _storer(_add)
+spread = _loader(_spread)  # array[index] in every lane
 
 
 @intrinsic
@@ -231,3 +288,30 @@ def prefetch(typing: Any, address: Any) -> Any:
         return context.get_dummy_value()
 
     return types.none(types.int64), generate
+
+
+@intrinsic
+def view(typing: Any, array: Any, first: Any, shape: Any, strides: Any) -> Any:
+    """``as_strided`` from the float number ``first`` on, which compiles in no time."""
+    kind, sizes = (
+        types.Array(types.float32, len(shape), "A"),
+        types.UniTuple(types.intp, len(shape)),
+    )
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        base, result = (
+            context.make_array(array)(context, builder, values[0]),
+            context.make_array(kind)(context, builder),
+        )
+        data, itemsize = builder.gep(base.data, [values[1]]), base.itemsize
+        context.populate_array(
+            result,
+            data=data,
+            shape=values[2],
+            strides=values[3],
+            itemsize=itemsize,
+            meminfo=base.meminfo,
+        )
+        return impl_ret_borrowed(context, builder, kind, result._getvalue())
+
+    return kind(array, types.intp, sizes, sizes), generate

@@ -4,11 +4,11 @@ import math
 from typing import Any
 
 from td_core.ops.numba_support import helper
-from td_core.ops.simd import if_less, load, power_of_two, rint, store
+from td_core.ops.simd import if_less, power_of_two, rint
 
 LOG2_E = math.log2(math.e)
-# 2^f on [-1/2, 1/2]: the Taylor coefficients ln(2)^k / k!.
-_E1, _E2, _E3, _E4, _E5, _E6 = (math.log(2) ** k / math.factorial(k) for k in range(1, 7))
+# 2^f on [-1/2, 1/2], with the least relative error among polynomials that are exact at 0.
+_EXP2 = 1.0, 0.693146978, 0.240222421, 0.0555073374, 0.00967151277, 0.00132647273
 _NORMAL_PEAK = 1 / math.sqrt(math.tau)
 # 2π in two parts; the first has so few bits that its multiples are exact.
 _TAU_HIGH = 6.28125
@@ -16,19 +16,9 @@ _TAU_LOW = math.tau - _TAU_HIGH
 
 
 @helper
-def add_to(array: Any, index: Any, value: Any) -> None:
-    store(array, index, load(array, index) + value)
-
-
-@helper
 def exp2_negative(x: Any) -> Any:
     """``2^x`` for ``x`` of at most 0."""
-    x = if_less(x, -127.0, -127.0, x)
-    n = rint(x)
-    f = x - n
-    return power_of_two(n) * (
-        1 + f * (_E1 + f * (_E2 + f * (_E3 + f * (_E4 + f * (_E5 + f * _E6)))))
-    )
+    return power_of_two(x, _EXP2)
 
 
 @helper
@@ -40,7 +30,8 @@ def exp(x: Any) -> Any:
 
 @helper
 def sigmoid(x: Any) -> Any:
-    return 1 / (1 + exp(-x))
+    x = x * -LOG2_E
+    return 1 / (1 + exp2_negative(if_less(126.0, x, 126.0, x)))
 
 
 @helper
@@ -57,7 +48,8 @@ def gelu_with_slope(x: Any) -> tuple[Any, Any]:
 @helper
 def silu_with_slope(x: Any) -> tuple[Any, Any]:
     s = sigmoid(x)
-    return x * s, s * (1 + x * (1 - s))
+    value = x * s
+    return value, value + (s - value * s)
 
 
 @helper

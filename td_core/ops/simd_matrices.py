@@ -9,9 +9,9 @@ from typing import Any
 import numba
 from torch import Tensor
 
-from td_core.ops.numba_support import helper, kernel_for
+from td_core.ops.numba_support import F1, F2, helper, inlined, stage
 from td_core.ops.simd import LANES, load, prefetch, splat, store, total
-from td_core.ops.simd_tiles import ROWS, columns_of_product, transpose_square
+from td_core.ops.simd_tiles import SHORT, columns_of_product, tile_rows, transpose_square
 
 # What is known of a product, to skip half its work.
 FULL, LEFT_IS_LOWER, LEFT_IS_UPPER, LOWER_IS_WANTED = range(4)
@@ -19,15 +19,14 @@ FULL, LEFT_IS_LOWER, LEFT_IS_UPPER, LOWER_IS_WANTED = range(4)
 LINE = 64  # bytes in a cache line
 NOTHING = (0, 0)  # to fetch
 
-_MATRIX = numba.float32[:, :]
 _SPAN = numba.types.UniTuple(numba.int64, 2)
 
 
 def spaced(matrix: Tensor) -> Tensor:
     """A copy to use as a right factor. Its rows are an odd number of cache lines long, so that a
-    band of columns spreads over the whole cache; ``matmul`` never reads the extra columns."""
+    band of columns spreads over the whole cache. The extra columns are zero."""
     rows, columns = matrix.shape
-    copy = matrix.new_empty(rows, (-(-columns // LANES) | 1) * LANES)
+    copy = matrix.new_zeros(rows, (-(-columns // LANES) | 1) * LANES)
     copy[:, :columns] = matrix
     return copy
 
@@ -38,13 +37,13 @@ def rows_of(array: Any, first: int, count: int) -> tuple[int, int]:
     return numba.int64(array.ctypes.data) + first * array.strides[0], count * array.strides[0]
 
 
-@numba.njit(inline="always")
+@inlined
 def matmul(out: Any, a: Any, b: Any, add: bool, form: int) -> None:
     """``out = a @ b``, or ``out += a @ b``."""
     matmul_fetching(out, a, b, add, form, NOTHING, NOTHING)
 
 
-@kernel_for(_MATRIX, _MATRIX, _MATRIX, numba.boolean, numba.intp, _SPAN, _SPAN)
+@stage(F2, F2, F2, numba.boolean, numba.intp, _SPAN, _SPAN)
 def matmul_fetching(out: Any, a: Any, b: Any, add: bool, form: int, one: Any, other: Any) -> None:
     """``matmul``, which meanwhile brings two ``rows_of`` from memory, a share with each tile.
 
@@ -53,9 +52,10 @@ def matmul_fetching(out: Any, a: Any, b: Any, add: bool, form: int, one: Any, ot
     rows, columns = out.shape
     c = fetched = share = 0
     while c < columns:
-        taken = columns
-        for i in range(0, rows, ROWS):
-            below = i + ROWS if i + ROWS < rows else rows
+        taken, below = columns, 0
+        while below < rows:
+            i = below
+            below = min(i + (SHORT if rows - i == 2 * SHORT else tile_rows()), rows)
             inner = (
                 i if form == LEFT_IS_UPPER else 0,
                 below if form == LEFT_IS_LOWER else a.shape[1],
@@ -65,7 +65,7 @@ def matmul_fetching(out: Any, a: Any, b: Any, add: bool, form: int, one: Any, ot
                 taken = columns_of_product(out, a, b, add, (i, rows), inner, (c, wanted))
             if fetched < one[1] or fetched < other[1]:
                 if not share:
-                    tiles = -(-rows // ROWS) * -(-columns // taken)
+                    tiles = -(-rows // tile_rows()) * -(-columns // taken)
                     share = -(-(one[1] if one[1] > other[1] else other[1]) // (tiles * LINE))
                 for _ in range(share):
                     if fetched < one[1]:
@@ -76,7 +76,7 @@ def matmul_fetching(out: Any, a: Any, b: Any, add: bool, form: int, one: Any, ot
         c += taken
 
 
-@kernel_for(_MATRIX, _MATRIX)
+@stage(F2, F2)
 def transposed(buffer: Any, a: Any) -> Any:
     """``a.T``, in the corner of ``buffer``. Both have contiguous rows."""
     rows, columns = a.shape
@@ -91,7 +91,7 @@ def transposed(buffer: Any, a: Any) -> Any:
     return out
 
 
-@kernel_for(_MATRIX, _MATRIX, numba.float32[:], numba.boolean)
+@stage(F2, F2, F1, numba.boolean)
 def scale_rows(out: Any, a: Any, factors: Any, add: bool) -> None:
     """``out = a * factors[:, None]``, or ``out +=`` that."""
     for i in range(len(out)):
@@ -100,7 +100,7 @@ def scale_rows(out: Any, a: Any, factors: Any, add: bool) -> None:
             store(out, (i, c), value + load(out, (i, c)) if add else value)
 
 
-@kernel_for(_MATRIX, _MATRIX, numba.intp)
+@stage(F2, F2, numba.intp)
 def row_dot(a: Any, b: Any, i: int) -> float:
     """``a[i] @ b[i]``."""
     products = splat(0.0)

@@ -17,7 +17,18 @@ from td_core.ops.simd import (
     shuffle,
 )
 
-ROWS = 4
+# A tile's rows. A tall one is for CPUs whose registers hold a single vector of each row.
+TALL, SHORT = 6, 4
+
+
+@intrinsic
+def tile_rows(typing: Any) -> Any:
+    """The most rows that a tile has on this CPU."""
+
+    def generate(context: Any, *_: Any) -> Any:
+        return context.get_constant(types.intp, SHORT if has_wide_registers(context) else TALL)
+
+    return types.intp(), generate
 
 
 def _address(builder: Any, array: Any, i: Any, j: Any, contiguous: bool = True) -> Any:
@@ -57,8 +68,8 @@ def columns_of_product(
 ) -> Any:
     """Compute part of ``out = a @ b``, or of ``out += a @ b``, and give how many columns it took.
 
-    The last three arguments are ``(start, stop)``. The part is ``ROWS`` rows, and as many of the
-    columns as the registers hold.
+    The last three arguments are ``(start, stop)``. The part is up to ``tile_rows``, and as many of
+    the columns as the registers hold.
     """
     return types.intp(out, a, b, add, rows, inner, columns), _generate
 
@@ -74,14 +85,14 @@ def _generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
     number = row.type
     # Past the last row, a tile repeats it, and writes the same result again.
     last = builder.sub(row_stop, number(1))
-    rows = [builder.add(row, number(i)) for i in range(ROWS)]
+    rows = [builder.add(row, number(i)) for i in range(TALL)]
     rows = [builder.select(builder.icmp_signed("<", i, last), i, last) for i in rows]
     width = builder.sub(cgutils.unpack_tuple(builder, out.shape)[1], column)
 
     def address(array: Any, i: Any, j: Any) -> Any:
         return _address(builder, array, i, j, contiguous=array is not a)
 
-    def tile(n_vectors: int, whole: bool) -> None:
+    def tile(rows: list[Any], n_vectors: int, whole: bool) -> None:
         starts = [builder.add(column, number(LANES * v)) for v in range(n_vectors)]
         tail = lanes_below(builder, builder.sub(width, number(LANES * (n_vectors - 1))))
         masks = [None] * (n_vectors - 1) + [None if whole else tail]
@@ -103,10 +114,12 @@ def _generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
             move(builder, address(out, i, j), mask, builder.load(total))
 
     if not has_wide_registers(context):  # One vector a row fills them, and masks are slow.
-        with builder.if_else(builder.icmp_signed(">=", width, number(LANES))) as branches:
-            for branch, whole in zip(branches, (True, False), strict=True):
-                with branch:
-                    tile(1, whole)
+        is_whole = builder.icmp_signed(">=", width, number(LANES))
+        is_tall = builder.icmp_signed(">", builder.sub(row_stop, row), number(SHORT))
+        for tall, height in ((is_tall, TALL), (builder.not_(is_tall), SHORT)):
+            for fits, whole in ((is_whole, True), (builder.not_(is_whole), False)):
+                with builder.if_then(builder.and_(tall, fits)):
+                    tile(rows[:height], 1, whole)
         return number(LANES)
     wanted = builder.sub(column_stop, column)
     for n_vectors in (4, 3, 2, 1):
@@ -114,5 +127,5 @@ def _generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         if n_vectors < 4:
             fits = builder.and_(fits, builder.icmp_signed("<=", wanted, number(LANES * n_vectors)))
         with builder.if_then(fits):
-            tile(n_vectors, False)
+            tile(rows[:SHORT], n_vectors, False)
     return number(4 * LANES)

@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules.module import _has_any_global_hook
 
 from td_core.ops.dispatch import requested_backend
 from td_core.ops.op import Draw, Op
+from td_core.ops.tracing import are_plain, may_skip_call
 
 VECTORS = torch.backends.cpu.get_cpu_capability()
 _ON_TORCH = "_keeps_to_torch"
@@ -47,17 +46,6 @@ class StandIn(Op):
     def __call__(self, *inputs: Tensor, **options: bool) -> Tensor:
         return self.run(self.select(*inputs), *inputs, **options)
 
-    def may_replace(self, layer: nn.Module, kind: type[nn.Module]) -> bool:
-        """Whether to try this op instead of calling ``layer``.
-
-        Unless a backend is named, that is in training only: a prediction would seldom win back
-        the seconds that it takes to load a kernel.
-        """
-        if torch.compiler.is_compiling() or not is_bare(layer, kind) or _has_any_global_hook():
-            return False
-        training = layer.training and torch.is_grad_enabled() and _ON_TORCH not in vars(layer)
-        return training or requested_backend() != "auto"
-
     def select(self, *inputs: Tensor, options: Any = ()) -> str:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             return "torch"
@@ -83,30 +71,20 @@ def keep_on_torch(model: nn.Module) -> None:
         setattr(layer, _ON_TORCH, True)
 
 
-def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether ``module`` is just a ``kind``: an adapter or a pruning hook needs the call."""
-    hooked = module._forward_hooks or module._forward_pre_hooks
-    hooked = hooked or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is kind and not hooked and "forward" not in module.__dict__
+def is_kept_on_torch(layer: nn.Module) -> bool:
+    """Whether ``keep_on_torch`` holds for ``layer``."""
+    return _ON_TORCH in vars(layer) and requested_backend() == "auto"
 
 
-def are_plain(tensors: Sequence[Tensor]) -> bool:
-    """Whether these are float32 values in a CPU's memory, which nothing is watching or wrapping."""
-    if not tensors[0].is_cpu or torch.is_autocast_enabled("cpu"):
+def may_replace(layer: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether to try a CPU kernel instead of calling ``layer``.
+
+    Unless a backend is named, that is in training only: a prediction would seldom win back the
+    seconds that it takes to load a kernel.
+    """
+    if not may_skip_call(layer, kind) or is_kept_on_torch(layer):
         return False
-    if torch.overrides.has_torch_function(tensors):
-        return False
-    if torch._C._len_torch_dispatch_stack():  # A tracer or a counter would miss the kernel's work.
-        return False
-    return not torch._C._are_functorch_transforms_active() and all(
-        type(x) in (Tensor, nn.Parameter)
-        and x.dtype == torch.float32
-        and x.is_cpu
-        and x.numel() > 0
-        and torch._C._has_storage(x)  # A batch of gradients has none.
-        and forward_ad.unpack_dual(x).tangent is None
-        for x in tensors
-    )
+    return (layer.training and torch.is_grad_enabled()) or requested_backend() != "auto"
 
 
 class _Kernel(torch.autograd.Function):

@@ -3,6 +3,9 @@
 Every kernel runs on a one-dimensional grid, the only dimension that takes more than 65,535
 programs, and derives its offsets from a 64-bit program number. None uses atomics: a sum across
 programs is written as one float32 partial sum each, which torch then adds up.
+
+An ``Inner`` op calls other ops' backends on slices of wider arrays. It then gives the ``stride``
+from one step to the next, and the slices that are to take the gradients, which have that stride.
 """
 
 from typing import Any
@@ -32,6 +35,14 @@ def partials(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(shape, dtype=torch.float32)
 
 
+def unwritten_like(projected: Tensor, used: int) -> Tensor:
+    """A buffer for the gradient of ``projected``, which is zero past its ``used`` columns."""
+    grad = torch.empty_like(projected)
+    if used < grad.shape[2]:
+        grad[..., used:].zero_()
+    return grad
+
+
 def launch(kernel: Any, programs: int, like: Tensor, *args: object, **constants: object) -> None:
     """Run ``kernel`` on ``like``'s device; by itself, Triton would take the current one."""
     with torch.cuda.device_of(like):
@@ -51,7 +62,27 @@ def load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    return 1 / (1 + tl.exp(-x))
+
+
+@triton.jit
+def softplus(delta: tl.tensor) -> tl.tensor:
+    """Step sizes are small, and there ``log(1 + u)`` would round away most of ``u``."""
+    u = tl.exp(-tl.abs(delta))
+    series = u * (1 - u * (1 / 2 - u * (1 / 3 - u * (1 / 4 - u * (1 / 5 - u / 6)))))
+    return tl.maximum(delta, 0.0) + tl.where(u < 0.08, series, tl.log(1 + u))
+
+
+@triton.jit
 def silu(z: tl.tensor) -> tl.tuple:
     """``silu(z)`` and its slope."""
-    gate = 1 / (1 + tl.exp(-z))
+    gate = sigmoid(z)
     return z * gate, gate * (1 + z * (1 - gate))
+
+
+@triton.jit
+def turned(values: tl.tensor, cos: tl.tensor, sin: tl.tensor) -> tl.tensor:
+    """Each neighbouring pair of ``values`` (rows, 2 pairs), turned by its angle (rows, pairs)."""
+    even, odd = tl.split(tl.reshape(values, (cos.shape[0], cos.shape[1], 2)))
+    return tl.interleave(even * cos - odd * sin, even * sin + odd * cos)

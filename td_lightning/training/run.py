@@ -76,7 +76,7 @@ class Run:
         self._arguments: dict[str, Any] = TRAINER_DEFAULTS | dict(trainer or {})
         self._patience, self._save_every = patience, (save_every_seconds, save_every_steps)
         self._build_trainer = partial(build_trainer, self._arguments, rank_timeout=rank_timeout)
-        self._compiler = "inductor" if compile is True else compile
+        self._compiler = compile
         self._folder = RunFolder(
             Path(self._arguments["default_root_dir"] or ".").expanduser(),
             config or {},

@@ -28,14 +28,15 @@ class Attention(Op):
         return self.run(backend, *[t.transpose(1, 2) for t in (q, k, v)], seen).transpose(1, 2)
 
     def differentiable(self, backend: str, *inputs: Tensor) -> Tensor:
-        q, k, v = inputs
-        return self.attend(backend, q, k, v, v[:, 0, :, 0] > 0, True)
+        q, k, v, mask = inputs
+        return self.attend(backend, q, k, v, mask, True)
 
 
 attention = Attention(
     "attention",
     reference.run,
     torch_backend.run,
-    example=lambda draw: [draw(3, 2, 7, 8) for _ in range(3)],
+    example=lambda draw: [*(draw(3, 2, 7, 8) for _ in range(3)), draw(3, 7) > 0],
     fused=("numba",),
+    n_constants=1,
 )

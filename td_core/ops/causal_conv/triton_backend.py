@@ -21,33 +21,35 @@ def declines(shapes: Shapes) -> str | None:
     return f"it takes up to {MOST_TAPS} taps, not {taps}" if taps > MOST_TAPS else None
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    inputs = tuple(t.contiguous() for t in (x, weight, bias))
+def forward(
+    x: Tensor, weight: Tensor, bias: Tensor, stride: int = 0, y: Tensor | None = None
+) -> Tensor:
     M, L, E = x.shape
-    sizes = _sizes(weight, 1024)
-    y = x.new_empty(x.shape)
+    sizes = _sizes(weight, 1024, stride)
+    y = x.new_empty(x.shape) if y is None else y
     programs = cdiv(M * L, sizes["ROWS"]) * cdiv(E, sizes["BE"])
-    launch(_forward, programs, x, inputs, y, M * L, L, **sizes)
+    launch(_forward, programs, x, (x, weight, bias), y, M * L, L, **sizes)
     return y
 
 
-def backward(grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, ...]:
-    inputs = tuple(t.contiguous() for t in (x, weight, bias))
+def backward(
+    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, stride: int = 0, dx: Tensor | None = None
+) -> tuple[Tensor, ...]:
     (M, L, E), K = x.shape, weight.shape[1]
-    sizes = _sizes(weight, 512 if K <= 4 else 256)
+    sizes = _sizes(weight, 512 if K <= 4 else 256, stride)
     blocks = cdiv(E, sizes["BE"])
     workers = min(cdiv(M * L, sizes["ROWS"]), cdiv(BUSY_WARPS, WARPS * blocks))
-    dx, sums = torch.empty_like(inputs[0]), partials(x, workers, K + 1, E)
-    arguments = (inputs, grad.contiguous(), dx, sums, M * L, L, workers)
+    dx = torch.empty_like(x) if dx is None else dx
+    sums = partials(x, workers, E, K), partials(x, workers, E)
+    arguments = ((x, weight, bias), grad, dx, sums, M * L, L, workers)
     launch(_backward, workers * blocks, x, *arguments, **sizes)
-    total = sums.sum(0)
-    return dx, total[:K].T.clone(memory_format=torch.contiguous_format), total[K].clone()
+    return dx, sums[0].sum(0), sums[1].sum(0)
 
 
-def _sizes(weight: Tensor, tile: int) -> dict[str, int]:
+def _sizes(weight: Tensor, tile: int, stride: int) -> dict[str, int]:
     E, K = weight.shape
     BE = block(E, 16, 64)
-    return {"E": E, "K": K, "BE": BE, "ROWS": tile // BE, "num_warps": WARPS}
+    return {"E": E, "K": K, "STRIDE": stride or E, "BE": BE, "ROWS": tile // BE, "num_warps": WARPS}
 
 
 @triton.jit
@@ -65,14 +67,14 @@ def _shifted(
     live: tl.tensor,
     t: tl.tensor,
     L: tl.tensor,
-    E: tl.constexpr,
+    STRIDE: tl.constexpr,
     FIRST: tl.constexpr,
     STOP: tl.constexpr,
 ) -> tl.tuple:
     """The tile ``FIRST``, ..., ``STOP - 1`` steps later, with zeros outside each row's own line."""
     tiles: tl.tuple = ()
     for shift in tl.static_range(FIRST, STOP):
-        tiles += (load(tile + shift * E, live & (t + shift >= 0) & (t + shift < L)),)
+        tiles += (load(tile + shift * STRIDE, live & (t + shift >= 0) & (t + shift < L)),)
     return tiles
 
 
@@ -90,6 +92,7 @@ def _forward(
     L: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
+    STRIDE: tl.constexpr,
     BE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -99,7 +102,9 @@ def _forward(
     e = tl.program_id(0) % BLOCKS * BE + tl.arange(0, BE)[None, :]
     at, live = rows * E + e, (rows < n_rows) & (e < E)
     taps, total = _parameters(inputs, e, E, K)
-    xs = _shifted(inputs[0] + at, live, _steps(first_row, L, ROWS), L, E, 1 - K, 1)
+    xs = _shifted(
+        inputs[0] + rows * STRIDE + e, live, _steps(first_row, L, ROWS), L, STRIDE, 1 - K, 1
+    )
     for k in tl.static_range(K):
         total = total + taps[k] * xs[k]
     tl.store(y + at, silu(total)[0], live)
@@ -110,16 +115,17 @@ def _backward(
     inputs: tl.tuple,
     grad: tl.tensor,
     dx: tl.tensor,
-    sums: tl.tensor,
+    sums: tl.tuple,
     n_rows: tl.tensor,
     L: tl.tensor,
     workers: tl.tensor,
     E: tl.constexpr,
     K: tl.constexpr,
+    STRIDE: tl.constexpr,
     BE: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
-    """``sums`` (workers, K + 1, E) gets each worker's gradients of the taps and of the bias."""
+    """``sums`` get each worker's gradients of the taps and of the bias."""
     BLOCKS: tl.constexpr = (E + BE - 1) // BE
     worker = program() // BLOCKS
     e = tl.program_id(0) % BLOCKS * BE + tl.arange(0, BE)[None, :]
@@ -132,7 +138,7 @@ def _backward(
         rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
         at, live = rows * E + e, (rows < n_rows) & (e < E)
         t = _steps(tl.cast(first_row, tl.int64), L, ROWS)
-        xs = _shifted(inputs[0] + at, live, t, L, E, 1 - K, K)
+        xs = _shifted(inputs[0] + rows * STRIDE + e, live, t, L, STRIDE, 1 - K, K)
         grads = _shifted(grad + at, live, t, L, E, 0, K)
         dx_tile = tl.zeros((ROWS, BE), tl.float32)
         for later in tl.static_range(K):
@@ -147,7 +153,8 @@ def _backward(
                     updated += (totals[k] + d_total * xs[k],)
                 updated += (totals[K] + d_total,)
                 totals = updated
-        tl.store(dx + at, dx_tile, live)
+        tl.store(dx + rows * STRIDE + e, dx_tile, live)
 
-    for k in tl.static_range(K + 1):
-        tl.store(sums + (worker * (K + 1) + k) * E + e, tl.sum(totals[k], 0)[None, :], e < E)
+    for k in tl.static_range(K):
+        tl.store(sums[0] + (worker * E + e) * K + k, tl.sum(totals[k], 0)[None, :], e < E)
+    tl.store(sums[1] + worker * E + e, tl.sum(totals[K], 0)[None, :], e < E)

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from td_core.ops.depth_window.library import (
     NOT_FROM_THE_END,
@@ -22,6 +21,7 @@ from td_core.ops.depth_window.library import (
 )
 from td_core.ops.depth_window.reference import Weights
 from td_core.ops.dispatch import OPS
+from td_core.ops.tracing import is_watched
 
 TILE = 16
 
@@ -96,7 +96,7 @@ class Pass:
         delta = delta.to(self.x.dtype).reshape(-1, self.shape[-1])
         weights, last = self.weights[self.done], self.done == len(self.weights) - 1
         inputs = (self.x, delta, weights, *self.relay, self.state, self.numbers, last)
-        if _is_watched(delta):
+        if is_watched([delta]):
             self.x, y, _, self.state, *self.relay = write(*inputs)
         else:
             if self.done == 0:
@@ -104,11 +104,6 @@ class Pass:
             self.x, y, *self.relay = _InPlace.apply(*inputs[:5], self.state, *inputs[6:])
         self.done += 1
         return y.view(self.shape).to(self.dtype)
-
-
-def _is_watched(x: Tensor) -> bool:
-    """Whether something records the ops, which must then be registered and mutate nothing."""
-    return torch.compiler.is_compiling() or type(x) is not Tensor or is_in_torch_dispatch_mode()
 
 
 def _kernels() -> ModuleType:
@@ -203,7 +198,7 @@ def _gradients(ctx: Any, dy: Tensor | None, after: list[Any], owned: bool) -> tu
         raise RuntimeError(NOT_FROM_THE_END)
     # A sublayer may ignore or detach its input.
     saved = [torch.zeros_like(x) if dy is None else dy, x, weights, kept]
-    if owned and not _is_watched(saved[0]):
+    if owned and not is_watched(saved[:1]):
         # The last state is forward's own, and a second backward needs it again.
         in_place = not ctx.last and bool(after[1][-1] == 1)
         d_delta, d_weights, *before = _backward(saved, after, ctx.numbers, in_place)

@@ -3,11 +3,12 @@
 from typing import Any
 
 import torch
+from numba import boolean
 from torch import Tensor
 
-from td_core.ops.numba_support import kernel, n_parts, run
-from td_core.ops.simd import LANES, load, store
-from td_core.ops.simd_maths import add_to, gelu_with_slope, sigmoid
+from td_core.ops.numba_support import F2, F3, RANGE, kernel_for, n_parts, run
+from td_core.ops.simd import LANES, add_to, load, store
+from td_core.ops.simd_maths import gelu_with_slope, sigmoid
 from td_core.ops.simd_matrices import FULL, matmul_fetching, rows_of, spaced
 
 BLOCK = 64
@@ -31,7 +32,7 @@ def forward(
     shift = x.new_empty(0, N) if bias is None else bias[None].contiguous()
     buffers = x.new_empty(parts, BLOCK * gelu, K)
     flags = gelu, glu, keep or not glu
-    run(_forward, parts, len(rows), rows, spaced(weight.T), shift, halves, out, buffers, *flags)
+    run(multiply, parts, len(rows), rows, spaced(weight.T), shift, halves, out, buffers, *flags)
     return y, [halves] if glu else []
 
 
@@ -52,7 +53,7 @@ def backward(
     db = x.new_zeros(parts, 0 if bias is None else N)
     buffers = x.new_empty(parts, BLOCK * gelu, K), x.new_empty(parts, BLOCK * glu, N)
     inputs = grad, rows, spaced(weight), kept[0].contiguous() if glu else grad
-    run(_backward, parts, len(rows), *inputs, dx, dw, db, *buffers, gelu, glu)
+    run(multiply_backward, parts, len(rows), *inputs, dx, dw, db, *buffers, gelu, glu)
     return dx.view(x.shape), dw.sum(0), *([] if bias is None else [db.sum(0)])
 
 
@@ -64,8 +65,8 @@ def _sizes(x: Tensor, weight: Tensor, bias: Tensor | None, glu: bool) -> tuple[i
     return N, K
 
 
-@kernel
-def _forward(
+@kernel_for(*RANGE, F2, F2, F2, F2, F2, F3, boolean, boolean, boolean)
+def multiply(
     part: int,
     start: int,
     stop: int,
@@ -100,8 +101,8 @@ def _forward(
                 store(y, (first + i, e), load(product, (i, e)) * gate)
 
 
-@kernel
-def _backward(
+@kernel_for(*RANGE, F2, F2, F2, F2, F2, F3, F2, F3, F3, boolean, boolean)
+def multiply_backward(
     part: int,
     start: int,
     stop: int,

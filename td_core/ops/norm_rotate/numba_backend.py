@@ -3,19 +3,30 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import floats, helper, kernel, n_parts, run, scratch
-from td_core.ops.simd import LANES, deinterleave, interleave, load, splat, store, total
-from td_core.ops.simd_maths import add_to, sin_cos
+from td_core.ops.numba_support import (
+    F2,
+    F3,
+    RANGE,
+    floats,
+    helper,
+    kernel_for,
+    n_parts,
+    run,
+    scratch,
+)
+from td_core.ops.simd import LANES, add_to, deinterleave, interleave, load, splat, store, total
+from td_core.ops.simd_maths import sin_cos
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor) -> Tensor:
     inputs = floats(x.flatten(0, 1), weight[None], bias, angle.flatten(0, 1))
     rows = len(inputs[0])
     y = inputs[0].new_empty(rows, *bias.shape)
-    run(_forward, n_parts(rows, y.numel()), rows, *inputs, y)
+    run(rotate, n_parts(rows, y.numel()), rows, *inputs, y)
     return y.unflatten(0, x.shape[:2])
 
 
@@ -27,16 +38,16 @@ def backward(
     parts = n_parts(rows, grad.numel())
     dx, d_angle = torch.empty_like(inputs[0]), torch.empty_like(inputs[3])
     dw, db = dx.new_zeros(parts, len(weight)), dx.new_zeros(parts, *bias.shape)
-    run(_backward, parts, rows, *floats(grad.flatten(0, 1)), *inputs, dx, dw, db, d_angle)
+    run(rotate_backward, parts, rows, *floats(grad.flatten(0, 1)), *inputs, dx, dw, db, d_angle)
     return dx.view(x.shape), dw.sum(0), db.sum(0), d_angle.view(angle.shape)
 
 
 @helper
-def _scale(x: Any, i: int, g: int) -> float:
+def _scale(x: Any, i: int, g: int) -> Any:
     squares = splat(0.0)
     for n in range(0, x.shape[2], LANES):
         squares += load(x, (i, g, n)) * load(x, (i, g, n))
-    return 1 / math.sqrt(total(squares) / x.shape[2] + 1e-5)
+    return np.float32(1) / math.sqrt(total(squares) / np.float32(x.shape[2]) + np.float32(1e-5))
 
 
 @helper
@@ -51,15 +62,14 @@ def _turned(low: Any, high: Any, angle: Any) -> tuple[Any, Any]:
     return interleave(even * cos - odd * sin, even * sin + odd * cos)
 
 
-@kernel
-def _forward(
-    part: int, start: int, stop: int, x: Any, w: Any, bias: Any, angle: Any, y: Any
-) -> None:
+@kernel_for(*RANGE, F3, F2, F2, F3, F3)
+def rotate(part: int, start: int, stop: int, x: Any, w: Any, bias: Any, angle: Any, y: Any) -> None:
     (H, N), G = bias.shape, x.shape[1]
+    served = H // G
     for i in range(start, stop):
         for g in range(G):
             scale = _scale(x, i, g)
-            for h in range(g * H // G, (g + 1) * H // G):
+            for h in range(g * served, (g + 1) * served):
                 for n in range(0, N, 2 * LANES):
                     low = _shifted(x, w, bias, scale, i, g, h, n)
                     high = _shifted(x, w, bias, scale, i, g, h, n + LANES)
@@ -69,8 +79,8 @@ def _forward(
                     store(y, (i, h, n + LANES), high)
 
 
-@kernel
-def _backward(
+@kernel_for(*RANGE, F3, F3, F2, F2, F3, F3, F2, F3, F3)
+def rotate_backward(
     part: int,
     start: int,
     stop: int,
@@ -85,11 +95,12 @@ def _backward(
     d_angle: Any,
 ) -> None:
     (H, N), G = bias.shape, x.shape[1]
+    served = H // G
     summed = scratch(N).reshape(1, N)  # the gradient of the normed values, over a group's heads
     for i in range(start, stop):
         for g in range(G):
             scale = _scale(x, i, g)
-            for h in range(g * H // G, (g + 1) * H // G):
+            for h in range(g * served, (g + 1) * served):
                 for n in range(0, N, 2 * LANES):
                     low, high = load(grad, (i, h, n)), load(grad, (i, h, n + LANES))
                     if n // 2 < angle.shape[2]:
@@ -100,15 +111,16 @@ def _backward(
                             _shifted(x, w, bias, scale, i, g, h, n + LANES),
                         )
                         store(d_angle, (i, h, n // 2), d_odd * even - d_even * odd)
-                    for at, value in ((n, low), (n + LANES, high)):
-                        add_to(db, (part, h, at), value)
-                        add_to(summed, (0, at), value)
+                    add_to(db, (part, h, n), low)
+                    add_to(db, (part, h, n + LANES), high)
+                    add_to(summed, (0, n), low)
+                    add_to(summed, (0, n + LANES), high)
             along = splat(0.0)
             for n in range(0, N, LANES):
                 product = load(summed, (0, n)) * load(x, (i, g, n)) * scale
                 add_to(dw, (part, n), product)
                 along += product * load(w, (0, n))
-            shrink = total(along) * scale / N
+            shrink = total(along) * scale / np.float32(N)
             for n in range(0, N, LANES):
                 d_normed = load(summed, (0, n)) * load(w, (0, n))
                 store(dx, (i, g, n), (d_normed - load(x, (i, g, n)) * shrink) * scale)

@@ -6,7 +6,16 @@ import triton.language as tl
 from torch import Tensor
 
 from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, load, partials, program
+from td_core.ops.triton_common import (
+    BUSY_WARPS,
+    block,
+    cdiv,
+    launch,
+    load,
+    partials,
+    program,
+    turned,
+)
 
 # A row's states stay in one program's registers.
 MOST_STATES = 1024
@@ -19,40 +28,46 @@ def declines(shapes: Shapes) -> str | None:
     return f"it takes up to {MOST_STATES} states, not {states}" if states > MOST_STATES else None
 
 
-def forward(x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor) -> Tensor:
-    inputs = tuple(t.contiguous() for t in (x, weight, bias, angle))
-    sizes, n_rows = _sizes(x, angle), x.shape[0] * x.shape[1]
-    y = x.new_empty(*x.shape[:2], *bias.shape)
+def forward(
+    x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor, stride: int = 0, y: Tensor | None = None
+) -> Tensor:
+    inputs = x, weight, bias, angle
+    sizes, n_rows = _sizes(x, angle, stride), x.shape[0] * x.shape[1]
+    y = x.new_empty(*x.shape[:2], *bias.shape) if y is None else y
     launch(_forward, cdiv(n_rows, sizes["ROWS"]) * sizes["G"], x, inputs, y, n_rows, **sizes)
     return y
 
 
 def backward(
-    grad: Tensor, x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor
+    grad: Tensor,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor,
+    angle: Tensor,
+    stride: int = 0,
+    dx: Tensor | None = None,
 ) -> tuple[Tensor, ...]:
-    inputs = tuple(t.contiguous() for t in (x, weight, bias, angle))
-    sizes, n_rows = _sizes(x, angle), x.shape[0] * x.shape[1]
+    inputs = x, weight, bias, angle
+    sizes, n_rows = _sizes(x, angle, stride), x.shape[0] * x.shape[1]
     G, H, N = sizes["G"], *bias.shape
     workers = min(cdiv(n_rows, sizes["ROWS"]), cdiv(BUSY_WARPS, WARPS * G))
-    dx, dangle = torch.empty_like(inputs[0]), torch.empty_like(inputs[3])
+    dx, dangle = torch.empty_like(x) if dx is None else dx, torch.empty_like(angle)
     dweight, dbias = partials(x, workers * G, N), partials(x, workers, H, N).zero_()
-    arguments = (inputs, grad.contiguous(), (dx, dweight, dbias, dangle), n_rows, workers)
+    arguments = (inputs, grad, (dx, dweight, dbias, dangle), n_rows, workers)
     launch(_backward, workers * G, x, *arguments, **sizes)
     return dx, dweight.sum(0), dbias.sum(0), dangle
 
 
-def _sizes(x: Tensor, angle: Tensor) -> dict[str, int]:
+def _sizes(x: Tensor, angle: Tensor, stride: int) -> dict[str, int]:
     (G, N), (H, S) = x.shape[2:], angle.shape[2:]
     ROWS = TILE_PAIRS // block(cdiv(N, 2))
-    return {"G": G, "N": N, "H": H, "S": S, "BN": block(N, 2), "ROWS": ROWS, "num_warps": WARPS}
+    tile = {"BN": block(N, 2), "ROWS": ROWS, "num_warps": WARPS}
+    return {"G": G, "N": N, "H": H, "S": S, "STRIDE": stride or G * N, **tile}
 
 
 @triton.jit
 def _turned(values: tl.tensor, angle: tl.tensor) -> tl.tensor:
-    """Each neighbouring pair of ``values`` (ROWS, BN), turned by its ``angle`` (ROWS, BN / 2)."""
-    even, odd = tl.split(tl.reshape(values, (angle.shape[0], angle.shape[1], 2)))
-    cos, sin = tl.cos(angle), tl.sin(angle)
-    return tl.interleave(even * cos - odd * sin, even * sin + odd * cos)
+    return turned(values, tl.cos(angle), tl.sin(angle))
 
 
 @triton.jit
@@ -70,6 +85,7 @@ def _forward(
     N: tl.constexpr,
     H: tl.constexpr,
     S: tl.constexpr,
+    STRIDE: tl.constexpr,
     BN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -77,12 +93,12 @@ def _forward(
     group, n, s = tl.program_id(0) % G, tl.arange(0, BN)[None, :], tl.arange(0, BN // 2)[None, :]
     rows = program() // G * ROWS + tl.arange(0, ROWS)[:, None]
     live, turns = (rows < n_rows) & (n < N), (rows < n_rows) & (s < S)
-    shared = _normed(load(x + (rows * G + group) * N + n, live), N)[0] * load(weight + n, n < N)
+    shared = _normed(load(x + rows * STRIDE + group * N + n, live), N)[0] * load(weight + n, n < N)
     for i in range(H // G):
         head = group * (H // G) + i
         phi = load(angle + (rows * H + head) * S + s, turns)
-        turned = _turned(shared + load(bias + head * N + n, n < N), phi)
-        tl.store(y + (rows * H + head) * N + n, turned, live)
+        plain = shared + load(bias + head * N + n, n < N)
+        tl.store(y + (rows * H + head) * N + n, _turned(plain, phi), live)
 
 
 @triton.jit(do_not_specialize=["n_rows", "workers"])
@@ -96,6 +112,7 @@ def _backward(
     N: tl.constexpr,
     H: tl.constexpr,
     S: tl.constexpr,
+    STRIDE: tl.constexpr,
     BN: tl.constexpr,
     ROWS: tl.constexpr,
 ) -> None:
@@ -108,7 +125,7 @@ def _backward(
     for first_row in range(worker * ROWS, n_rows, workers.to(tl.int64) * ROWS):
         rows = first_row + tl.arange(0, ROWS).to(tl.int64)[:, None]
         live, turns = (rows < n_rows) & (n < N), (rows < n_rows) & (s < S)
-        normed, scale = _normed(load(x + (rows * G + group) * N + n, live), N)
+        normed, scale = _normed(load(x + rows * STRIDE + group * N + n, live), N)
         dshared = tl.zeros((ROWS, BN), tl.float32)
         for i in range(H // G):
             head = group * (H // G) + i
@@ -127,5 +144,5 @@ def _backward(
         dweight += dshared * normed
         dnormed = dshared * weight
         along = tl.sum(dnormed * normed, 1)[:, None] / N
-        tl.store(dx + (rows * G + group) * N + n, scale * (dnormed - normed * along), live)
+        tl.store(dx + rows * STRIDE + group * N + n, scale * (dnormed - normed * along), live)
     tl.store(dweights + program() * N + n, tl.sum(dweight, 0)[None, :], n < N)

@@ -25,9 +25,10 @@ def declines(shapes: Shapes) -> str | None:
     return f"it takes up to {MOST_STATES} states, not {states}" if states > MOST_STATES else None
 
 
-def forward(*tensors: Tensor) -> Tensor:
+def forward(*tensors: Tensor, strides: tuple[int, int] = (0, 0)) -> Tensor:
+    """``strides`` are that of ``z``, and that of ``B`` and ``C``."""
     x = tensors[0]
-    scan = _Scan(tensors, x.shape[1])
+    scan = _Scan(tensors, x.shape[1], strides)
     y = x.new_empty(x.shape)
     arguments = (scan.inputs, scan.A, scan.summaries(None), y, scan.L, scan.span)
     launch(kernels.forward, scan.segments * scan.blocks, x, *arguments, **scan.sizes)
@@ -35,12 +36,21 @@ def forward(*tensors: Tensor) -> Tensor:
 
 
 def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-    grad, scan = grad.contiguous(), _Scan(tensors, LONGEST_SAVED)
+    dx, ddelta, dA, dBC, dD, dz = gradients(grad, *tensors)
+    return dx, ddelta, dA, *(t.clone() for t in dBC.chunk(2, -1)), dD, dz
+
+
+def gradients(
+    grad: Tensor, *tensors: Tensor, strides: tuple[int, int] = (0, 0), dz: Tensor | None = None
+) -> tuple[Tensor, ...]:
+    """``backward``, with the gradients of B and C side by side in one float32 tensor."""
+    scan = _Scan(tensors, LONGEST_SAVED, strides)
     x, delta, B, _, _, z = scan.inputs
     workers = min(scan.segments, cdiv(BUSY_WARPS, scan.blocks * scan.sizes["num_warps"]))
-    dx, ddelta, dz = (torch.empty_like(t) for t in (x, delta, z))
+    dx, ddelta = torch.empty_like(x), torch.empty_like(delta)
+    dz = torch.empty_like(z) if dz is None else dz
     dA, dD = partials(x, workers, *scan.A.shape), partials(x, workers, x.shape[2])
-    dB, dC = (partials(x, *B.shape[:2], scan.blocks, B.shape[2]) for _ in range(2))
+    dBC = partials(x, *B.shape[:2], scan.blocks, 2 * B.shape[2])
     runs = cdiv(scan.span, kernels.RUN.value)
     saved = partials(x, workers * scan.blocks, runs, scan.sizes["BN"], scan.sizes["BE"])
     launch(
@@ -48,24 +58,24 @@ def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
         workers * scan.blocks,
         x,
         *(scan.inputs, scan.A, scan.summaries(None), scan.summaries(grad), grad),
-        *((dx, ddelta, dA, dB, dC, dD, dz), saved, scan.L, scan.span, scan.segments, workers),
+        *((dx, ddelta, dA, dBC, dD, dz), saved, scan.L, scan.span, scan.segments, workers),
         **scan.sizes,
     )
-    return dx, ddelta, dA.sum(0).T, dB.sum(2), dC.sum(2), dD.sum(0), dz
+    return dx, ddelta, dA.sum(0).T, dBC.sum(2), dD.sum(0), dz
 
 
 class _Scan:
     """The inputs as the kernels read them, and how the work is cut."""
 
-    def __init__(self, tensors: tuple[Tensor, ...], longest: int) -> None:
+    def __init__(self, tensors: tuple[Tensor, ...], longest: int, strides: tuple[int, int]) -> None:
         x, delta, A, B, C, D, z = tensors
-        self.inputs = tuple(t.contiguous() for t in (x, delta, B, C, D, z))
-        self.A = A.T.contiguous()
+        self.inputs, self.A = (x, delta, B, C, D, z), A.T.contiguous()
         (M, self.L, E), N = x.shape, A.shape[1]
         BN = block(N)
         BE = min(32, 4096 // BN)
         warps = cdiv(BN * BE, 512)  # 16 states a thread
         self.sizes = {"E": E, "N": N, "BE": BE, "BN": BN, "num_warps": warps}
+        self.sizes |= {"Z_STRIDE": strides[0] or E, "BC_STRIDE": strides[1] or N}
         self.blocks = cdiv(E, BE)
         to_fill = min(BUSY_WARPS // (M * self.blocks * warps), self.L // SHORTEST_SEGMENT)
         cuts = min(max(to_fill, cdiv(self.L, longest)), MOST_SEGMENTS)

@@ -7,20 +7,12 @@ one line. Each line is cut into segments of ``span`` steps, which are numbered t
 import triton
 import triton.language as tl
 
-from td_core.ops.triton_common import load, program, silu
+from td_core.ops.triton_common import load, program, sigmoid, silu, softplus
 
 # Steps whose states backward holds in registers, where a fourth would spill. It saves the state
 # before each such run.
 RUN = tl.constexpr(3)
 LOG2_E = tl.constexpr(1.4426950408889634)
-
-
-@triton.jit
-def _softplus(delta: tl.tensor) -> tl.tensor:
-    """Step sizes are small, and there ``log(1 + u)`` would round away most of ``u``."""
-    u = tl.exp(-tl.abs(delta))
-    series = u * (1 - u * (1 / 2 - u * (1 / 3 - u * (1 / 4 - u * (1 / 5 - u / 6)))))
-    return tl.maximum(delta, 0.0) + tl.where(u < 0.08, series, tl.log(1 + u))
 
 
 @triton.jit
@@ -51,11 +43,12 @@ def _step(
     n: tl.tensor,
     E: tl.constexpr,
     N: tl.constexpr,
+    BC_STRIDE: tl.constexpr,
 ) -> tl.tuple:
     """A row's x, Δ and B. From ``stop`` on they are zero, which leaves the state as it is."""
     live = (e < E) & (row < stop)
-    dt = tl.where(live, _softplus(load(inputs[1] + row * E + e, live)), 0.0)
-    B = load(inputs[2] + row * N + n, (n < N) & (row < stop))
+    dt = tl.where(live, softplus(load(inputs[1] + row * E + e, live)), 0.0)
+    B = load(inputs[2] + row * BC_STRIDE + n, (n < N) & (row < stop))
     return load(inputs[0] + row * E + e, live), dt, B
 
 
@@ -94,6 +87,8 @@ def summarise(
     N: tl.constexpr,
     BE: tl.constexpr,
     BN: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
+    BC_STRIDE: tl.constexpr,
 ) -> None:
     """Each segment's last state, from zero; or with ``grad``, the gradient of the one before it."""
     segment, e, n, rate = _tile(A, E, N, BE, BN)
@@ -101,14 +96,14 @@ def summarise(
     h, elapsed = tl.zeros((BN, BE), tl.float32), tl.zeros((1, BE), tl.float32)
     for t in range(stop - start):
         row = start + t
-        x, dt, B = _step(inputs, row, stop, e, n, E, N)
+        x, dt, B = _step(inputs, row, stop, e, n, E, N, BC_STRIDE)
         elapsed += dt
         if grad is None:
             h = tl.exp2(rate * dt) * h + dt * x * B
         else:
-            gate = silu(load(inputs[5] + row * E + e, e < E))[0]
+            gate = silu(load(inputs[5] + row * Z_STRIDE + e, e < E))[0]
             dy = load(grad + row * E + e, e < E) * gate
-            h += tl.exp2(rate * elapsed) * dy * load(inputs[3] + row * N + n, n < N)
+            h += tl.exp2(rate * elapsed) * dy * load(inputs[3] + row * BC_STRIDE + n, n < N)
     tl.store(summaries[0] + (segment * N + n) * E + e, h, (n < N) & (e < E))
     tl.store(summaries[1] + segment * E + e, elapsed, e < E)
 
@@ -126,6 +121,8 @@ def forward(
     N: tl.constexpr,
     BE: tl.constexpr,
     BN: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
+    BC_STRIDE: tl.constexpr,
 ) -> None:
     segment, e, n, rate = _tile(A, E, N, BE, BN)
     start, stop = _rows(segment, L, span)
@@ -133,8 +130,11 @@ def forward(
     h = _joined(summaries, segment, tl.cdiv(L, span), rate, e, n, E, N, False)
     for t in range(stop - start):
         row = start + t
-        x, dt, B = _step(inputs, row, stop, e, n, E, N)
-        C, z = load(inputs[3] + row * N + n, n < N), load(inputs[5] + row * E + e, e < E)
+        x, dt, B = _step(inputs, row, stop, e, n, E, N, BC_STRIDE)
+        C, z = (
+            load(inputs[3] + row * BC_STRIDE + n, n < N),
+            load(inputs[5] + row * Z_STRIDE + e, e < E),
+        )
         h = tl.exp2(rate * dt) * h + dt * x * B
         tl.store(y + row * E + e, (tl.sum(h * C, 0)[None, :] + D * x) * silu(z)[0], e < E)
 
@@ -156,13 +156,15 @@ def backward(
     N: tl.constexpr,
     BE: tl.constexpr,
     BN: tl.constexpr,
+    Z_STRIDE: tl.constexpr,
+    BC_STRIDE: tl.constexpr,
 ) -> None:
     """Each worker takes every ``workers``-th segment, and reuses its own part of ``saved``.
 
     dA and dD are summed per worker, and dB and dC per block of channels.
     """
     BLOCKS: tl.constexpr = (E + BE - 1) // BE
-    dx_out, ddelta_out, dA_out, dB_out, dC_out, dD_out, dz_out = grads
+    dx_out, ddelta_out, dA_out, dBC_out, dD_out, dz_out = grads
     worker, e, n, rate = _tile(A, E, N, BE, BN)
     D = load(inputs[4] + e, e < E)
     saved += program() * tl.cdiv(span, RUN) * BN * BE + n * BE + tl.arange(0, BE)[None, :]
@@ -178,7 +180,7 @@ def backward(
         tl.store(saved, h)
         for t in range((runs - 1) * RUN):
             row = start + t
-            x, dt, B = _step(inputs, row, stop, e, n, E, N)
+            x, dt, B = _step(inputs, row, stop, e, n, E, N, BC_STRIDE)
             h = tl.exp2(rate * dt) * h + dt * x * B
             passed = row + 1 - start
             if passed % RUN == 0:
@@ -192,23 +194,23 @@ def backward(
             states: tl.tuple = (tl.load(saved + run * (BN * BE)),)
             steps: tl.tuple = ()
             for i in tl.static_range(RUN):
-                x, dt, B = _step(inputs, start + run * RUN + i, stop, e, n, E, N)
+                x, dt, B = _step(inputs, start + run * RUN + i, stop, e, n, E, N, BC_STRIDE)
                 states += (tl.exp2(rate * dt) * states[i] + dt * x * B,)
                 steps += ((x, dt, B),)
             for i in tl.static_range(RUN - 1, -1, -1):
                 row = start + run * RUN + i
                 at, live, live_n = row * E + e, (e < E) & (row < stop), (n < N) & (row < stop)
                 x, dt, B = steps[i]
-                C, dout = load(inputs[3] + row * N + n, live_n), load(grad + at, live)
-                gate, slope = silu(load(inputs[5] + at, live))
-                dt_slope = 1 / (1 + tl.exp(-load(inputs[1] + at, live)))
+                C, dout = load(inputs[3] + row * BC_STRIDE + n, live_n), load(grad + at, live)
+                gate, slope = silu(load(inputs[5] + row * Z_STRIDE + e, live))
+                dt_slope = sigmoid(load(inputs[1] + at, live))
 
                 y, dy = tl.sum(states[i + 1] * C, 0)[None, :] + D * x, dout * gate
                 dh += dy * C
                 ddrive = tl.sum(dh * B, 0)[None, :]
-                per_block = (row * BLOCKS + tl.program_id(0) % BLOCKS) * N + n
-                tl.store(dB_out + per_block, tl.sum(dh * (dt * x), 1)[:, None], live_n)
-                tl.store(dC_out + per_block, tl.sum(states[i + 1] * dy, 1)[:, None], live_n)
+                per_block = (row * BLOCKS + tl.program_id(0) % BLOCKS) * 2 * N + n
+                tl.store(dBC_out + per_block, tl.sum(dh * (dt * x), 1)[:, None], live_n)
+                tl.store(dBC_out + per_block + N, tl.sum(states[i + 1] * dy, 1)[:, None], live_n)
 
                 dh *= tl.exp2(rate * dt)
                 dexponent = dh * states[i]
@@ -217,7 +219,7 @@ def backward(
                 ddt = tl.sum(dexponent * rate, 0)[None, :] / LOG2_E + ddrive * x
                 tl.store(dx_out + at, ddrive * dt + D * dy, live)
                 tl.store(ddelta_out + at, ddt * dt_slope, live)
-                tl.store(dz_out + at, dout * y * slope, live)
+                tl.store(dz_out + row * Z_STRIDE + e, dout * y * slope, live)
         tl.debug_barrier()  # The next segment overwrites what was saved.
 
     tl.store(dA_out + (worker * N + n) * E + e, dA, (n < N) & (e < E))

@@ -6,12 +6,26 @@ Between chunks each head has a state ``h``, stored as (N, P).
 
 from typing import Any
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import floats, helper, kernel, matrix, n_parts, run, scratch
-from td_core.ops.simd import LANES, if_less, lane_numbers, load, splat, store, total
+from td_core.ops.numba_support import (
+    F1,
+    F2,
+    F4,
+    RANGE,
+    floats,
+    helper,
+    kernel_for,
+    matrix,
+    n_parts,
+    run,
+    scratch,
+    stage,
+)
+from td_core.ops.simd import LANES, if_less, lane_numbers, load, splat, store, total, view
 from td_core.ops.simd_matrices import (
     FULL,
     LEFT_IS_LOWER,
@@ -31,7 +45,7 @@ NEGLIGIBLE = 1e-30
 def forward(*inputs: Tensor) -> Tensor:
     arrays, parts, n_items = _prepare(*inputs)
     y = torch.empty_like(arrays[0])
-    run(_forward, parts, n_items, *arrays, y)
+    run(scan, parts, n_items, *arrays, y)
     return y
 
 
@@ -40,7 +54,7 @@ def backward(grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     x, gates, B, C, D = arrays
     dx, d_gates, dB, dC = (torch.empty_like(t) for t in (x, gates, B, C))
     dD = D.new_zeros(parts, len(D))
-    run(_backward, parts, n_items, *floats(grad), *arrays, dx, d_gates, dB, dC, dD)
+    run(scan_backward, parts, n_items, *floats(grad), *arrays, dx, d_gates, dB, dC, dD)
     by_gate = (d.clone(memory_format=torch.contiguous_format) for d in d_gates.permute(2, 0, 3, 1))
     return dx, *by_gate, dB, dC, dD.sum(0)
 
@@ -55,6 +69,13 @@ def _prepare(
 
 
 @helper
+def as_gates(by_head: Any, M: int, L: int) -> Any:
+    """Three rows for each head, along the steps of all lines, as the kernels' (M, H, 3, L)."""
+    row = by_head.strides[0]
+    return view(by_head, 0, (M, len(by_head) // 3, 3, L), (4 * L, 3 * row, row, 4))
+
+
+@helper
 def _chunking(L: int) -> tuple[int, int]:
     n = -(-L // LONGEST_CHUNK)
     return n, -(-L // n)
@@ -66,7 +87,7 @@ def _by_side(s: Any, t: int, before: Any, same: Any) -> Any:
     return if_less(s, t, before, if_less(t, s, 0.0, same))
 
 
-@kernel
+@stage(F2, F2, F2, F2, numba.float32)
 def _mixing(mix: Any, decay: Any, scores: Any, gates: Any, D: float) -> None:
     """Fill one head's ``decay`` and the matrix ``mix`` that turns x into y."""
     size = gates.shape[1]
@@ -80,7 +101,7 @@ def _mixing(mix: Any, decay: Any, scores: Any, gates: Any, D: float) -> None:
             store(mix, (t, c), _by_side(s, t, score * d * weight, score * gates[2, t] + D))
 
 
-@kernel
+@stage(F2, F2)
 def _edges(edges: Any, gates: Any) -> None:
     """Per step: the decay from the chunk's start, the decay to its end, and that times weight."""
     size = gates.shape[1]
@@ -93,15 +114,22 @@ def _edges(edges: Any, gates: Any) -> None:
         backward = backward * gates[0, s] if backward > NEGLIGIBLE else np.float32(0)
 
 
-@kernel
+@stage(F2, F2, numba.float32)
+def _scale(out: Any, a: Any, factor: float) -> None:
+    for i in range(len(out)):
+        for c in range(0, out.shape[1], LANES):
+            store(out, (i, c), load(a, (i, c)) * factor)
+
+
+@stage(F2, F2, F2, F2, F2, F2)
 def _next_state(after: Any, before: Any, x: Any, B: Any, edges: Any, buffer: Any) -> None:
-    scale_rows(after, before, np.full(len(before), edges[0, len(x) - 1]), False)
+    _scale(after, before, edges[0, len(x) - 1])
     scale_rows(buffer, x, edges[2], False)
     matmul(after, B.T, buffer, True, FULL)
 
 
-@kernel
-def _forward(
+@kernel_for(*RANGE, F4, F4, F4, F4, F1, F4)
+def scan(
     part: int, start: int, stop: int, x: Any, gates: Any, B: Any, C: Any, D: Any, y: Any
 ) -> None:
     (_, L, H, P), (G, N) = x.shape, B.shape[2:]
@@ -131,7 +159,7 @@ def _forward(
                     _next_state(states[i], states[i], values, b, edges, rows[:n, :P])
 
 
-@kernel
+@stage(F2, F2, F2, F2, F2, F2, numba.boolean)
 def _mixing_backward(
     d_gates: Any, d_scores: Any, d_mix: Any, decay: Any, scores: Any, gates: Any, add: bool
 ) -> Any:
@@ -155,8 +183,8 @@ def _mixing_backward(
     return dD
 
 
-@kernel
-def _backward(
+@kernel_for(*RANGE, F4, F4, F4, F4, F4, F1, F4, F4, F4, F4, F2)
+def scan_backward(
     part: int,
     start: int,
     stop: int,
@@ -227,7 +255,7 @@ def _backward(
                     running += d_weight * gate[1, t]
                 scale_rows(narrow, values, edges[2], False)
                 matmul(db, narrow, transposed(flipped, d_state), True, FULL)
-                scale_rows(d_state, d_state, np.full(N, edges[0, n - 1]), False)
+                _scale(d_state, d_state, edges[0, n - 1])
                 # Through the state that it reads.
                 matmul(wide[:n, :N], grad[m, chunk, h], transposed(flipped, state), False, FULL)
                 scale_rows(dc, wide[:n, :N], edges[0], True)

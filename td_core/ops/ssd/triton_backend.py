@@ -4,6 +4,8 @@ A line of up to 64 steps is one chunk: no state is ever formed, forward is one l
 is one for each tile. Longer lines also get the states between chunks.
 """
 
+from collections.abc import Sequence
+
 import torch
 import triton
 import triton.language as tl
@@ -32,20 +34,30 @@ def declines_device(device: torch.device) -> str | None:
     return None
 
 
-def forward(*tensors: Tensor) -> Tensor:
+def forward(*tensors: Tensor, strides: tuple[int, int] = (0, 0), y: Tensor | None = None) -> Tensor:
+    """``strides`` are that of ``x``, and that of ``B`` and ``C``."""
     x = tensors[0]
-    scan = _Scan(tensors)
-    y = x.new_empty(x.shape)
+    scan = _Scan(tensors, strides)
+    y = x.new_empty(x.shape) if y is None else y
     arguments = (scan.inputs, scan.states(None), y, scan.L, scan.shares)
     launch(kernels.forward, scan.programs, x, *arguments, **scan.sizes)
     return y
 
 
-def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
-    grad, scan = grad.contiguous(), _Scan(tensors)
-    x, a, weight, own, B, C, _ = scan.inputs
-    dx, da, dweight, down = (torch.empty_like(t) for t in (x, a, weight, own))
-    dB, dC = (t.new_empty(*t.shape[:3], scan.shares, t.shape[3]) for t in (B, C))
+def backward(
+    grad: Tensor,
+    *tensors: Tensor,
+    strides: tuple[int, int] = (0, 0),
+    into: Sequence[Tensor | None] = (None, None, None),
+) -> tuple[Tensor, ...]:
+    """``into`` is for the gradients of ``x``, ``B`` and ``C``."""
+    scan, (x, a, weight, own, B, C, _) = _Scan(tensors, strides), tensors
+    pairs = zip(into, (x, B, C), strict=True)
+    dx, *whole = (torch.empty_like(t) if given is None else given for given, t in pairs)
+    da, dweight, down = (torch.empty_like(t) for t in (a, weight, own))
+    dB, dC = whole
+    if scan.shares > 1:
+        dB, dC = (t.new_empty(*t.shape[:3], scan.shares, t.shape[3]) for t in (B, C))
     dD = partials(x, *a.shape)
     rest = (grad, (dx, da, dweight, down, dB, dC, dD), scan.L, scan.shares)
     # Left to choose, the assembler spills a few registers so that more programs fit at once.
@@ -57,8 +69,10 @@ def backward(grad: Tensor, *tensors: Tensor) -> tuple[Tensor, ...]:
     if scan.chunks > 1:
         arguments = (scan.inputs, scan.states(None), scan.states(grad), *rest)
         launch(triton_states.backward, scan.programs, x, *arguments, **sizes)
-    dB, dC = (t.sum(3) if scan.shares > 1 else t.view(B.shape) for t in (dB, dC))
-    return dx, da, dweight, down, dB, dC, dD.sum((0, 1))
+    if scan.shares > 1:
+        torch.sum(dB, 3, out=whole[0])
+        torch.sum(dC, 3, out=whole[1])
+    return dx, da, dweight, down, *whole, dD.sum((0, 1))
 
 
 def _products(x: Tensor, B: Tensor, C: Tensor) -> str:
@@ -75,8 +89,8 @@ def _products(x: Tensor, B: Tensor, C: Tensor) -> str:
 class _Scan:
     """The inputs as the kernels read them, and how the work is cut."""
 
-    def __init__(self, tensors: tuple[Tensor, ...]) -> None:
-        self.inputs = tuple(t.contiguous() for t in tensors)
+    def __init__(self, tensors: tuple[Tensor, ...], strides: tuple[int, int]) -> None:
+        self.inputs = tensors
         x, _, _, _, B, C, _ = tensors
         (M, self.L, H, P), (G, N) = x.shape, B.shape[2:]
         self.products = _products(x, B, C)
@@ -92,7 +106,8 @@ class _Scan:
         self.shares = max(1, min(H // G // 2, BUSY_WARPS // (M * self.chunks * G * warps)))
         self.per_chunk = M * G * self.shares
         self.programs = self.per_chunk * self.chunks
-        values = (H, P, G, N, T, min(self.tiles, 2), self.BP, self.BN, self.products)
+        tiles = T, min(self.tiles, 2), self.BP, self.BN
+        values = (H, P, G, N, strides[0] or H * P, strides[1] or G * N, *tiles, self.products)
         self.dims = Dims(*map(tl.constexpr, values))
         self.sizes = {"DIMS": self.dims, "num_warps": warps, "num_stages": 1}
 

@@ -10,6 +10,7 @@ from td_core.ops.ssd.triton_tiles import (
     of_group,
     of_head,
     of_share,
+    of_x,
     place,
     read,
     steps,
@@ -66,10 +67,10 @@ def forward(
                     borders = tl.cdiv(L, DIMS.T * DIMS.TILES) - 1
                     before = (states, line * borders + chunk - 1, chunk > 0)
                     total = from_start[:, None] * read(inputs[5], before, tile, head, p, DIMS)
-                x = stored(of_head(inputs[0], tile, head, p, DIMS))
+                x = stored(of_x(inputs[0], tile, head, p, DIMS))
                 total = dot(mix, x, total + D * x.to(tl.float32), DIMS)
                 if SECOND:
-                    x_first = stored(of_head(inputs[0], first, head, p, DIMS))
+                    x_first = stored(of_x(inputs[0], first, head, p, DIMS))
                     total = dot(mix_across, x_first, total, DIMS)
                 store(of_head(y, tile, head, p, DIMS), total, False)
 
@@ -89,7 +90,7 @@ def _mix_backward(
     reader, writer = tiles
     dmix, dD = tl.zeros((DIMS.T, DIMS.T), tl.float32), tl.zeros((DIMS.T,), tl.float32)
     for p in range(0, DIMS.P, DIMS.BP):
-        x = stored(of_head(inputs[0], writer, head, p, DIMS))
+        x = stored(of_x(inputs[0], writer, head, p, DIMS))
         dy = stored(of_head(grad, reader, head, p, DIMS))
         dmix = dot(dy, tl.trans(x), dmix, DIMS)
         dD += tl.sum(x.to(tl.float32) * dy.to(tl.float32), 1)
@@ -149,7 +150,7 @@ def backward(
         for p in range(0, DIMS.P, DIMS.BP):
             dy = stored(of_head(grad, reader, head, p, DIMS))
             dx = dot(tl.trans(mix), dy, None if ACROSS else D * dy.to(tl.float32), DIMS)
-            store(of_head(grads[0], writer, head, p, DIMS), dx, ACROSS)
+            store(of_x(grads[0], writer, head, p, DIMS), dx, ACROSS)
     for n in range(0, DIMS.N, DIMS.BN):
         C = stored(of_group(inputs[5], reader, group, n, DIMS))
         dB = dot(tl.trans(dscores), C, None, DIMS)

@@ -13,6 +13,7 @@ from td_core.ops.ssd.triton_tiles import (
     of_head,
     of_share,
     of_state,
+    of_x,
     place,
     read,
     steps,
@@ -43,7 +44,7 @@ def carry(
             _, from_start, to_end, through = decays(inputs, tile, head, DIMS)
             if grad is None:
                 scale = to_end * wide(steps(inputs[2], tile, head, DIMS))
-                values = wide(of_head(inputs[0], tile, head, p, DIMS)) * scale[:, None]
+                values = wide(of_x(inputs[0], tile, head, p, DIMS)) * scale[:, None]
                 keys = stored(of_group(inputs[4], tile, group, n, DIMS))
             else:
                 values = wide(of_head(grad, tile, head, p, DIMS)) * from_start[:, None]
@@ -83,8 +84,8 @@ def _head_backward(
     dread, dwritten = tl.zeros((DIMS.T,), tl.float32), tl.zeros((DIMS.T,), tl.float32)
     for p in range(0, DIMS.P, DIMS.BP):
         back = read(inputs[4], sides[1], tile, head, p, DIMS) * to_end[:, None]
-        dwritten += tl.sum(wide(of_head(inputs[0], tile, head, p, DIMS)) * back, 1)
-        store(of_head(grads[0], tile, head, p, DIMS), weight[:, None] * back, True)
+        dwritten += tl.sum(wide(of_x(inputs[0], tile, head, p, DIMS)) * back, 1)
+        store(of_x(grads[0], tile, head, p, DIMS), weight[:, None] * back, True)
     for p in range(0, DIMS.P, DIMS.BP):
         past = read(inputs[5], sides[0], tile, head, p, DIMS)
         dread += tl.sum(wide(of_head(grad, tile, head, p, DIMS)) * past, 1)
@@ -127,7 +128,7 @@ def backward(
                 from_start, to_end = _to_borders(inputs, tiles, i == 1, head, DIMS)
                 scale = to_end * wide(steps(inputs[2], tiles[0], head, DIMS))
                 for p in range(0, DIMS.P, DIMS.BP):
-                    written = wide(of_head(inputs[0], tiles[0], head, p, DIMS)) * scale[:, None]
+                    written = wide(of_x(inputs[0], tiles[0], head, p, DIMS)) * scale[:, None]
                     dB = dot(written, stored(of_state(sides[1], head, p, n, DIMS)), dB, DIMS)
                     dread = wide(of_head(grad, tiles[0], head, p, DIMS)) * from_start[:, None]
                     dC = dot(dread, stored(of_state(sides[0], head, p, n, DIMS)), dC, DIMS)

@@ -20,6 +20,8 @@ class Dims(NamedTuple):
     P: tl.constexpr
     G: tl.constexpr
     N: tl.constexpr
+    X_STRIDE: tl.constexpr  # from one step to the next
+    BC_STRIDE: tl.constexpr
     T: tl.constexpr
     TILES: tl.constexpr  # per chunk
     BP: tl.constexpr
@@ -67,23 +69,31 @@ def _columns(
     array: tl.tensor,
     tile: tl.tuple,
     part: tl.tensor,
-    parts: tl.tensor,
+    stride: tl.tensor,
     first: tl.tensor,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tuple:
     """Pointers to (T, BLOCK) values in one part of an array (rows, parts, WIDTH), and a mask."""
     t, columns = tl.arange(0, tile[1].shape[0])[:, None], tl.arange(0, BLOCK)[None, :]
-    corner = array + ((tile[0] * parts + part) * WIDTH + first)
-    return corner + (t * parts * WIDTH + columns), tile[1][:, None] & (first + columns < WIDTH)
+    corner = array + (tile[0] * stride + part * WIDTH + first)
+    return corner + (t * stride + columns), tile[1][:, None] & (first + columns < WIDTH)
 
 
 @triton.jit
 def of_head(
     array: tl.tensor, tile: tl.tuple, head: tl.tensor, p: tl.tensor, DIMS: tl.constexpr
 ) -> tl.tuple:
-    """Pointers to (T, BP) values in an array shaped like x, and their mask."""
-    return _columns(array, tile, head, DIMS.H, p, DIMS.P, DIMS.BP)
+    """Pointers to (T, BP) values in an array shaped like y, and their mask."""
+    return _columns(array, tile, head, DIMS.H * DIMS.P, p, DIMS.P, DIMS.BP)
+
+
+@triton.jit
+def of_x(
+    array: tl.tensor, tile: tl.tuple, head: tl.tensor, p: tl.tensor, DIMS: tl.constexpr
+) -> tl.tuple:
+    """``of_head`` for x or its gradient."""
+    return _columns(array, tile, head, DIMS.X_STRIDE, p, DIMS.P, DIMS.BP)
 
 
 @triton.jit
@@ -91,7 +101,7 @@ def of_group(
     array: tl.tensor, tile: tl.tuple, group: tl.tensor, n: tl.tensor, DIMS: tl.constexpr
 ) -> tl.tuple:
     """Pointers to (T, BN) values in an array shaped like B, and their mask."""
-    return _columns(array, tile, group, DIMS.G, n, DIMS.N, DIMS.BN)
+    return _columns(array, tile, group, DIMS.BC_STRIDE, n, DIMS.N, DIMS.BN)
 
 
 @triton.jit
@@ -100,7 +110,8 @@ def of_share(
 ) -> tl.tuple:
     """``of_group`` for this program's part of dB or dC, which are (rows, G, shares, N)."""
     parts = DIMS.G * shares
-    return _columns(array, tile, program() % parts, parts, n, DIMS.N, DIMS.BN)
+    stride = tl.where(shares > 1, parts * DIMS.N, DIMS.BC_STRIDE)  # One share is the gradient.
+    return _columns(array, tile, program() % parts, stride, n, DIMS.N, DIMS.BN)
 
 
 @triton.jit

@@ -42,13 +42,14 @@ def _report(name: str) -> Iterator[tuple[str, bool]]:
     from td_core.ops.dispatch import OPS, SELF_CHECK_TOLERANCE
     from td_core.ops.op import Op
 
-    device = torch.device(name)
+    device, width = torch.device(name), max(map(len, OPS)) + 1
     for label, op in sorted(OPS.items()):
-        shapes = tuple(x.shape for x in op.example(torch.ones)) if isinstance(op, Op) else ()
+        example = op.example(torch.ones) if isinstance(op, Op) else ()
+        shapes = tuple(x.shape for x in example if isinstance(x, torch.Tensor))
         with warnings.catch_warnings(action="ignore"):  # The report itself gives the reason.
             chosen = op.choose("auto", device, torch.float32, shapes)
         for backend in sorted(op.backends[1:], key=chosen.__ne__):
-            start = f"  {label if backend == chosen else '':<16}{backend:<11}"
+            start = f"  {label if backend == chosen else '':<{width}}{backend:<11}"
             if reason := op.declines(backend, device, torch.float32, shapes):
                 failed = op.has_failed(backend, device)
                 yield f"{start}{'FAILED' if failed else 'declined'}: {reason}", not failed

@@ -142,7 +142,7 @@ def test_nan_shows_in_its_own_line_only(name):
 def test_registered_with_torch(name):
     make, sizes = SIZES[name]
     inputs = [x.requires_grad_() for x in make(*sizes[1])]
-    verdicts = torch.library.opcheck(getattr(torch.ops.td, name), (inputs, "numba"))
+    verdicts = torch.library.opcheck(getattr(torch.ops.td, name), (inputs, "numba", []))
     assert set(verdicts.values()) == {"SUCCESS"}
     y = OPS[name].run("numba", *inputs)
     (first,) = torch.autograd.grad(y.square().sum(), inputs[0], create_graph=True)
@@ -190,7 +190,7 @@ def test_attention_equals_its_reference(backend, L, S, P, causal, monkeypatch):
 
 def test_attention_is_registered_with_torch():
     inputs = [*(randn(2, 5, 3, 4, requires_grad=True) for _ in range(3)), rand(2, 5, 5) < 0.5]
-    verdicts = torch.library.opcheck(torch.ops.td.attention, (inputs, "numba"))
+    verdicts = torch.library.opcheck(torch.ops.td.attention, (inputs, "numba", []))
     assert set(verdicts.values()) == {"SUCCESS"}
 
 
@@ -232,9 +232,12 @@ def test_kernels_on_a_cpu_with_narrower_vectors(cpu, tmp_path):
         "pytest",
         "-q",
         __file__,
-        str(Path(__file__).with_name("test_stand_ins.py")),
+        *(
+            str(Path(__file__).with_name(f"test_{n}.py"))
+            for n in ("stand_ins", "inner", "add_norm")
+        ),
         "-k",
-        "(equal_the_reference and numba) or equals_its_reference or equals_the_reference",
+        "(equal_the_reference and not torch) or equals_its_reference or equals_the_reference",
     ]
     result = subprocess.run(command, env=env, cwd=Path(__file__).parents[3], capture_output=True)
     assert result.returncode == 0, result.stdout.decode()

@@ -13,7 +13,8 @@ import td_core as td
 from td_core.compose import indices, lines
 from td_core.ops.dispatch import OPS
 from tests.td_core.ops.backbones import BACKBONES, RAGGED
-from tests.td_core.ops.cuda.cases import depth_calls, inputs_of
+from tests.td_core.ops.cuda import cases
+from tests.td_core.ops.cuda.cases import depth_calls
 
 
 class NoListsAsIndices(TorchFunctionMode):
@@ -87,21 +88,23 @@ def test_no_mask_long_lines_and_stepping(name, lattice):
         ("norm_rotate", (2, 7, 2, 11, 4, 3)),
         ("selective_scan", (2, 300, 19, 5)),
         ("ssd", (2, 300, 4, 19, 1, 5)),
+        ("long_conv", (2, 7, 19, 1)),
+        ("rotary", (2, 7, 2, 6)),
+        ("diagonal_response", (2, 7, 3, 5)),
+        ("mamba1_inner", (2, 300, 19, 4, 2, 5, 3)),
+        ("mamba2_inner", (2, 300, 4, 3, 1, 5, 4, 1)),
+        ("mamba3_inner", (2, 300, 4, 3, 1, 7, 3, 2)),
+        ("add_norm", (11, 19)),
         ("depth_window", (11, 3, 19, 5, 20)),
     ],
 )
 def test_the_triton_launchers(name, sizes, monkeypatch):
     pytest.importorskip("triton")
-    backend, launches = OPS[name].module("triton"), []
-    monkeypatch.setattr(backend, "launch", lambda *args, **_: launches.append(args))
-    if name == "depth_window":
-        calls = depth_calls(*sizes, device="meta")
-    else:
-        inputs = inputs_of(name, sizes, device="meta")
-        calls = [("forward", inputs), ("backward", [meta(*OPS[name].shape(*inputs)), *inputs])]
+    launches = []
+    cases.replace_launch(monkeypatch, lambda *args, **_: launches.append(args))
+    passes = cases.passes_of(name, sizes, device="meta")
     with no_traffic():
-        for function, arguments in calls:
-            getattr(backend, function)(*arguments)
+        passes()
     assert launches and all(t.is_meta for t in tree_leaves(launches) if torch.is_tensor(t))
 
 

@@ -46,6 +46,7 @@ def fresh(tmp_path, monkeypatch, caplog):
     def load():
         caplog.clear()
         numba_cache._digest.cache_clear()
+        numba_cache._imported.cache_clear()
         monkeypatch.setattr(numba_cache, "_announced", set())
         spec = importlib.util.spec_from_file_location("kernels", tmp_path / "op/kernels.py")
         module = importlib.util.module_from_spec(spec)
@@ -72,7 +73,8 @@ def test_compiling_is_announced_once_and_loading_never(fresh, caplog):
 
     kernels = fresh()
     assert kernels.both(np.float32([1, 2, 4])) == 5
-    assert not caplog.messages and not kernels.first.signatures
+    assert not caplog.messages and kernels.first(np.float32([3])) == 3
+    assert kernels.first.signatures == [(numba.float32[:],)]
 
 
 @pytest.mark.parametrize(
@@ -113,16 +115,18 @@ def test_a_damaged_file_is_replaced(pattern, fresh, tmp_path, caplog):
     assert fresh().twice(2) == 4 and not caplog.messages
 
 
-@pytest.mark.parametrize("changed", ["op/sizes.py", "simd_maths.py"])
-def test_a_change_to_what_a_kernel_calls_compiles_it_again(
-    changed, fresh, tmp_path, monkeypatch, caplog
-):
+@pytest.mark.parametrize("changed", ["other/sizes.py", "maths.py"])
+def test_a_change_to_what_a_kernel_imports_compiles_it_again(changed, fresh, tmp_path, monkeypatch):
     monkeypatch.setattr(numba_cache, "_OPS", tmp_path)
-    (tmp_path / "numba_support.py").touch()
-    (tmp_path / changed).write_text("SIZE = 1")
+    (tmp_path / "other").mkdir()
+    (tmp_path / "numba_support.py").write_text("from td_core.ops.other import sizes")
+    (tmp_path / "other/sizes.py").write_text("from td_core.ops.maths import SIZE")
+    (tmp_path / "maths.py").write_text("SIZE = 1")
     fresh().twice(2)
-    (tmp_path / changed).write_text("SIZE = 2")
-    assert fresh().twice(2) == 4 and caplog.messages
+    assert fresh().twice(2) == 4 and not numba_cache._announced
+    with (tmp_path / changed).open("a") as file:
+        file.write("\nMORE = 2")
+    assert fresh().twice(2) == 4 and numba_cache._announced
 
 
 def test_no_kernel_goes_round_this_cache():

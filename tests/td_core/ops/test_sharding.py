@@ -29,7 +29,10 @@ def test_every_storage_can_still_be_resized(name):
 
 
 def test_a_plain_numpy_view_would_be_noticed(monkeypatch):
-    monkeypatch.setattr(numba_support, "_array", lambda x: x.detach().numpy())
+    def viewing(x, convert=numba_support._as_arrays):
+        return x.detach().numpy() if torch.is_tensor(x) else convert(x)
+
+    monkeypatch.setattr(numba_support, "_as_arrays", viewing)
     assert any(name.endswith(".D") for name in pinned("mamba"))
 
 

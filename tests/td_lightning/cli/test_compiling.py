@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from td_lightning.cli import configs
+from td_lightning.training import compiling
 from tests.td_lightning.cli.support import (
     FIRST,
     SECOND,
@@ -48,6 +49,31 @@ def test_blocks_are_left_alone_and_a_wrong_backend_is_refused():
     assert "compile is off" in td(f"{FIT} {blocks} --compile counted").ok().out and not graphs
     refused = td(f"{FIT} --compile fast")
     assert refused.status == 2 and "inductor" in refused.err
+
+
+@pytest.mark.parametrize(
+    ("flags", "mode"),
+    [
+        ("--compile true", "reduce-overhead"),
+        ("--compile inductor", None),
+        ("--compile true --trainer.accumulate_grad_batches 2", None),
+        ("--compile true --config fsdp", None),
+    ],
+)
+def test_a_gpu_replays_steps_as_cuda_graphs_where_their_addresses_stay(flags, mode, monkeypatch):
+    asked, steps, can_replay = [], [], compiling.can_replay
+
+    def on_a_gpu(trainer):
+        with monkeypatch.context() as patch:
+            patch.setattr(type(trainer.strategy), "root_device", torch.device("cuda"))
+            return can_replay(trainer)
+
+    monkeypatch.setattr(compiling, "can_replay", on_a_gpu)
+    monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
+    monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: steps.append(1))
+    td(f"{FIT} {flags} --test_after_fit false").ok()
+    assert asked == [{"backend": "inductor", "mode": mode, "dynamic": False}]
+    assert len(steps) == (3 if mode else 0)
 
 
 @pytest.mark.full

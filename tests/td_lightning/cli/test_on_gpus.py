@@ -78,9 +78,13 @@ def test_steps_that_log_nothing_do_not_wait(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_compiled_steps_equal_plain_ones():
+def test_compiled_steps_are_cuda_graphs_and_equal_plain_ones():
+    from torch._inductor.cudagraph_trees import get_manager
+
     td(PLAIN).ok()
     td(f"{PLAIN} --config compile").ok()
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+    assert get_manager(0, create_if_none_exists=False).roots, "no CUDA graph was recorded"
     assert_same_weights(SECOND, FIRST, tolerance=1e-3)
 
 

@@ -15,6 +15,16 @@ def tensors_in(arguments):
             yield argument
 
 
+def span(tensor):
+    """The bytes from a tensor's first value to its last, which for a slice has gaps."""
+    if isinstance(tensor, Imagined):
+        return tensor.span
+    last = sum(
+        (size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
+
+
 def set_up_once(patch):
     """The interpreter sets up the language again at every call of a helper: most of its time."""
     done, set_up, launch = set(), interpreter._patch_lang, GridExecutor.__call__
@@ -62,7 +72,7 @@ def check_bounds(patch):
     extents, launch = [], GridExecutor.__call__
 
     def noting_extents(executor, *args, **constants):
-        extents[:] = [(t.data_ptr(), t.data_ptr() + t.nbytes) for t in tensors_in(args)]
+        extents[:] = [(t.data_ptr(), t.data_ptr() + span(t)) for t in tensors_in(args)]
         launch(executor, *args, **constants)
 
     def check(pointers, mask):
@@ -90,7 +100,7 @@ class Imagined:
     """A meta tensor, given an address far from any other's."""
 
     def __init__(self, tensor, address):
-        self.dtype, self.nbytes, self.data_ptr = tensor.dtype, tensor.nbytes, lambda: address
+        self.dtype, self.span, self.data_ptr = tensor.dtype, span(tensor), lambda: address
 
 
 def trace_addresses(patch):
@@ -125,7 +135,7 @@ def trace_addresses(patch):
     def ones(builder, pointers, *rest):
         note(builder, pointers)
         dtype = pointers.get_element_ty()
-        return TensorHandle(np.ones(pointers.data.shape, np.float32), dtype)
+        return TensorHandle(np.ones(pointers.data.shape, interpreter._get_np_dtype(dtype)), dtype)
 
     patch.setattr(GridExecutor, "_init_args_hst", lambda self, args, constants: (args, constants))
     patch.setattr(GridExecutor, "_restore_args_dev", lambda *_: None)

@@ -13,7 +13,7 @@ from td_core.ops import dispatch
 from td_core.ops.dispatch import OPS
 from td_core.ops.mamba_ssm_common import gradients
 from td_core.ops.ssd import ssd
-from tests.td_core.ops.cuda.cases import inputs_of
+from tests.td_core.ops.cuda.cases import both_passes, inputs_of, replace_launch, tensors
 
 pytest.importorskip("triton")
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -23,14 +23,19 @@ WIDTHS = {
     "norm_rotate": (1, 16, 4, 4),
     "selective_scan": (96, 16),
     "ssd": (8, 64, 1, 128),
+    "long_conv": (96, 0),
+    "rotary": (2, 48),
+    "mamba1_inner": (96, 4, 3, 16, 0),
+    "mamba2_inner": (8, 64, 1, 128, 4, 0),
+    "mamba3_inner": (8, 64, 1, 128, 32, 0),
 }
 
 
 def signature(inputs):
-    return tuple(x.shape for x in inputs), tuple(x.dtype for x in inputs)
+    return tuple(x.shape for x in tensors(inputs)), tuple(x.dtype for x in tensors(inputs))
 
 
-def record_launches(name, monkeypatch):
+def record_launches(monkeypatch):
     """A set that gains what each launch is compiled for. No kernel runs."""
     started = set()
 
@@ -41,15 +46,18 @@ def record_launches(name, monkeypatch):
         types = tree_map_only(float, type, tree_map_only(torch.Tensor, lambda x: x.dtype, fixed))
         started.add((kernel, str(types), str(constants)))
 
-    monkeypatch.setattr(OPS[name].module("triton"), "launch", note)
+    replace_launch(monkeypatch, note)
     return started
 
 
 def kernels_started(name, shapes, dtypes, monkeypatch):
-    backend, started = OPS[name].module("triton"), record_launches(name, monkeypatch)
+    started, sample = (
+        record_launches(monkeypatch),
+        inputs_of(name, (1, 1, *WIDTHS[name]), device="meta"),
+    )
     pairs = zip(shapes, dtypes, strict=True)
     inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in pairs]
-    backend.backward(backend.forward(*inputs), *inputs)
+    both_passes(name, [*inputs, *sample[len(inputs) :]])
     return started
 
 
@@ -99,7 +107,7 @@ def test_the_depth_memory_is_tried_with_every_kernel_of_its_stack(depth, window,
         started.clear()
         return 0.0
 
-    started = record_launches("depth_window", monkeypatch)
+    started = record_launches(monkeypatch)
     monkeypatch.setattr(op, "_faults", {})
     monkeypatch.setattr(op, "error", probe_only)
     monkeypatch.setattr(dispatch, "_unusable", lambda *_: None)

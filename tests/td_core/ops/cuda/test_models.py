@@ -21,9 +21,11 @@ HEADS = {"d_state": 16, "headdim": WIDTH}
 MEMORY = td.DepthMemory(window=1)
 # Each model's class, its options, and the ops that must reach their kernels.
 MODELS = {
-    "mamba1": (td.Mamba, {"version": 1}, {"causal_conv", "selective_scan"}),
-    "mamba2": (td.Mamba, {"version": 2, **HEADS}, {"causal_conv", "ssd", "gated_norm"}),
-    "mamba3": (td.Mamba, {"version": 3, **HEADS}, {"norm_rotate", "ssd"}),
+    "mamba1": (td.Mamba, {"version": 1}, {"mamba1_inner"}),
+    "mamba2": (td.Mamba, {"version": 2, **HEADS}, {"mamba2_inner"}),
+    "mamba3": (td.Mamba, {"version": 3, **HEADS}, {"mamba3_inner"}),
+    "s4d": (td.S4D, {"d_state": 4}, {"diagonal_response", "long_conv"}),
+    "transformer": (td.Transformer, {}, {"rotary"}),
     "memory": (td.TCN, {"memory": MEMORY}, {"depth_window"}),
 }
 each_slowly = pytest.mark.parametrize("name", [pytest.param(name, marks=slow) for name in MODELS])
@@ -69,13 +71,13 @@ def test_float32(name, monkeypatch):
     want, ran = exact(model, x, grad), set()
     for op in OPS.values():
 
-        def noting(*inputs, op=op, select=op.select, **named):
-            ran.add((op.name, select(*inputs, **named)))
-            return select(*inputs, **named)
+        def noting(*arguments, op=op, choose=op.choose):
+            ran.add((op.name, choose(*arguments)))
+            return choose(*arguments)
 
-        monkeypatch.setattr(op, "select", noting)
+        monkeypatch.setattr(op, "choose", noting)
     cases.assert_agree(results(model, x, grad, fused()), want, 5e-4)
-    assert {op for op, backend in ran if backend == "triton"} >= ops
+    assert {op for op, backend in ran if backend == "triton"} >= {*ops, "add_norm"}
 
 
 @each_slowly
@@ -112,10 +114,10 @@ def test_one_compiled_graph(name):
 
 @pytest.mark.parametrize(
     "kind",
-    [td.LSTM, td.GRU, td.Transformer, td.TCN, td.S4, td.S4D, td.S5],
+    [td.LSTM, td.GRU, td.TCN, td.S4, td.S5],
     ids=lambda k: k.__name__,
 )
-def test_models_without_kernels_agree_with_the_cpu(kind):
+def test_other_models_agree_with_the_cpu(kind):
     model, (x, grad) = build(kind, {})
     want = exact(copy.deepcopy(model).cpu(), x.cpu(), grad.cpu())
     cases.assert_agree([t.cpu() for t in results(model, x, grad, nullcontext())], want, 2e-3)

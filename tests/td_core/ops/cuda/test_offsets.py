@@ -15,6 +15,13 @@ interpreter_only = pytest.mark.skipif(not INTERPRETED, reason="it traces Triton'
 ROWS = 2**31 + 2**20
 
 
+def one_turn_each(monkeypatch):
+    """Or the last program would have millions."""
+    for op in OPS.values():
+        if "triton" in op.backends:
+            monkeypatch.setattr(op.module("triton"), "BUSY_WARPS", 2**40, raising=False)
+
+
 @pytest.fixture
 def reached(monkeypatch):
     from tests.td_core.ops.cuda.interpreter import trace_addresses
@@ -31,17 +38,30 @@ def reached(monkeypatch):
         ("norm_rotate", (ROWS // 4, 4, 2, 11, 4, 3)),
         ("selective_scan", (ROWS // 8, 8, 19, 5)),
         ("ssd", (ROWS // 128, 128, 2, 19, 1, 19)),
+        ("long_conv", (ROWS // 8, 8, 19, 1)),
+        ("rotary", (ROWS // 4, 4, 2, 6)),
+        ("mamba1_inner", (ROWS // 8, 8, 19, 4, 2, 5, 1)),
+        ("mamba2_inner", (ROWS // 4, 4, 2, 3, 1, 5, 4, 1)),
+        ("mamba3_inner", (ROWS // 4, 4, 2, 3, 1, 5, 2, 1)),
     ],
     ids=str,
 )
 def test_the_last_program_reaches_the_end(name, sizes, reached, monkeypatch):
-    backend = OPS[name].module("triton")
-    # One turn for each program, or the last one would have millions.
-    monkeypatch.setattr(backend, "BUSY_WARPS", 2**40)
-    monkeypatch.setattr(backend, "SHORTEST_SEGMENT", 4, raising=False)
     inputs = inputs_of(name, sizes, device="meta")
-    backend.backward(backend.forward(*inputs), *inputs)
-    assert len(reached) >= 2 and min(reached) > 0.99 * inputs[0].nbytes
+    one_turn_each(monkeypatch)
+    monkeypatch.setattr(OPS["selective_scan"].module("triton"), "SHORTEST_SEGMENT", 4)
+    cases.both_passes(name, inputs)
+    if "inner" in name:  # Some of its kernels see only narrow arrays.
+        assert min(reached) > 0.99 * ROWS * 4 and max(reached) > 0.99 * inputs[0].nbytes
+    else:
+        assert len(reached) >= 2 and min(reached) > 0.99 * inputs[0].nbytes
+
+
+@interpreter_only
+def test_the_last_cell_reaches_the_end(reached, monkeypatch):
+    one_turn_each(monkeypatch)
+    cases.add_norm_passes(ROWS, 19, device="meta")
+    assert len(reached) == 2 and min(reached) > 0.99 * ROWS * 19 * 4
 
 
 @interpreter_only
