@@ -19,7 +19,7 @@ from data_modules.batching.shared_targets import SharedTargets, share
 from data_modules.batching.splits import SPLITS, Splits, check_counts, check_shares, ends_of, unused
 from data_modules.batching.stratify import stratified
 from data_modules.batching.targets import Kind, Targets
-from data_modules.reading.alignment import SIGNATURE_VERSION, signature_of
+from data_modules.reading.alignment import signature_of
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling
 from data_modules.sources.arrays.bare_zarr import rows_of
@@ -27,7 +27,7 @@ from data_modules.sources.hub.masks import is_grey
 from data_modules.sources.hub.source import HubSource
 from data_modules.sources.info import Source, info_of
 from data_modules.wording import listed
-from td_core.checks import one_of
+from td_core.checks import one_of, plain_arguments
 from td_core.data.source import take
 
 
@@ -62,6 +62,7 @@ class SampleDataModule(LatticeDataModule):
         num_workers: Processes that read batches ahead. Data held in memory needs none.
     """
 
+    @plain_arguments("source", "targets", "test_source")
     def __init__(
         self,
         source: Source,
@@ -203,10 +204,10 @@ class SampleDataModule(LatticeDataModule):
             "classes": list(self.classes) if self.classes else None,
             "target_names": list(self.target_names) if self.target_names else None,
         }
-        if self._signature and self._signature["version"] < SIGNATURE_VERSION:
+        if self._signature and self._signature["version"] < 2:
             return plain
         return plain | {
-            "version": SIGNATURE_VERSION,
+            "version": max(2, cast(int, plain["version"])),
             "stratified": self._samples.by_class,
             "colours": dict(self._samples.shared.colours),
         }

@@ -11,19 +11,28 @@ import torch
 from torch import Tensor
 
 from data_modules.base import LatticeDataModule, NewCells, ScalingChoice
+from data_modules.batching.activity import Activity
 from data_modules.batching.climatology import Climatology
 from data_modules.batching.origins import batch_at
 from data_modules.batching.ridge import Ridge, fit_ridge
-from data_modules.batching.samplers import Batch
+from data_modules.batching.samplers import Batch, TrainingLoader
 from data_modules.batching.serving import Serving
-from data_modules.batching.sizing import DEFAULT_SPLIT, default_split, seasons_of, window_for
+from data_modules.batching.sizing import (
+    DEFAULT_SPLIT,
+    check_horizon,
+    check_span,
+    default_split,
+    seasons_of,
+    window_for,
+)
 from data_modules.batching.splits import Splits, check_shares, unused
 from data_modules.batching.windows import Windows, bounds_of
+from data_modules.reading.alignment import gaps_of
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import per_cell
 from data_modules.sources.info import Source, info_of
 from data_modules.timelines.timeline import Timeline
-from td_core.checks import one_of, positive
+from td_core.checks import one_of, plain_arguments, positive
 from td_core.data.window import check_window
 
 _FORMS = "three fractions that sum to 1, three step counts, or two dates"
@@ -56,12 +65,13 @@ class SeriesDataModule(LatticeDataModule):
         new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
             ``drop``. By default as in training, and ``keep`` where the model allows.
         num_workers: Processes that read batches ahead. Data held in memory needs none.
-        stopped_series: Whether to ``forecast`` or ``omit`` the series that have no observation in
-            the last window.
+        stopped_series: Whether to ``forecast`` or ``omit`` the series that have ended. By default
+            they are omitted, except on a grid.
         cap_epochs: On large data, train each epoch on a part of the windows, and validate on a
             fixed sample. By default as in training, and true for a new fit.
     """
 
+    @plain_arguments("source")
     def __init__(
         self,
         source: Source,
@@ -75,29 +85,33 @@ class SeriesDataModule(LatticeDataModule):
         new_cells: NewCells | None = None,
         num_workers: int = 0,
         *,
-        stopped_series: Literal["forecast", "omit"] = "forecast",
+        stopped_series: Literal["forecast", "omit"] | None = None,
         cap_epochs: bool | None = None,
     ) -> None:
         super().__init__(batch_size, scaling, new_cells, num_workers)
         if horizon is None:
             raise ValueError("data.horizon is missing. Give the steps to forecast, or 0 to impute.")
         check_window(1 if input_len is None else input_len, horizon, stride)
+        check_horizon(horizon, "data.horizon")
         if season is not None:
             positive(season=season)
         if len(split) != 2 or any(isinstance(when, float) for when in split):
             check_shares(split, 3, _FORMS)
         self.source, self._input_len, self.horizon = source, input_len, horizon
         self.split, self.stride, self._season = split, stride, season
-        one_of("stopped_series", stopped_series, ("forecast", "omit"))
+        one_of("stopped_series", stopped_series or "omit", ("forecast", "omit"))
         self.stopped_series, self.cap_epochs = stopped_series, cap_epochs
         self._most_scored: int | None = None
 
     def _read(self, signature: Mapping[str, Any] | None) -> Splits:
-        info = info_of(self.source)
+        source = self.source
+        if signature and hasattr(source, "read_as"):
+            source = source.read_as(gaps_of(signature))
+        info = info_of(source)
         timeline = info.timeline or Timeline.steps()
         reader = Reader(
-            self.source,
-            self.source.lattice.with_time(),
+            source,
+            source.lattice.with_time(),
             replace(info, timeline=timeline),
             signature,
             self.new_cells,
@@ -111,6 +125,8 @@ class SeriesDataModule(LatticeDataModule):
         timeline, serving = cast(Timeline, reader.info.timeline), self.serving
         season = self._season or serving.season or timeline.season
         n, horizon, split = len(reader), self.leads, self.split
+        check_horizon(horizon, "data.horizon or model.unroll")
+        check_span(n, season=self._season, input_len=self._input_len)
         if tuple(split) == DEFAULT_SPLIT:
             split = default_split(n, season, horizon)
         input_len = self._input_len or serving.input_len
@@ -122,7 +138,19 @@ class SeriesDataModule(LatticeDataModule):
         sizes, most = (input_len, horizon, self.stride, season), None
         if serving.caps is not None and self.cap_epochs is not False:
             most = self._most_scored or serving.caps["test"]
-        return Windows(reader, timeline, *sizes, split, serving, most)
+        activity = Activity(reader, timeline, self.stopped_series)
+        return Windows(reader, timeline, *sizes, split, serving, activity, most)
+
+    def train_dataloader(self) -> TrainingLoader:
+        """Training batches, in a new order each epoch."""
+        if self.horizon:
+            self.refuse_doubts()
+        return super().train_dataloader()
+
+    def refuse_doubts(self) -> None:
+        """Refuse data that could be read in several ways, each with another forecast."""
+        if self.info.doubts:
+            raise ValueError(self.info.doubts[0])
 
     def score_at_most(self, pairs: int) -> None:
         """Lower the built-in forecaster's cap on an evaluation, before the data is read."""
@@ -239,14 +267,20 @@ class SeriesDataModule(LatticeDataModule):
         return empty & (count[:, :k] > 0), empty & (count[:, :k] == 0)
 
     def omitted_series(self) -> Tensor:
-        """``(N,)``: under ``stopped_series: omit``, those that stopped or that the data lacks."""
+        """``(N,)``: those with no prediction, as they have ended or the data lacks them."""
+        activity = self._series.activity
         if self.stopped_series != "omit":
-            return torch.zeros(self.lattice.n_valid, dtype=torch.bool)
+            return activity.omitted() if self.horizon else torch.zeros_like(activity.lacking)
         stopped, unseen = self._silent_targets()
-        gone = stopped.any(1)
-        if (alignment := self._series.reader.alignment) is not None:
-            gone = gone | alignment.lacking
-        return gone & (stopped | unseen).all(1)
+        return activity.omitted() | (stopped.any(1) & (stopped | unseen).all(1))
+
+    def active_series(self, split: str) -> Tensor:
+        """``(windows, N)``: those that have begun at each origin of a split, and are forecast."""
+        return self._series.activity.active(self._series.starts[split] + self.input_len)
+
+    def lacks_known(self, n: int) -> str | None:
+        """What the ``n`` steps past the end lack of the covariates known ahead, in words."""
+        return self._series.lacks_known(n)
 
     def at_origins(self, origins: Sequence[int] | Tensor, steps: int, block: int = -1) -> Batch:
         """A batch like a test's, whose ``steps`` targets begin at each of ``origins``.
@@ -283,5 +317,5 @@ class SeriesDataModule(LatticeDataModule):
         reader = self._series.reader
         future = {"times": self._series.timeline.seconds(len(reader), len(reader) + n)}
         if self.info.past or self.info.known:
-            future["covariates"] = self._series.ahead(n)[..., len(self.info.targets) :]
+            future["covariates"] = reader.ahead(n)[..., len(self.info.targets) :]
         return future

@@ -16,7 +16,7 @@ from data_modules.batching.samplers import Batch
 from data_modules.batching.splits import SPLITS, Splits
 from data_modules.reading.reader import Reader
 from data_modules.sources.synthetic.source import SyntheticSource
-from td_core.checks import positive
+from td_core.checks import plain_arguments, positive
 
 _DISTINCT_GROUPS = 2**22  # in training; more than any run draws
 
@@ -112,6 +112,7 @@ class SyntheticDataModule(LatticeDataModule):
         num_workers: Processes that make batches ahead.
     """
 
+    @plain_arguments()
     def __init__(
         self,
         batch_size: int = 48,

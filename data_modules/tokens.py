@@ -18,11 +18,11 @@ from data_modules.batching.splits import SPLITS, Splits, check_counts, check_sha
 from data_modules.chunks import chunk_rows
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling, ScalingHook
-from data_modules.sources.hub.tokens import TOKEN
+from data_modules.sources.hub.tokens import TOKEN, HubTokenSource
 from data_modules.sources.info import Source, info_of
 from data_modules.sources.text import BYTE
 from data_modules.timelines.timeline import Timeline
-from td_core.checks import positive
+from td_core.checks import plain_arguments, positive
 from td_core.data.source import take
 
 MAX_TOKENS = 2**24  # Sources are read as float32, which holds every whole number up to this.
@@ -49,6 +49,7 @@ class TokenDataModule(LatticeDataModule):
         num_workers: Processes that read batches ahead. Data held in memory needs none.
     """
 
+    @plain_arguments("source")
     def __init__(
         self,
         source: Source,
@@ -159,7 +160,12 @@ class _Windows(Splits):
         start, stop = self.bounds[split]
         steps = start - 1 + indices[:, None] * self.input_len + torch.arange(self.input_len + 1)
         ids = self._ids(steps.clamp(max=stop - 1)).masked_fill((steps >= stop)[..., None], -1)
-        return {"values": ids[:, :-1], "targets": ids[:, 1:], "index": indices}
+        targets = ids[:, 1:].clone()
+        if isinstance(source := self.reader.source, HubTokenSource):
+            for row, first in zip(targets, steps[:, 1].tolist(), strict=True):
+                marks = source.ignored(first, min(first + self.input_len, stop))
+                row[: len(marks)][marks] = -1
+        return {"values": ids[:, :-1], "targets": targets, "index": indices}
 
     def _ids(self, steps: Tensor) -> Tensor:
         values = take(self.reader.rows, steps)[..., 0].nan_to_num(-1)

@@ -3,11 +3,13 @@
 A file holds registry names and numbers. Loading one imports and runs nothing that it names.
 """
 
+import ctypes
 import json
 import os
 import pickle
 import uuid
 import zipfile
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,7 +20,7 @@ from torch import Tensor, nn
 from td_core.config import build, to_config
 
 VERSION = 2  # The layout of version 1, with a config of version 2.
-_HEADER = "td_core"
+_HEADER, _CRC = "td_core", "td_core_crc32"
 _CELLS = "@cells"  # not a name that a state_dict can hold by accident
 _SUFFIXES = (".safetensors", ".pt", ".pth")
 # The names of the weights in the package. A released set never changes, and the alias moves on.
@@ -101,6 +103,27 @@ def rebuild(config: Mapping[str, Any]) -> Any:
         return build(config)
 
 
+def require_intact(path: object) -> None:
+    """Refuse a file from ``torch.save`` that fails its own checksums. torch does not read them."""
+    if not isinstance(path, str | os.PathLike) or not zipfile.is_zipfile(path):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive:
+            # torch can be told to write none.
+            intact = not any(entry.CRC for entry in archive.infolist()) or not archive.testzip()
+    except (zipfile.BadZipFile, NotImplementedError, UnicodeDecodeError, EOFError):
+        intact = False
+    if not intact:
+        raise ValueError(f"{path} is damaged: its bytes have changed since it was written.")
+
+
+def _checksum(header: str, tensors: Mapping[str, Tensor]) -> str:
+    crc = zlib.crc32(header.encode())
+    for _, tensor in sorted(tensors.items()):
+        crc = zlib.crc32((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()), crc)
+    return f"{crc:08x}"
+
+
 def _checked_path(path: str | os.PathLike[str]) -> Path:
     path = Path(path)
     if path.suffix not in _SUFFIXES:
@@ -125,7 +148,7 @@ def _write(file: BinaryIO, suffix: str, header: str, tensors: dict[str, Tensor])
         )
         for name, tensor in tensors.items()
     }
-    file.write(serialize(specs, metadata={_HEADER: header}))
+    file.write(serialize(specs, metadata={_HEADER: header, _CRC: _checksum(header, tensors)}))
 
 
 def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -143,11 +166,14 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     elif not zipfile.is_zipfile(path):
         raise ValueError(refusal)
     else:
+        require_intact(path)
         try:
             stored = torch.load(path, map_location="cpu", weights_only=True)
         except (pickle.UnpicklingError, RuntimeError) as error:
             raise ValueError(refusal) from error
     if not isinstance(stored, dict) or _HEADER not in stored:
+        raise ValueError(refusal)
+    if _CRC in stored and stored[_CRC] != _checksum(stored[_HEADER], stored["tensors"]):
         raise ValueError(refusal)
     return json.loads(stored[_HEADER]), stored["tensors"]
 

@@ -1,8 +1,14 @@
 """Argument checks, so that every refusal reads alike."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from difflib import get_close_matches
-from typing import Any
+from functools import wraps
+from itertools import starmap
+from numbers import Integral
+from typing import Any, TypeVar, cast
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 
 def nearest(word: object, options: Iterable[str]) -> str:
@@ -23,14 +29,46 @@ def one_of(name: str, value: object, options: Iterable[str]) -> None:
 
 
 def plain_value(value: Any) -> Any:
-    """A NumPy or torch value as Python's own number or list; anything else as it is."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    """``value`` with any NumPy, pandas or torch values in it as Python's own numbers and lists."""
+    if type(value) in (list, tuple):
+        return type(value)(map(plain_value, value))
+    if type(value) is dict:
+        return {plain_value(key): plain_value(item) for key, item in value.items()}
+    if not hasattr(value, "tolist") or isinstance(value, type):
+        return value
+    # A date would become a count of nanoseconds, and a float32's 0.1 would be 0.10000000149.
+    kind = getattr(getattr(value, "dtype", None), "str", "")[1:3]
+    if kind in ("M8", "f2", "f4"):
+        if value.ndim:
+            return [plain_value(item) for item in getattr(value, "values", value)]
+        return str(value) if kind == "M8" else float(str(value))
+    return value.tolist()
+
+
+def plain_arguments(*data: str) -> Callable[[Function], Function]:
+    """Give a method the ``plain_value`` of each argument, except those named as its ``data``."""
+
+    def decorate(method: Function) -> Function:
+        names = list(inspect.signature(method).parameters)
+        as_given = {0, *data, *map(names.index, data)}
+
+        def plain(key: int | str, value: object) -> object:
+            return value if key in as_given else plain_value(value)
+
+        @wraps(method)
+        def call(*values: object, **named: object) -> Any:
+            named = {name: plain(name, value) for name, value in named.items()}
+            return method(*starmap(plain, enumerate(values)), **named)
+
+        return cast(Function, call)
+
+    return decorate
 
 
 def positive(**values: object) -> None:
     """Refuse any value that is not a whole number of at least 1."""
     for name, value in values.items():
-        if isinstance(value, bool) or not isinstance(value, int) or value < 1:
+        if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < 1:
             raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}.")
 
 

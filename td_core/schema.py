@@ -14,7 +14,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, Literal, Union
 
 from td_core import registry
-from td_core.checks import nearest
+from td_core.checks import nearest, plain_value
 
 _WORDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text"}
 
@@ -97,6 +97,8 @@ def parse(hint: Any, value: Any, path: str) -> Any:
     origin, arguments = typing.get_origin(hint), typing.get_args(hint)
     if hint is Any:
         return value
+    if type(value).__module__ == "numpy":
+        value = plain_value(value)
     if origin in (Union, types.UnionType):
         if value is None and type(None) in arguments:
             return None
@@ -137,6 +139,8 @@ def parse(hint: Any, value: Any, path: str) -> Any:
 
 def dump(value: Any) -> Any:
     """``value`` as numbers, strings, lists and dicts."""
+    if type(value).__module__ == "numpy":
+        value = plain_value(value)
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if hasattr(value, "to_dict"):

@@ -10,8 +10,12 @@ from lightning.pytorch.strategies.launchers import (
     _MultiProcessingLauncher,
     _SubprocessScriptLauncher,
 )
+from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch import nn
 from torch.distributed.constants import default_pg_timeout
+
+# A classmethod that refuses a call on an instance, which would leave that instance as it was.
+only_on_the_class: Any = _restricted_classmethod
 
 
 def trainer_of(task: LightningModule) -> Trainer | None:

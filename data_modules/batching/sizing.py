@@ -8,9 +8,26 @@ from data_modules.batching.splits import ends_of
 from data_modules.timelines.timeline import Timeline
 
 DEFAULT_SPLIT = (0.7, 0.1, 0.2)
+MAX_HORIZON = 100_000
+_MOST_BEYOND_DATA = 10_000  # steps, in a season or a window that is longer than the data
 _SHORTEST_WINDOW, _LONGEST_WINDOW = 28, 1536
 _DAY = 86_400  # seconds
 _WEEK_AND_YEAR = {"day": (7, 364), "business day": (5, 260)}
+
+
+def check_horizon(steps: int, setting: str) -> None:
+    """Refuse a forecast past the limit."""
+    if steps > MAX_HORIZON:
+        raise ValueError(
+            f"A forecast has at most {MAX_HORIZON:,} steps, not {steps:,}. Lower {setting}."
+        )
+
+
+def check_span(n: int, **spans: int | None) -> None:
+    """Refuse a season or a window that is far longer than the data's ``n`` steps."""
+    for name, steps in spans.items():
+        if (steps or 0) > max(n, _MOST_BEYOND_DATA):
+            raise ValueError(f"data.{name} is {steps:,} steps, and the data has {n:,}. Lower it.")
 
 
 def window_for(season: int, horizon: int, train_steps: int) -> int:

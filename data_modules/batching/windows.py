@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 from torch.nn import functional as F
 
 from data_modules.batching import blocks
+from data_modules.batching.activity import Activity
 from data_modules.batching.baselines import Baselines
 from data_modules.batching.bridges import window_ends
 from data_modules.batching.histories import Histories
@@ -59,6 +59,7 @@ class Windows(Splits):
     season: int
     split: Sequence[Any]
     serving: Serving
+    activity: Activity
     most_scored: int | None = None  # pairs of a series and a window, in val and in test
     # Those of the block in use, or under -1 of the whole lattice. Each remembers recent steps.
     _baselines: dict[int, Baselines] = field(default_factory=dict, init=False)
@@ -202,7 +203,7 @@ class Windows(Splits):
         steps = start[:, None] + torch.arange(length + self.horizon)
         if split == "predict":
             seen = torch.stack([self.steps(first, first + length) for first in start.tolist()])
-            later = self.ahead(self.horizon).expand(len(indices), -1, -1, -1)
+            later = self.reader.ahead(self.horizon).expand(len(indices), -1, -1, -1)
         else:
             cut = take(rows, steps.clamp(min=0))
             if self.least_len < length:
@@ -227,6 +228,8 @@ class Windows(Splits):
             if block not in self._baselines:
                 self._baselines = {block: Baselines(rows, self.season, self.fallback[cells])}
             batch |= self._baselines[block](start + length, self.horizon)
+            left_out = self.activity.left_out(start + length, cells)[:, None, :, None]
+            batch["targets"] = batch["targets"].masked_fill(left_out, torch.nan)
         return batch
 
     @cached_property
@@ -256,24 +259,24 @@ class Windows(Splits):
         n = len(self.reader) + self.n_empty
         return window_ends(targets, n, self.starts["predict"], self.input_len)
 
-    def ahead(self, n: int) -> Tensor:
-        """The steps past the end, with a warning for what should be known there and is not."""
-        rows, info = self.reader.ahead(n), self.reader.info
-        for name in info.known:
-            lacking = rows[..., info.features.index(name)].isnan()
-            if blank := int(lacking.all(1).sum()):
-                rank_zero_warn(
-                    f"The known-ahead covariate {name!r} has no value for {blank} of the {n} "
-                    "steps to forecast, and counts as unobserved there. Add those steps to the "
-                    "data, with empty targets."
+    def lacks_known(self, n: int) -> str | None:
+        """What the ``n`` steps past the end lack of the covariates known ahead, if anything."""
+        reader = self.reader
+        if not reader.info.known:
+            return None
+        latest = self.steps(len(reader) - self.least_len, len(reader))
+        lacking = self.activity.lacks_known(reader.ahead(n), latest)
+        for name, blank in zip(reader.info.known, lacking.unbind(2), strict=True):
+            if blank.any():
+                steps = blank.any(1).nonzero()[:, 0]
+                where = some_cells(reader.lattice, blank.any(0))
+                return (
+                    f"The known-ahead covariate {name!r} has no value for {len(steps)} of the {n} "
+                    f"steps to forecast, from {self.timeline.label(len(reader) + int(steps[0]))} on"
+                    + f", in {where}" * bool(reader.lattice.rank)
+                    + ". Give it in rows for those steps, with empty targets."
                 )
-            if (series := lacking[~lacking.all(1)].any(0)).any():
-                rank_zero_warn(
-                    f"The known-ahead covariate {name!r} lacks values in the steps to forecast for "
-                    f"{some_cells(self.reader.lattice, series)}, and counts as unobserved there. "
-                    "Add those rows to the data, with empty targets."
-                )
-        return rows
+        return None
 
     def describe(self) -> dict[str, str]:
         n = len(self.reader)

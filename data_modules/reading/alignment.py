@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_modules.gaps import Gaps
 from data_modules.reading.growing import grown
 from data_modules.reading.regridding import other_spacing, regridded
 from data_modules.sources.info import SourceInfo
@@ -20,8 +21,8 @@ from td_core.heads.matching import find_cells
 from td_core.lattice import Label, Lattice
 
 # A signature is of version 1 unless it has a key that a reader of that version would ignore:
-# `static`, or for samples `stratified` and `colours`.
-SIGNATURE_VERSION = 2
+# for version 2 `static`, or for samples `stratified` and `colours`; for version 3 `gaps`.
+SIGNATURE_VERSION = 3
 _ROLES = {"targets": "features", "past": "past-only covariates", "known": "known-ahead covariates"}
 
 
@@ -34,7 +35,20 @@ def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
         "categories": {name: list(words) for name, words in info.categories.items()},
         "step": info.timeline.step if info.timeline else None,
     }
-    return plain | {"version": 2, "static": list(info.static)} if info.static else plain
+    if info.static:
+        plain |= {"version": 2, "static": list(info.static)}
+    if gaps := info.gaps:
+        stored = {"missing_rows": gaps.missing_rows, "flags": list(gaps.flags)}
+        plain |= {"version": 3, "gaps": stored}
+    return plain
+
+
+def gaps_of(signature: Mapping[str, Any]) -> Gaps | None:
+    """How the gaps of the table that it describes were read, if it says."""
+    check_version(signature)
+    if not (stored := signature.get("gaps")):
+        return None
+    return Gaps(missing_rows=stored["missing_rows"], flags=tuple(stored["flags"]))
 
 
 def check_version(signature: Mapping[str, Any]) -> int:
@@ -59,7 +73,6 @@ class Alignment:
             another grid, the data's cells alone.
         info: The data's ``info`` with the stored features, and a note on each difference.
         notes: Those notes alone.
-        lacking: Which of the lattice's cells the data does not have.
     """
 
     def __init__(
@@ -93,7 +106,6 @@ class Alignment:
             self._add_new_cells(lattice, info.categorical_axes)
         self.cells = self._match_cells(lattice, new_cells == "drop", info.missing_is_zero)
         check_same("static covariates", list(info.static), signature.get("static", []))
-        self.lacking = self.cells < 0
         cells = self.cells.tolist() if info.static else []
 
         stored = {role: tuple(signature["features"][role]) for role in _ROLES}

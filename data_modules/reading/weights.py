@@ -32,7 +32,7 @@ def cell_weights(reader: Reader, name: str) -> Tensor:
             f"{some_cells(own, bad)}. Give every cell a weight of 0 or more."
         )
     if reader.alignment is not None:  # A cell that the data lacks has no target to weigh.
-        weights = torch.where(reader.alignment.lacking, torch.nan, weights[reader.own_cells])
+        weights = torch.where(reader.own_cells < 0, torch.nan, weights[reader.own_cells])
     if not weights.nanmean() > 0:
         raise ValueError(f"model.cell_weights is {name!r}, which is 0 in every cell.")
     return (weights / weights.nanmean()).nan_to_num(1).float()

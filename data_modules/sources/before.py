@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from data_modules.chunks import chunk_rows
+from data_modules.gaps import Gaps
 from data_modules.sources.info import info_of
 from td_core.data import LatticeSource
 from td_core.data.source import read
@@ -25,7 +26,9 @@ class Before:
     """
 
     def __init__(self, source: LatticeSource, origin: int) -> None:
-        self.source, self.origin = source, origin
+        self._whole, self.origin = source, origin
+        # A table has to judge its gaps anew.
+        self.source = source = source.until(origin) if hasattr(source, "until") else source
         info = info_of(source)
         self._n_unknown = len(info.targets) + len(info.past)
         seen, words = _seen(source, origin)
@@ -47,21 +50,31 @@ class Before:
         static = {name: tuple(each[i] for i in cells) for name, each in info.static.items()}
         self.info = replace(info, categories=categories, static=static, notes=())
 
+    def read_as(self, gaps: Gaps | None) -> Before:
+        """The same, with a table's gaps read like a trained model's."""
+        whole = self._whole
+        return Before(whole.read_as(gaps), self.origin) if hasattr(whole, "read_as") else self
+
     def __len__(self) -> int:
         return self.origin
 
     def __getitem__(self, rows: slice) -> Tensor:
-        return self._read(*rows.indices(self.origin)[:2])
+        return self._own(read(self.source, *rows.indices(self.origin)[:2]))
 
     def ahead(self, n: int) -> Tensor:
         """The ``n`` steps from the origin on, NaN but for the covariates known ahead."""
         rows = torch.full((n, len(self.cells), len(self.info.features)), torch.nan)
-        later = self._read(self.origin, min(self.origin + n, len(self.source)))
+        if self.source is self._whole:
+            later = self._own(
+                read(self.source, self.origin, min(self.origin + n, len(self.source)))
+            )
+        else:
+            later = self._own(self.source.ahead(n))  # type: ignore[union-attr]
         rows[: len(later), :, self._n_unknown :] = later[..., self._n_unknown :]
         return rows
 
-    def _read(self, start: int, stop: int) -> Tensor:
-        rows = read(self.source, start, stop)[:, self.cells]
+    def _own(self, rows: Tensor) -> Tensor:
+        rows = rows[:, self.cells]
         for column, codes in self._codes.items():
             rows[..., column] = codes[rows[..., column].nan_to_num(-1).long()].to(rows)
         return rows

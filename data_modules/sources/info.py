@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from data_modules.gaps import Gaps
 from data_modules.timelines.timeline import Timeline
 from td_core.data import LatticeSource, check_source
 
@@ -49,6 +50,10 @@ class SourceInfo:
             rather than unobserved. It matters when a checkpoint has such a cell.
         notes: What was decided or noticed while reading, to be shown before training.
         grid: The axes that span a grid in space. Their labels, if any, are coordinates.
+        sums: For an axis, the labels that are the sums of others, and so belong in no total.
+        gaps: How a table's missing rows and empty cells were read.
+        doubts: What could not be decided, and would change a forecast. A forecaster refuses the
+            data with the first of these.
     """
 
     targets: tuple[str, ...]
@@ -62,6 +67,9 @@ class SourceInfo:
     missing_is_zero: bool = False
     notes: tuple[str, ...] = ()
     grid: tuple[str, ...] = ()
+    sums: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    gaps: Gaps | None = None
+    doubts: tuple[str, ...] = ()
 
     @property
     def features(self) -> tuple[str, ...]:

@@ -30,8 +30,8 @@ class Features:
             series' own ``history``, which is the window and whatever is given from before it.
         static: The covariates that never change within a series. The model holds their values.
         block_cells: A lattice with more cells than this is run in blocks of at most as many.
-        floor_at_zero: In evaluation mode, a series that has never been negative, in the window
-            or in the history given with it, gets no negative forecast.
+        floor_at_zero: In evaluation mode, a series gets no negative forecast if, in the window and
+            the history given with it, it has at most one negative value for every ten zeros.
         crop: A larger grid is run in tiles of this size, as in ``{"lat": 64, "lon": 64}``.
         overlap: The share of a tile's length that is blended with each of its neighbours.
     """

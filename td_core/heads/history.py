@@ -5,19 +5,22 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+_ZEROS_PER_NEGATIVE = 10
+
 
 class History(NamedTuple):
     """A summary of any number of steps. Each part is ``(B, cells, features)``, and 0 with none.
 
-    A constant series has exactly its value as the mean, and a ``std`` of exactly 0. ``deficit``
-    is how far below zero the series has ever been.
+    A constant series has exactly its value as the mean, and a ``std`` of exactly 0. ``negativity``
+    weighs its negative values against its zeros: a series that rests on zero, but for a few
+    returns, has none above 0.
     """
 
     count: Tensor  # type: ignore[assignment]
     mean: Tensor
     std: Tensor
     last: Tensor
-    deficit: Tensor
+    negativity: Tensor
 
     @classmethod
     def of(cls, values: Tensor) -> "History":
@@ -37,8 +40,8 @@ class History(NamedTuple):
         shift = offsets.sum(1) / count.clamp(min=1)
         squares = torch.where(observed, offsets - shift[:, None], 0).square().sum(1)
         std = unit * (squares / count.clamp(min=1)).sqrt()
-        deficit = torch.where(values < 0, -values, 0).amax(1)
-        return cls(count, last + unit * shift, std, last, deficit)
+        negativity = (_ZEROS_PER_NEGATIVE * (values < 0).sum(1) - (values == 0).sum(1)).to(count)
+        return cls(count, last + unit * shift, std, last, negativity)
 
     def then(self, later: "History") -> "History":
         """The summary of these steps followed by ``later``."""
@@ -50,8 +53,8 @@ class History(NamedTuple):
         before, after, between = ((part / unit).square() for part in (self.std, later.std, shift))
         variance = (1 - share) * (before + share * between) + share * after
         last = torch.where(later.count > 0, later.last, self.last)
-        deficit = torch.maximum(self.deficit, later.deficit)
-        return History(count, start + share * shift, unit * variance.sqrt(), last, deficit)
+        negativity = self.negativity + later.negativity
+        return History(count, start + share * shift, unit * variance.sqrt(), last, negativity)
 
     def features(self, columns: slice) -> "History":
         """The summary of some of the features."""

@@ -300,7 +300,11 @@ class Model(nn.Module):
         past = whole_history(inputs.values, inputs.history)
         known = past.count > 0
         if isinstance(self.readout, Forecasting):
-            floored = known & (past.deficit == 0) if self.features.floor_at_zero else None
+            floored = None
+            if self.features.floor_at_zero:
+                # Two negative values in a row are no stray return, if they are the latest.
+                sinking = (inputs.values[:, -2:] < 0).all(1)
+                floored = known & (past.negativity <= 0) & (past.mean >= 0) & ~sinking
             y = finished(y, self.readout, floored, self.calibration, earlier)
         if self._scales_by_history and (not self._reads_values or not known.all()):
             y = from_neighbours(y, known, self.lines)

@@ -14,7 +14,7 @@ from td_lightning.cli.imports import import_modules
 from td_lightning.cli.summaries import COMMANDS
 from td_lightning.outputs.console import complain, quiet
 from td_lightning.training.quota import keep_to_quota
-from td_lightning.training.stopping import RankLost, Stopped
+from td_lightning.training.stopping import RankLost, Stop
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             command = importlib.import_module(f"td_lightning.cli.commands.{options.command}")
         with quiet():
             return command.main(arguments, options.imports)
-    except Stopped as stop:
+    except Stop as stop:
         return stop.status
     except KeyboardInterrupt:
         return 130

@@ -24,12 +24,14 @@ class Request:
         imports: The modules that ``--import`` and the configs name, all imported by now.
         checkpoint: The file that ``--ckpt_path`` means, if any.
         classes: The class path that the configs give each key, such as ``data.source``.
+        of_a_fit: Whether a config is the one that a fit stored.
     """
 
     arguments: list[str]
     imports: list[str]
     checkpoint: Path | None
     classes: dict[str, str]
+    of_a_fit: bool
 
 
 def prepare(command: str, arguments: Sequence[str], imports: Sequence[str]) -> Request:
@@ -43,6 +45,7 @@ def prepare(command: str, arguments: Sequence[str], imports: Sequence[str]) -> R
     layers = [configs.read(path) for path in files]
     settings = {key: value for layer in layers for key, value in flatten(layer)}
 
+    runs = [path.parent for path in files if path.name == "config.yaml"]
     checkpoint = None
     if command not in ("inspect", "backtest"):
         root = seen.root or settings.get("trainer.default_root_dir")
@@ -50,7 +53,7 @@ def prepare(command: str, arguments: Sequence[str], imports: Sequence[str]) -> R
             command,
             seen.ckpt_path or settings.get("ckpt_path"),
             Path(str(root or TRAINER_DEFAULTS["default_root_dir"])).expanduser(),
-            [path.parent for path in files if path.name == "config.yaml"],
+            runs,
         )
     names_model = any(key.startswith("model") for key in settings) or any(
         flag.partition("=")[0] in ("--model", "--model.class_path") for flag in rest
@@ -71,7 +74,8 @@ def prepare(command: str, arguments: Sequence[str], imports: Sequence[str]) -> R
         for key, value in flatten(layer)
         if key.endswith(".class_path")
     }
-    return Request(list(arguments), modules, checkpoint, classes)
+    of_a_fit = any(folder.checkpoint(run, "best").is_file() for run in runs)
+    return Request(list(arguments), modules, checkpoint, classes, of_a_fit)
 
 
 def _checkpoint(command: str, name: object, root: Path, runs: list[Path]) -> Path | None:
@@ -99,5 +103,8 @@ def _checkpoint(command: str, name: object, root: Path, runs: list[Path]) -> Pat
         if found is None:
             return None
         path = found
+        if name != "last" and command != "fit":
+            other = f" To use another run, or this one as it is, give the path, as in {path}."
+            folder.require_finished(path.parent.parent, other)
     read_checkpoint(path)
     return path

@@ -51,6 +51,7 @@ class Scorecard:
     Args:
         scaled_before: For each window, the step before which MASE's and RMSSE's scale is measured.
         totals: For each total, the axes that it keeps.
+        members: For each total, ``(windows, cells)``: the series that its forecast adds up.
         weights: ``(cells, 1)``: how much each cell counts, except in totals.
 
     Attributes:
@@ -62,15 +63,18 @@ class Scorecard:
         data: SeriesDataModule,
         scaled_before: Tensor,
         totals: Sequence[Sequence[str]],
+        members: Sequence[Tensor],
         device: torch.device,
         weights: Tensor | None = None,
     ) -> None:
         self.totals = totals_of(totals, data.lattice, data.info.targets_axis)
         self.tally = Tally({}, device, data.lattice.n_valid, weights)
+        self._members = [each.to(device) for each in members]
         self._on_grid = bool(data.info.grid)
         stops, which = scaled_before.unique(return_inverse=True)
         self._which = which.to(device)
-        changes = zip(*(_changes(data, stop, self.totals) for stop in stops.tolist()), strict=True)
+        summed = [(t, each.any(0)) for t, each in zip(self.totals, members, strict=True)]
+        changes = zip(*(_changes(data, stop, summed) for stop in stops.tolist()), strict=True)
         # For the series and then for each total: (stops, cells, 2, F).
         self._naive = [torch.stack(each).to(device, widest_dtype(device)) for each in changes]
         # A window's blocks come in any batch and on any rank, so totals and whole fields are scored
@@ -132,21 +136,25 @@ class Scorecard:
             by_cell.new_zeros(len(self._which) * total.size, *by_cell.shape[1:])
             for total in self.totals
         ]
-        for total, summed in zip(self.totals, self._summed, strict=True):
+        for total, summed, members in zip(self.totals, self._summed, self._members, strict=True):
             rows = windows[:, None] * total.size + total.groups.to(cells.device)[cells]
-            summed.index_add_(0, rows.flatten(), by_cell)
+            counted = members[windows[:, None], cells].view(-1, 1, 1, 1)
+            summed.index_add_(0, rows.flatten(), by_cell.where(counted, 0))
 
     def finish(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda x: x) -> dict[str, Tensor]:
-        """The overall scores. A total counts, at each step, the series that were observed."""
+        """The overall scores. A total counts at the steps at which all its series were observed."""
         for key, sums in self._fields.items():
             # Every rank adds the same fields, which leaves their mean as it is.
             score = field_score(key.rpartition("/")[2], sum_over_ranks(sums))
             self.tally.add({key: score}, score.numerator, self._which[:0])
         scores = self.tally.finish(sum_over_ranks)
-        for total, summed, naive in zip(self.totals, self._summed, self._naive[1:], strict=True):
+        totals = zip(self.totals, self._summed, self._members, self._naive[1:], strict=True)
+        for total, summed, members, naive in totals:
             parts = sum_over_ranks(summed).unflatten(0, (-1, total.size)).movedim(1, 2)
             count, truth, *misses = parts.to(naive.dtype).unbind(-1)
-            truth = truth.where(count > 0, torch.nan)
+            size = count.new_zeros(len(members), total.size)
+            size.index_add_(1, total.groups.to(size.device), members.to(size.dtype))
+            truth = truth.where((count > 0) & (count == size[:, None, :, None]), torch.nan)
             naive = naive[self._which].movedim(2, 0)[:, :, None]
             tally = Tally({}, truth.device, total.size)
             for name, miss in zip(self._names, misses, strict=True):
@@ -176,19 +184,22 @@ def with_climatology(
     return batch | {"climatology": means.to(targets)}
 
 
-def _changes(data: SeriesDataModule, stop: int, totals: Sequence[Total]) -> list[Tensor]:
+def _changes(
+    data: SeriesDataModule, stop: int, totals: Sequence[tuple[Total, Tensor]]
+) -> list[Tensor]:
     """The mean absolute and squared change over a season, before ``stop``; NaN if there is none.
 
-    They are ``(cells, 2, F)``, for the series and then for each total.
+    They are ``(cells, 2, F)``, for the series and then for each total, of the cells marked.
     """
     season, k = data.season, len(data.info.targets)
-    sizes = [data.lattice.n_valid, *(total.size for total in totals)]
+    sizes = [data.lattice.n_valid, *(total.size for total, _ in totals)]
     sums = [torch.zeros(3, size, k, dtype=torch.float64) for size in sizes]
     size = max(season, chunk_rows(sizes[0] * len(data.info.features)))
     for start in range(season, stop, size):
         rows = read(data.rows, start - season, min(start + size, stop))[..., :k].double()
         change = rows[season:] - rows[:-season]
-        for summed, each in zip(sums, [change, *(t.of(change) for t in totals)], strict=True):
+        of_totals = (t.of(change.where(cells[:, None], torch.nan)) for t, cells in totals)
+        for summed, each in zip(sums, [change, *of_totals], strict=True):
             parts = observed(each).sum(0), each.abs().nansum(0), each.square().nansum(0)
             summed += torch.stack(parts)
     return [(summed[1:] / summed[0]).movedim(0, 1) for summed in sums]

@@ -50,6 +50,13 @@ def totals_of(
     """The totals that keep the given axes. Different targets are never added to each other."""
     axes, found = [name for name in lattice.names if name != targets_axis], []
     for kept in totals:
+        if targets_axis and (targets_axis in kept or len(kept) == len(axes)):
+            raise ValueError(
+                f"The total {list(kept)} in model.totals names the targets_axis, {targets_axis!r}, "
+                "or sums over it alone. Its labels are columns, which may differ in their units, "
+                f"so each has totals of its own. To add them up, give a long table with "
+                f"{targets_axis!r} among its `axes`."
+            )
         for axis in kept:
             one_of("axis in model.totals", axis, axes)
         if len(kept) == len(axes):

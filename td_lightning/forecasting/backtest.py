@@ -1,9 +1,7 @@
 """Backtests: the forecasts that would have been made at earlier origins, and their scores."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, cast
 
 import numpy as np
@@ -14,6 +12,7 @@ from torch import Tensor
 
 from data_modules import SeriesDataModule
 from data_modules.batching.splits import are_fractions
+from data_modules.reading.summands import summands
 from data_modules.sources.before import Before
 from data_modules.timelines.timeline import Timeline
 from td_core.checks import positive
@@ -24,7 +23,8 @@ from td_lightning.evaluation.tally import Tally
 from td_lightning.forecasting.fitting import NewRun, fit, forecast_of
 from td_lightning.outputs import fingerprint
 from td_lightning.outputs.breakdown import Breakdown
-from td_lightning.outputs.console import not_yet_shown, omitting, say, score_report
+from td_lightning.outputs.console import not_yet_shown, say, score_report
+from td_lightning.outputs.folder import scratch
 from td_lightning.outputs.tables import frame_of, series_table
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.training import launchers
@@ -64,6 +64,7 @@ def backtest(
     spacing: int | None = None,
     refit_each_origin: bool = False,
     refit: bool = False,
+    fitted: bool = False,
 ) -> Backtest:
     """Forecast from the last few origins, each time from only what was known before it.
 
@@ -72,6 +73,8 @@ def backtest(
         spacing: The steps between two; by default, the length of a forecast.
         refit_each_origin: Train anew at each origin, and not only at the first.
         refit: Whether each training ends with a refit on all the steps before its origin.
+        fitted: Whether the forecasts in use come from a fit. If not, and the task's weights need
+            none, there is no training unless ``refit_each_origin`` asks for it.
     """
     positive(origins=origins, spacing=1 if spacing is None else spacing)
     run = new_run(None)
@@ -93,7 +96,10 @@ def backtest(
         )
     for note in not_yet_shown(whole.info.notes):
         say(f"Note: {note}")
-    made = list(_forecasts(new_run, whole, starts, refit_each_origin, refit))
+    trains = fitted or refit_each_origin or not run.task.needs_no_fit
+    if not trains:
+        say("The weights are scored as they are, with no fit. To train, set refit_each_origin.")
+    made = list(_forecasts(new_run, whole, starts, trains, refit_each_origin, refit))
     return _scored(whole, starts, spacing, made)
 
 
@@ -116,22 +122,32 @@ class _Made:
     task: Forecaster
     answer: Tensor
     lacking: Tensor
+    sums: Mapping[str, Sequence[str]]
 
 
 def _forecasts(
-    new_run: NewRun, whole: SeriesDataModule, starts: list[int], anew: bool, refit: bool
+    new_run: NewRun,
+    whole: SeriesDataModule,
+    starts: list[int],
+    trains: bool,
+    anew: bool,
+    refit: bool,
 ) -> Iterator[_Made]:
     task, timeline = None, cast(Timeline, whole.info.timeline)
     for number, origin in enumerate(starts, 1):
         say(f"Origin {number} of {len(starts)}: {timeline.label(origin)}")
         data = whole.like(Before(whole.source, origin), _split_before(whole, origin))
-        if task is None or anew:
+        if not trains:
+            run = new_run(None)
+            task, arguments = run.task, run.arguments
+        elif task is None or anew:
             try:
                 data.setup("fit")
+                data.refuse_doubts()
             except ValueError as error:
                 when = timeline.label(origin)
                 raise ValueError(f"Before {when}: {error} Or use fewer origins.") from None
-            with TemporaryDirectory() as root, omitting(root), new_run(Path(root)) as run:
+            with scratch() as root, new_run(root) as run:
                 run.data = data
                 task, arguments = fit(run, new_run, refit), run.arguments
         elif not data.new_cells_choice or data.new_cells == "error":
@@ -143,7 +159,7 @@ def _forecasts(
         answer = own.new_full((len(own), whole.lattice.n_valid, *own.shape[2:]), torch.nan)
         answer[:, cells] = own[:, kept]
         lacking = torch.ones(whole.lattice.n_valid, dtype=torch.bool).index_fill(0, cells, False)
-        yield _Made(task, answer, lacking)
+        yield _Made(task, answer, lacking, data.info.sums)
 
 
 def _split_before(whole: SeriesDataModule, origin: int) -> Sequence[Any]:
@@ -159,7 +175,11 @@ def _scored(
 ) -> Backtest:
     task, steps, cpu = made[-1].task, len(made[0].answer), torch.device("cpu")
     weights = task.weights_of_cells(whole.reader_of("test"))
-    card = Scorecard(whole, torch.tensor(starts), task.totals, cpu, weights)
+    members = [
+        torch.stack([~each.lacking & summands(whole.lattice, each.sums, kept) for each in made])
+        for kept in task.totals
+    ]
+    card = Scorecard(whole, torch.tensor(starts), task.totals, members, cpu, weights)
     plain = Tally({}, cpu, weights=weights)
     ridges = [whole.ridge(origin, steps) for origin in starts]
     tables, unscored = [], 0
@@ -199,7 +219,8 @@ def _scored(
 def _table(whole: SeriesDataModule, origin: int, made: _Made, actual: Tensor) -> pd.DataFrame:
     steps, task = len(actual), made.task
     parts = task.columns_of(made.answer) | {"_actual": actual}
-    table = series_table(whole, origin + torch.arange(steps), parts, made.lacking, task.totals)
+    ahead = origin + torch.arange(steps)
+    table = series_table(whole, ahead, parts, made.lacking, task.totals, made.sums)
     timeline = cast(Timeline, whole.info.timeline)
     stamps = list(timeline.columns(np.full(len(table), origin)).values())
     when = stamps[0] if len(stamps) == 1 else timeline.stamps(np.full(len(table), origin))

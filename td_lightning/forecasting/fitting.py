@@ -12,6 +12,7 @@ from torch import Tensor
 from data_modules import SeriesDataModule
 from td_lightning.design.weights import RECORD_KEY
 from td_lightning.forecasting.rival import challenge, is_long
+from td_lightning.outputs import folder
 from td_lightning.outputs.console import quiet, say
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.tasks.refit import Refit
@@ -108,9 +109,8 @@ def _refit(run: Run, new_run: NewRun, plan: Refit, checkpoint: Path | None) -> F
     rank_zero_only(say)(f"Refitting on all the data, {length}.")
     task = fit_once(run, checkpoint)
     if run.trainer.is_global_zero:
-        for pattern in ("test_*", "*.png"):
-            for path in Path(plan.first_run).glob(pattern):
-                shutil.copyfile(path, run.folder / path.name)
+        for path in folder.files_of_test(Path(plan.first_run)):
+            shutil.copyfile(path, run.folder / path.name)
     return task
 
 

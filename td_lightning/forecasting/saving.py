@@ -1,6 +1,13 @@
-"""A ``TableForecaster``'s folder, which is a run folder with the table beside it."""
+"""A ``TableForecaster``'s folder, which is a run folder with the table beside it.
+
+A save is written to a hidden folder inside it, and counts from the rename that ends the writing.
+The steps after that can be repeated, so whoever next opens the folder finishes them.
+"""
 
 import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,30 +18,70 @@ import pyarrow.parquet as pq
 from data_modules.sources.table.frames import flat_pandas, is_frame
 from data_modules.sources.table.options import Options
 from data_modules.sources.table.part import find_columns
+from td_core.config import read_yaml
 from td_lightning.outputs import folder
+from td_lightning.outputs.config_file import flatten
 
-BEST, TABLE = "checkpoints/best.ckpt", "table.parquet"
-_KEPT = (BEST, "model.safetensors", "metrics.csv", "test_*", "forecast.png", "worst.png")
+BEST, CONFIG, TABLE = "checkpoints/best.ckpt", "config.yaml", "table.parquet"
+_WRITING, _WRITTEN, _PLACING = _STAGES = (".td-writing", ".td-written", ".td-placing")
+
+
+def _kept(run: Path) -> list[Path]:
+    models = [run / name for name in (BEST, folder.MODEL, "metrics.csv")]
+    return [*filter(Path.is_file, models), *folder.files_of_test(run)]
 
 
 def read_files(run: Path) -> dict[str, bytes]:
     """The model and the scores in a run folder, by their paths within it."""
-    paths = (path for pattern in _KEPT for path in sorted(run.glob(pattern)))
-    return {path.relative_to(run).as_posix(): path.read_bytes() for path in paths}
+    return {path.relative_to(run).as_posix(): path.read_bytes() for path in _kept(run)}
 
 
-def write_files(files: dict[str, bytes], run: Path) -> None:
-    """Write them to a folder that is new, is empty, or holds an earlier ``save``."""
+@contextmanager
+def saving_to(run: Path) -> Iterator[Path]:
+    """A folder to fill, whose files then replace those of any earlier save in ``run``."""
     if run.exists() and not run.is_dir():
         raise ValueError(f"{run} is a file, and a forecaster is saved as a folder.")
+    finish_saving(run)
     saved_before = (run / BEST).is_file() and not folder.checkpoint(run, "last").exists()
-    if any(run.glob("*")) and not saved_before:
+    if not saved_before and any(path.name not in _STAGES for path in run.glob("*")):
         raise ValueError(f"{run} holds other files, or a training run. Choose another folder.")
-    for name, content in files.items():
-        with folder.replacing(run / name) as partial:
-            partial.write_bytes(content)
-    for stale in read_files(run).keys() - files.keys():
-        (run / stale).unlink()
+    draft = run / _WRITING
+    shutil.rmtree(draft, ignore_errors=True)
+    try:
+        draft.mkdir(parents=True)
+        yield draft
+        if (draft / TABLE).exists() and (run / TABLE).exists() and not has_own_table(run):
+            raise ValueError(f"{run / TABLE} is not from a save, and would be lost. Move it.")
+        draft.rename(run / _WRITTEN)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+    finish_saving(run)
+
+
+def finish_saving(run: Path) -> None:
+    """Put a save that is written in place. Until that is done, ``run`` has no config."""
+    if (written := run / _WRITTEN).is_dir():
+        # A table that the new config does not read would be taken for its own.
+        stale = has_own_table(run) and str(run.absolute()) not in str(_table_named_in(written))
+        for path in [run / TABLE] * stale + [run / CONFIG, *_kept(run)]:
+            path.unlink(missing_ok=True)
+        written.rename(run / _PLACING)
+    if (placing := run / _PLACING).is_dir():
+        names = [path.relative_to(placing) for path in placing.rglob("*") if path.is_file()]
+        for name in sorted(names, key=lambda name: (name == Path(CONFIG), name == Path(BEST))):
+            (run / name).parent.mkdir(exist_ok=True)
+            (placing / name).replace(run / name)
+        shutil.rmtree(placing)
+
+
+def has_own_table(run: Path) -> bool:
+    """Whether ``run`` holds the table that its config names, wherever it has been moved to."""
+    files = (run / name for name in (TABLE, CONFIG))
+    return all(map(Path.is_file, files)) and Path(str(_table_named_in(run))).name == TABLE
+
+
+def _table_named_in(run: Path) -> object:
+    return dict(flatten(read_yaml(run / CONFIG))).get("data.source.path")
 
 
 def path_of(table: Any) -> Any:

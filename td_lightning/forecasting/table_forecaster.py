@@ -9,7 +9,6 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any, Self, cast
 
 import pandas as pd
@@ -20,7 +19,7 @@ from torch import Tensor
 
 from data_modules import SeriesDataModule, TableSource
 from data_modules.sources.table.frames import is_frame
-from td_core.checks import one_of
+from td_core.checks import one_of, plain_arguments
 from td_core.config import read_yaml
 from td_core.heads.model import Model
 from td_lightning.forecasting import saving
@@ -29,7 +28,8 @@ from td_lightning.forecasting.dtypes import CallersTypes
 from td_lightning.forecasting.fitting import fit, forecast_of
 from td_lightning.forecasting.settings import Settings, options_in
 from td_lightning.outputs import config_file
-from td_lightning.outputs.console import omitting, quiet
+from td_lightning.outputs.console import not_yet_shown, omitting, quiet, say
+from td_lightning.outputs.folder import replacing, require_finished, scratch
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.training.checkpoints import read_checkpoint
 
@@ -57,6 +57,7 @@ class TableForecaster:
             such as ``known_covariates``, ``input_len``, ``quantiles`` or ``totals``.
     """
 
+    @plain_arguments()
     def __init__(
         self,
         axes: Names = (),
@@ -85,16 +86,17 @@ class TableForecaster:
         data, kept = settings.new_data(table), settings.trainer.get("default_root_dir")
         data.score_at_most(_MOST_SCORED)
         new_run = partial(settings.new_run, data)
-        with self._working(), TemporaryDirectory() as scratch, omitting(scratch):
-            with new_run(Path(kept or scratch)) as run:
+        with self._working(), scratch() as root:
+            with new_run(Path(kept or root)) as run:
                 run.arguments["enable_checkpointing"] = True
                 data.setup("fit")
                 fit(run, new_run, settings.refit, then=["test"] * bool(data.size("test")))
             self._table, self._files = table, saving.read_files(run.folder)
             if kept:
-                self._write_config(run.folder)
+                self._write_config(run.folder, run.folder)
         return self
 
+    @plain_arguments("table")
     def predict(self, table: Any = None, horizon: int | None = None) -> Any:
         """The forecast of the steps after the last target, as a frame of the table's own kind.
 
@@ -106,6 +108,7 @@ class TableForecaster:
         task, data, forecast = self._forecast(table, horizon)
         return self._types(table, data).restore(task.table_of(forecast, data, len(data.rows)))
 
+    @plain_arguments("table")
     def backtest(
         self,
         table: Any = None,
@@ -115,7 +118,8 @@ class TableForecaster:
     ) -> Backtest:
         """Forecast from earlier origins, with models that never saw what came after them.
 
-        It needs no fit, and leaves a fitted model as it is.
+        It needs no fit, and leaves a fitted model as it is. With ``weights="builtin"`` and no fit,
+        it scores those weights as they are, which is what ``predict`` then uses.
 
         Args:
             table: By default, the one that was fitted on.
@@ -127,11 +131,12 @@ class TableForecaster:
         data = settings.new_data(table)
         with self._working():
             how = origins, spacing, refit_each_origin, settings.refit
-            result = backtest(partial(settings.new_run, data), *how)
+            result = backtest(partial(settings.new_run, data), *how, fitted=bool(self._files))
         restore = self._types(table, data).restore
         tables = ("forecasts", "by_lead", "by_label", "by_series")
         return replace(result, **{name: restore(getattr(result, name)) for name in tables})
 
+    @plain_arguments("table")
     def plot(
         self,
         table: Any = None,
@@ -187,14 +192,19 @@ class TableForecaster:
         """
         self._require_fit()
         self.to_yaml()  # It refuses what a config cannot hold, before anything is written.
-        saving.write_files(self._files, run := Path(folder).expanduser())
-        self._write_config(run)
+        with saving.saving_to(run := Path(folder).expanduser()) as draft:
+            for name, content in self._files.items():
+                with replacing(draft / name) as partial_file:
+                    partial_file.write_bytes(content)
+            self._write_config(draft, run)
 
     @classmethod
     def load(cls, folder: str | os.PathLike[str]) -> Self:
         """The forecaster in a folder that ``save`` or `td fit` wrote."""
         run = Path(folder).expanduser()
-        for name in ("config.yaml", saving.BEST):
+        saving.finish_saving(run)
+        require_finished(run)
+        for name in (saving.CONFIG, saving.BEST):
             if not (run / name).is_file():
                 raise FileNotFoundError(
                     f"{run} has no {name}. Give a folder that `td fit` or `save` made."
@@ -203,8 +213,8 @@ class TableForecaster:
         options, table = options_in(read_yaml(run / "config.yaml"), run)
         options.pop("path", None)
         loaded = cls(**options)
-        if Path(str(table)).name == saving.TABLE and (run / saving.TABLE).is_file():
-            table = pd.read_parquet(run / saving.TABLE)  # wherever the folder has been moved to
+        if saving.has_own_table(run):
+            table = pd.read_parquet(run / saving.TABLE)
         loaded._table, loaded._files = table, saving.read_files(run)
         return loaded
 
@@ -214,13 +224,14 @@ class TableForecaster:
         listed = ", ".join(f"{name}={value!r}" for name, value in options.items())
         return f"TableForecaster({listed}), {'fitted' if self._files else 'not fitted'}"
 
-    def _write_config(self, run: Path) -> None:
+    def _write_config(self, draft: Path, run: Path) -> None:
+        """Write the config and any frame to ``draft``, whose files will lie in ``run``."""
         path = saving.path_of(self._table)
         if is_frame(self._table):
             options = TableSource(self._table, **self._settings.source).options
-            saving.write_frame(self._table, options, run / saving.TABLE)
+            saving.write_frame(self._table, options, draft / saving.TABLE)
             path = saving.path_of(run / saving.TABLE)
-        config_file.store(self._settings.config(path), run)
+        config_file.store(self._settings.config(path), draft)
 
     def _require_fit(self) -> None:
         if not self._files:
@@ -250,7 +261,10 @@ class TableForecaster:
     ) -> tuple[Forecaster, SeriesDataModule, Tensor]:
         task, data = self._task(horizon), self._settings.new_data(table)
         with self._working():
-            return task, data, forecast_of(task, data, self._settings.trainer)
+            forecast = forecast_of(task, data, self._settings.trainer)
+            for note in not_yet_shown(data.info.notes):
+                say(f"Note: {note}")
+        return task, data, forecast
 
     def _types(self, table: Any, data: SeriesDataModule) -> CallersTypes:
         has_totals = bool(self._settings.model.get("totals"))
@@ -270,9 +284,9 @@ class TableForecaster:
 
 
 def _own_copy(table: Any) -> Any:
-    """What later edits by the caller do not reach. pandas copies a column once it is written to."""
+    """What later edits by the caller do not reach."""
     if isinstance(table, pd.DataFrame):
-        return table.copy(deep=False)
+        return table.copy()
     if is_frame(table):
         return table.clone() if hasattr(table, "clone") else table
     TableSource(table, time="any")  # It refuses what is neither a frame nor a path.

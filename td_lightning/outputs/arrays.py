@@ -168,8 +168,9 @@ def write_dataset(dataset: "Dataset", path: Path) -> None:
         partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
         try:
             dataset.to_zarr(partial, mode="w")
-            if path.exists():
-                shutil.rmtree(path)
+            if path.exists():  # A kill while deleting it in place would leave half a store.
+                path.rename(partial.with_suffix(".old"))
             partial.rename(path)
+            shutil.rmtree(partial.with_suffix(".old"), ignore_errors=True)
         finally:
             shutil.rmtree(partial, ignore_errors=True)

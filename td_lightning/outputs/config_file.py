@@ -9,6 +9,8 @@ from typing import Any
 
 import yaml
 
+from td_lightning.outputs.folder import replacing
+
 FORMAT_VERSION = 1
 
 
@@ -28,7 +30,8 @@ def as_yaml(config: Mapping[str, Any]) -> str:
 
 def store(config: Mapping[str, Any], run: Path) -> None:
     """Write ``run``'s config.yaml."""
-    (run / "config.yaml").write_text(as_yaml(config), encoding="utf-8")
+    with replacing(run / "config.yaml") as partial:
+        partial.write_text(as_yaml(config), encoding="utf-8")
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:

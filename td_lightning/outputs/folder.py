@@ -5,8 +5,13 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
+from td_lightning.outputs.console import omitting
+
+MODEL = "model.safetensors"
 _NAME = re.compile(r"version_(\d+)")
+_SCRATCH = "td-scratch-"
 
 
 def runs(root: Path) -> dict[int, Path]:
@@ -42,6 +47,34 @@ def latest_checkpoint(root: Path, name: str) -> Path | None:
     """The ``best`` or ``last`` checkpoint of the latest run under ``root`` that has one."""
     paths = (checkpoint(run, name) for run in reversed(runs(root).values()))
     return next((path for path in paths if path.is_file()), None)
+
+
+def require_finished(run: Path, other_ways: str = "") -> None:
+    """Refuse a run whose fit has not ended: its best checkpoint is only the best so far."""
+    if checkpoint(run, "last").is_file() and not (run / MODEL).is_file():
+        raise ValueError(
+            f"The fit in {run} was stopped or is still running, so it has no final model. To "
+            f"finish it, run `td fit --ckpt_path {checkpoint(run, 'last')}`.{other_ways}"
+        )
+
+
+def files_of_test(run: Path) -> list[Path]:
+    """What a forecaster's test has left in ``run``."""
+    names = ["test_metrics.json", "test_data.json", "forecast.png", "worst.png"]
+    names += [f"test_by_{each}.csv" for each in ("lead", "label", "series")]
+    return [run / name for name in names if (run / name).is_file()]
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A root for runs that are not kept. No message names a file in it."""
+    with TemporaryDirectory(prefix=_SCRATCH) as root, omitting(root):
+        yield Path(root)
+
+
+def is_kept(path: Path) -> bool:
+    """Whether ``path`` lies outside any ``scratch``."""
+    return not any(parent.name.startswith(_SCRATCH) for parent in path.parents)
 
 
 def belongs_to_a_run(path: Path) -> bool:

@@ -64,6 +64,10 @@ def inspect(datamodule: LatticeDataModule, folder: str | os.PathLike[str]) -> Pa
     console.print(summary, "", _features(datamodule, census), "", sep="\n")
     for note in not_yet_shown(datamodule.info.notes):
         console.print(_text(f"Note: {note}"), style="yellow", soft_wrap=True)
+    for doubt in datamodule.info.doubts:
+        console.print(
+            _text(f"A forecaster would refuse this: {doubt}"), style="red", soft_wrap=True
+        )
 
     path = Path(folder, PICTURE)
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -3,9 +3,11 @@
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pandas as pd
+
+from td_lightning.outputs.folder import replacing
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".parquet", ".xlsx")
 _SHEET_ROWS = 2**20 - 1  # below the header
@@ -29,24 +31,26 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str]) -> None:
     """
     check_table_path(path)
     path = Path(path)
-    path.parent.mkdir(parents=True, exist_ok=True)
     suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        frame.to_parquet(path, index=False)
-    elif suffix == ".xlsx":
-        _write_workbook(frame, path)
-    else:
-        frame = frame.rename(columns=_inert)
-        for name in frame.select_dtypes(["object", "string", "category"]):
-            frame[name] = frame[name].map(_inert)
-        frame.to_csv(path, index=False, sep="\t" if suffix == ".tsv" else ",")
+    with replacing(path) as partial, partial.open("wb") as file:
+        if suffix == ".parquet":
+            frame.to_parquet(file, index=False)
+        elif suffix == ".xlsx":
+            _write_workbook(frame, path, file)
+        else:
+            frame = frame.rename(columns=_inert)
+            for name in frame.select_dtypes(["object", "string", "category"]):
+                frame[name] = frame[name].map(_inert)
+            packing = "gzip" if suffix == ".gz" else None
+            separator = "\t" if suffix == ".tsv" else ","
+            frame.to_csv(file, index=False, sep=separator, compression=packing)
 
 
 def _inert(value: Any) -> Any:
     return f"'{value}" if isinstance(value, str) and _FORMULA.match(value) else value
 
 
-def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
+def _write_workbook(frame: pd.DataFrame, path: Path, file: BinaryIO) -> None:
     from openpyxl.utils.exceptions import IllegalCharacterError
 
     if len(frame) > _SHEET_ROWS:
@@ -58,14 +62,13 @@ def _write_workbook(frame: pd.DataFrame, path: Path) -> None:
     for name in frame.select_dtypes("datetimetz"):  # a workbook has no time zones
         frame[name] = frame[name].map(pd.Timestamp.isoformat)
     try:
-        with pd.ExcelWriter(path, engine="openpyxl") as writer:
+        with pd.ExcelWriter(file, engine="openpyxl") as writer:
             frame.to_excel(writer, index=False)
             for row in writer.book.active.iter_rows():
                 for cell in row:
                     if cell.data_type in "fe":  # text that was taken for a formula or an error
                         cell.data_type = "s"
     except IllegalCharacterError:
-        path.unlink()
         raise ValueError(
             f"A label has a control character, which {path} cannot hold. "
             "Write a .csv or .parquet file."

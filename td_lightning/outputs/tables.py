@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.reading.summands import summands
 from data_modules.timelines.timeline import Timeline
 from td_core.lattice import Lattice
 
@@ -21,6 +22,7 @@ def series_table(
     parts: Mapping[str, Tensor],
     omitted: Tensor | None = None,
     totals: Sequence[Sequence[str]] = (),
+    sums: Mapping[str, Sequence[str]] | None = None,
 ) -> pd.DataFrame:
     """A row per cell and step, and a column per target and part.
 
@@ -31,10 +33,44 @@ def series_table(
         omitted: ``(N,)``: the cells to leave out.
         totals: For each total, the axes that it keeps. Its rows follow the cells'. They hold the
             sums of the ``_mean`` and ``_actual`` parts, and are null in the other columns.
+        sums: The labels that are totals already, if not those in the data's ``info``.
     """
+    if omitted is None:
+        omitted = torch.zeros(data.lattice.n_valid, dtype=torch.bool)
+    table, axes, times = _cell_rows(data, steps, parts, omitted)
+    if not totals:
+        return table
+    values = table.columns[len(axes) + len(times) :]
+    means, actuals = (
+        list(values[list(parts).index(part) :: len(parts)]) if part in parts else []
+        for part in ("_mean", "_actual")
+    )
+    # In float32 a total would be rounded, and whole-number labels could not be null.
+    kinds = {axis: "Int64" for axis in axes if table[axis].dtype.kind in "iu"}
+    kinds |= dict.fromkeys(means + actuals, "float64")
+    tables = [table.astype(kinds)]
+    for kept in totals:
+        left_out = ~summands(data.lattice, data.info.sums if sums is None else sums, kept)
+        rows = _cell_rows(data, steps, parts, omitted | left_out)[0] if left_out.any() else table
+        rows, keys = rows.astype(kinds), [*kept, *times]
+        total = rows.groupby(keys, sort=False)[means + actuals].sum(min_count=1)
+        for mean, actual in zip(means, actuals, strict=False):
+            # The truth of a total is unknown if that of any series in its forecast is.
+            unknown = rows[mean].notna() & rows[actual].isna()
+            total[actual] = total[actual].mask(
+                unknown.groupby([rows[key] for key in keys], sort=False).any()
+            )
+        tables.append(total.reset_index())
+    return pd.concat(tables, ignore_index=True).astype(tables[0].dtypes)
+
+
+def _cell_rows(
+    data: SeriesDataModule, steps: Tensor, parts: Mapping[str, Tensor], omitted: Tensor
+) -> tuple[pd.DataFrame, list[str], list[str]]:
+    """The table with no totals, and the names of its label and time columns."""
     lattice, info = data.lattice, data.info
     axes, coords = list(lattice.names), lattice.coords
-    if omitted is not None and omitted.any():
+    if omitted.any():
         coords, parts = coords[~omitted], {key: part[:, ~omitted] for key, part in parts.items()}
     names: Sequence[object] = info.targets
     if info.targets_axis is not None:  # it was the user's columns, and becomes them again
@@ -57,28 +93,8 @@ def series_table(
         for suffix, part in parts.items()
     ]
     table = frame_of(columns + targets)
-    if not totals:
-        return table
-    keys, values = list(table.columns[: len(columns)]), table.columns[len(columns) :]
-    adds_up = [suffix in ("_mean", "_actual") for _ in names for suffix in parts]
-    return _with_totals(table, keys[: len(axes)], keys[len(axes) :], list(values[adds_up]), totals)
-
-
-def _with_totals(
-    table: pd.DataFrame,
-    axes: list[str],
-    times: list[str],
-    summed: list[str],
-    totals: Sequence[Sequence[str]],
-) -> pd.DataFrame:
-    # In float32 a total would be rounded, and whole-number labels could not be null.
-    kinds = {axis: "Int64" for axis in axes if table[axis].dtype.kind in "iu"}
-    table = table.astype(kinds | dict.fromkeys(summed, "float64"))
-    sums = [
-        table.groupby([*kept, *times], sort=False)[summed].sum(min_count=1).reset_index()
-        for kept in totals
-    ]
-    return pd.concat([table, *sums], ignore_index=True).astype(table.dtypes)
+    keys = list(table.columns[: len(columns)])
+    return table, keys[: len(axes)], keys[len(axes) :]
 
 
 def sample_table(

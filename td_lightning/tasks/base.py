@@ -15,6 +15,7 @@ from data_modules.reading.reader import Reader
 from data_modules.reading.weights import cell_weights
 from td_core import schema
 from td_core.checkpoint import BUILTIN
+from td_core.checks import plain_value
 from td_core.heads.model import Model
 from td_lightning.design.parts import Spec, plain_spec
 from td_lightning.evaluation.masking import masked_sum, observed, weighted
@@ -69,7 +70,8 @@ class Task(ModelHolder[Data]):
         asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
         start = None if weights is None else os.fspath(weights)
         start = BUILTIN.get(start or "", start)  # The alias may move on, so it is never stored.
-        super().__init__(asked, Optimisation(lr, weight_decay, warmup_steps), start, freeze)
+        optimisation = Optimisation(*plain_value((lr, weight_decay, warmup_steps)))
+        super().__init__(asked, optimisation, start, plain_value(freeze))
         # predict_horizon belongs to one prediction, so a checkpoint must not bring it back.
         self.save_hyperparameters(ignore="predict_horizon")
         if "weights" in self.hparams:

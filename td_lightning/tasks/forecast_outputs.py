@@ -1,6 +1,6 @@
 """The part of the ``Forecaster`` that turns its forecasts into tables, arrays and pictures."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, cast
 
 import torch
@@ -22,6 +22,12 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 _ORIGINS_DRAWN = 4
+
+
+def rounded_levels(levels: Iterable[float]) -> list[float]:
+    """Quantile levels in order and with the median, less the noise of computing them."""
+    rounded = {round(level, 10) for level in levels}
+    return sorted({*rounded, 0.5}) if rounded else []
 
 
 class ForecastOutputs(SeriesTask):
@@ -62,7 +68,8 @@ class ForecastOutputs(SeriesTask):
         """The parts of a forecast, by what their columns add to a target's name."""
         readout = self.readout
         columns = {"": readout.point(forecast)}
-        columns |= {f"_q{q}": forecast[..., i] for i, q in enumerate(self.quantiles) if q != 0.5}
+        levels = (round(level, 10) for level in self.quantiles)
+        columns |= {f"_q{q}": forecast[..., i] for i, q in enumerate(levels) if q != 0.5}
         return columns | ({"_mean": readout.mean_of(forecast)} if readout.mean else {})
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":

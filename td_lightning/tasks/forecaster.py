@@ -13,15 +13,17 @@ from torch.nn import functional as F
 from data_modules import SeriesDataModule
 from data_modules.batching.climatology import Climatology
 from data_modules.batching.ridge import Ridge
+from data_modules.batching.sizing import check_horizon
 from data_modules.chunks import chunk_rows
+from data_modules.reading.summands import summands
 from data_modules.timelines.timeline import Timeline
 from data_modules.wording import some_cells
 from td_core import schema
 from td_core.checkpoint import BUILTIN
-from td_core.checks import positive
+from td_core.checks import plain_value, positive
 from td_core.heads.calibration import Calibration
 from td_core.heads.channels import whole_history
-from td_core.heads.history import nonzero
+from td_core.heads.history import History, nonzero
 from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.design.weights import RECORD_KEY
 from td_lightning.evaluation.masking import errors
@@ -33,7 +35,7 @@ from td_lightning.internals import trainer_of
 from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.console import say
 from td_lightning.tasks.base import Batch, of_cells
-from td_lightning.tasks.forecast_outputs import ForecastOutputs
+from td_lightning.tasks.forecast_outputs import ForecastOutputs, rounded_levels
 from td_lightning.tasks.held_out import calibration_on, can_calibrate
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
@@ -45,7 +47,6 @@ from td_lightning.tasks.unrolling import Unrolling
 from td_lightning.training.checkpoints import amend_checkpoint
 from td_lightning.training.sizes import memory_limit, require_room
 
-MAX_HORIZON = 100_000
 _LONGEST_PATCH = 12
 _BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and value, at the least
 # The mean is trained on squared errors, in each series' spread. This weight makes that loss a
@@ -114,6 +115,9 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         unroll: int | None = None,
         cell_weights: str | None = None,
     ) -> None:
+        quantiles, predict_horizon, totals, unroll, mean = plain_value(
+            (quantiles, predict_horizon, totals, unroll, mean)
+        )
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         if not all(0 < level < 1 for level in quantiles):
@@ -124,7 +128,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         self._has_own_model = any(part is not None for part in shared[:4]) or (unroll or 1) > 1
         if "quantiles" in self._asked["readout"]:
             raise ValueError("Give quantiles to the Forecaster itself, not to its readout.")
-        self.quantiles = sorted({*quantiles, 0.5}) if quantiles else []
+        self.quantiles = rounded_levels(quantiles)
         if self.quantiles:
             self._asked["readout"]["quantiles"] = self.quantiles
         self.totals, self._calibrates = checked_totals(totals), calibrate
@@ -139,11 +143,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         self._own_loss = self.loss.own
         if predict_horizon is not None:
             positive(predict_horizon=predict_horizon)
-            if predict_horizon > MAX_HORIZON:
-                raise ValueError(
-                    f"A forecast has at most {MAX_HORIZON:,} steps, not {predict_horizon:,}. "
-                    "Lower --horizon or model.predict_horizon."
-                )
+            check_horizon(predict_horizon, "--horizon or model.predict_horizon")
         self.predict_horizon = predict_horizon
 
     def build(self, data: SeriesDataModule) -> None:
@@ -173,6 +173,9 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
                 "model.totals and model.mean need a forecast of the mean, and this checkpoint was "
                 "trained without one. Train again with either set."
             )
+        asked = stored["asked"]["readout"].get("quantiles", [])
+        if self.quantiles and self.quantiles == rounded_levels(asked):  # It may not have rounded.
+            self.quantiles = self._asked["readout"]["quantiles"] = asked
         super()._restore(stored)
         self.refit = Refit(**stored["refit"]) if "refit" in stored else None
         self._set_calibration(stored.get("calibration"))
@@ -250,8 +253,9 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         """Refuse windows with no horizon, or of other lengths than the model's."""
         if not data.horizon:
             raise ValueError("A Forecaster needs a horizon of at least 1 in its data module.")
+        data.refuse_doubts()
         totals_of(self.totals, data.lattice, data.info.targets_axis)
-        rows = (self.predict_horizon or 0) * data.lattice.n_valid
+        rows = (self.predict_horizon or data.horizon) * data.lattice.n_valid
         require_room(
             rows * _BYTES_PER_ROW,
             memory_limit(torch.device("cpu")),
@@ -310,7 +314,12 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
                     f"The {split} split is large, so its origins are {stride:,} steps apart. "
                     "For all of them, set data.cap_epochs: false."
                 )
-            self._scorecard = Scorecard(data, stops, self.totals, self.device, self._cell_weights())
+            members = [
+                data.active_series(split) & summands(data.lattice, data.info.sums, kept)
+                for kept in self.totals
+            ]
+            weights = self._cell_weights()
+            self._scorecard = Scorecard(data, stops, self.totals, members, self.device, weights)
             self._ridge = data.ridge()
             self._climatology = data.climatology() if data.info.grid else None
 
@@ -344,6 +353,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start`` and ``prediction``, ``(B, steps, N, F, [quantiles])``."""
+        self.check_prediction(self.data)
         self._warn_of_silent_series()
         if self.predict_horizon is None:
             return {**super().predict_step(batch), "start": batch["start"]}
@@ -358,9 +368,22 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         )
         return {"index": batch["index"], "start": batch["start"], "prediction": forecast}
 
+    def check_prediction(self, data: SeriesDataModule) -> None:
+        """Refuse data that lacks a known covariate in the steps to forecast."""
+        if lacking := data.lacks_known(self.predict_horizon or data.leads):
+            if self._record["version"] >= 3:
+                raise ValueError(f"{lacking} If it is not known ahead, list it in `covariates`.")
+            rank_zero_warn(f"{lacking} Until then it counts as unobserved.")
+
     def _warn_of_silent_series(self) -> None:
         data = self.data
-        stopped, unseen = (cells & ~data.omitted_series() for cells in data.silent_series())
+        if (omitted := data.omitted_series()).any():
+            rank_zero_warn(
+                f"Left out of the forecast and of any total: {some_cells(data.lattice, omitted)} "
+                "that have ended, or have no value in the data. To forecast those that it has, "
+                "set data.stopped_series: forecast."
+            )
+        stopped, unseen = (cells & ~omitted for cells in data.silent_series())
         if stopped.any():
             start = "last observations" if self._by_history else "mean in training"
             which = "One or more targets had no value" if len(data.info.targets) > 1 else None
@@ -373,6 +396,8 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
 
 
 def _has_negatives(data: SeriesDataModule) -> bool:
+    """Whether any series of the training split goes below zero by more than a few returns."""
     stop, size = data.bounds["train"][1], chunk_rows(data.lattice.n_valid * len(data.info.features))
     chunks = (data.rows[first : min(first + size, stop)] for first in range(0, stop, size))
-    return any((chunk[..., : len(data.info.targets)] < 0).any() for chunk in chunks)
+    negativity = sum(History.of(x[None, ..., : len(data.info.targets)]).negativity for x in chunks)
+    return bool((torch.as_tensor(negativity) > 0).any())

@@ -13,13 +13,13 @@ from torch import nn
 from data_modules import LatticeDataModule
 from data_modules.batching.serving import Serving
 from data_modules.reading.reader import Reader
-from td_core.checkpoint import BUILTIN, rebuild
+from td_core.checkpoint import BUILTIN, rebuild, require_intact
 from td_core.config import to_config
 from td_core.heads.model import Model
 from td_lightning.design import grids, static, weights
 from td_lightning.design.parts import Design, Spec
 from td_lightning.design.weights import RECORD_KEY
-from td_lightning.internals import trainer_of
+from td_lightning.internals import only_on_the_class, trainer_of
 from td_lightning.outputs.console import say
 from td_lightning.training import sizes
 from td_lightning.training.module import TrainingModule
@@ -29,7 +29,9 @@ from td_lightning.training.sharding import ShardedStrategy
 Data = TypeVar("Data", bound=LatticeDataModule)
 Freeze = bool | str | Sequence[str]
 
-VERSION = 2  # Version 1 has no `serving` and no `kept`, and a model config of version 1.
+# Version 1 has no `serving` and no `kept`, and a model config of version 1. A forecaster before
+# version 3 predicts without the known covariates that the data lacks.
+VERSION = 3
 
 
 class ModelHolder(TrainingModule, ABC, Generic[Data]):
@@ -225,6 +227,12 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
     def runs_in_blocks(self) -> bool:
         """Whether the data's lattice, which may have outgrown the model's, is cut into blocks."""
         return len(self._running.blocks) > 1
+
+    @only_on_the_class
+    def load_from_checkpoint(cls: Any, checkpoint_path: Any, *arguments: Any, **named: Any) -> Any:
+        """As Lightning's, but a damaged file is refused."""
+        require_intact(checkpoint_path)
+        return super().load_from_checkpoint(checkpoint_path, *arguments, **named)
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store, as plain values, the model's config and what its data looked like."""

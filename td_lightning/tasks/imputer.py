@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from td_core.checks import positive
+from td_core.checks import plain_value, positive
 from td_core.heads.gaps import last_observed, neighbours
 from td_lightning.design.parts import Design, Spec, series_features
 from td_lightning.evaluation.masking import observed
@@ -74,6 +74,7 @@ class Imputer(SeriesTask):
         freeze: Freeze = False,
         cell_weights: str | None = None,
     ) -> None:
+        hide, max_gap = plain_value((hide, max_gap))
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         if not 0 < hide < 1:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from data_modules import TokenDataModule
-from td_core.checks import positive
+from td_core.checks import plain_value, positive
 from td_core.heads.sampling import Sampling
 from td_core.heads.token_model import TokenModel
 from td_lightning.design.parts import Design, Spec
@@ -74,8 +74,8 @@ class LanguageModel(Task[TokenDataModule]):
         shared = (backbone, encoder, None, None, lr, weight_decay, warmup_steps)
         super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
         positive(new_tokens=new_tokens, samples=samples)
-        self.new_tokens, self.samples = new_tokens, samples
-        self.sampling = Sampling(temperature, top_k, top_p)
+        self.new_tokens, self.samples = plain_value((new_tokens, samples))
+        self.sampling = Sampling(*plain_value((temperature, top_k, top_p)))
 
     def design(self, data: TokenDataModule) -> Design:
         """One table of tokens, which both the encoder and the readout use."""

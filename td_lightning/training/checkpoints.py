@@ -3,6 +3,7 @@
 import io
 import math
 import shutil
+import tempfile
 import uuid
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from lightning.pytorch import LightningModule, Trainer
 from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
+from td_core.checkpoint import require_intact
 from td_lightning.outputs import folder
 from td_lightning.training.shards import local
 from td_lightning.training.stopping import Stopped
@@ -33,9 +35,14 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         with folder.replacing(Path(path)) as partial:
             partial.write_bytes(buffer.getbuffer())
 
+    def load_checkpoint(self, path: str | Path, *arguments: Any, **named: Any) -> dict[str, Any]:
+        require_intact(path)
+        return super().load_checkpoint(path, *arguments, **named)
+
 
 def read_checkpoint(path: Path) -> dict[str, Any]:
     """The checkpoint at ``path``, with its tensors left on disk. Nothing in it is executed."""
+    require_intact(path)
     try:
         checkpoint = torch.load(path, map_location="cpu", weights_only=True, mmap=True)
     except PermissionError:
@@ -147,6 +154,11 @@ class Checkpoints(Checkpoint):
         finally:
             self._validation_pending = None
         if failure := trainer.strategy.broadcast(failure):
+            if not folder.is_kept(path):
+                raise Stopped(
+                    f"error: Could not write a checkpoint in {tempfile.gettempdir()}: {failure}. "
+                    "Make room there, or set TMPDIR to another folder."
+                )
             raise Stopped(
                 f"error: Could not write {path} at step {trainer.global_step}: {failure}. Earlier "
                 "checkpoints are intact. Make room, then continue with --ckpt_path last."

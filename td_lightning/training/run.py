@@ -3,17 +3,19 @@
 import math
 import os
 import shutil
+import signal
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, cast
 
 from lightning.fabric.utilities.exceptions import MisconfigurationException
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from data_modules import LatticeDataModule
 from td_core.checkpoint import save
+from td_core.checks import plain_arguments
 from td_lightning.outputs import fingerprint, reports
 from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.console import complain, quiet, say
@@ -27,7 +29,7 @@ from td_lightning.training.first_check import FirstCheck
 from td_lightning.training.opening import RunFolder
 from td_lightning.training.progress import Throughput
 from td_lightning.training.resuming import Resuming
-from td_lightning.training.stopping import Stopped
+from td_lightning.training.stopping import Interrupted, Stop, Terminated
 from td_lightning.training.trainer import TRAINER_DEFAULTS, build_trainer, has_length
 from td_lightning.training.wandb_start import WandbSettings
 from td_lightning.training.watchdog import Watchdog
@@ -57,6 +59,7 @@ class Run:
         compile: Train through ``torch.compile``: true, or the name of one of its backends.
     """
 
+    @plain_arguments("task", "data")
     def __init__(
         self,
         task: LightningModule,
@@ -243,7 +246,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """End the W&B run with the exit status, and end all ranks together."""
-        trainer, agreed = self._trainer, error is None or isinstance(error, Stopped)
+        trainer, agreed = self._trainer, error is None or isinstance(error, Stop)
         if trainer is None:
             return
         if not agreed:
@@ -263,6 +266,10 @@ class Run:
                 yield
         except MisconfigurationException as error:
             raise ValueError(str(error)) from error
+        except Terminated as stop:
+            if stop.status == 128 + signal.SIGINT:
+                raise Interrupted(str(stop), stop.status) from None
+            raise
 
     def _stage_arguments(self, ckpt_path: PathLike | None, default: Path | None) -> dict[str, Any]:
         path = default if ckpt_path is None else Path(ckpt_path)
@@ -315,8 +322,11 @@ class _CheckData(Callback):
         self.stages = stages
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
+        data = trainer.datamodule  # type: ignore[attr-defined]
         for stage in self.stages:
-            trainer.datamodule.setup(stage)  # type: ignore[attr-defined]
+            data.setup(stage)
+        if "predict" in self.stages and hasattr(pl_module, "check_prediction"):
+            cast(Any, pl_module).check_prediction(data)
 
 
 def _say_how_it_ended(trainer: Trainer, kept: Checkpoints | None, resumed_step: int | None) -> None:

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 
 from td_lightning import internals
 from td_lightning.training.shards import Shards, whole
-from td_lightning.training.stopping import Stopped
+from td_lightning.training.stopping import Stop
 
 
 class ShardedStrategy(DDPStrategy):
@@ -93,7 +93,7 @@ class ShardedStrategy(DDPStrategy):
             optimizer.load_state_dict(stored | {"state": state})
 
     def on_exception(self, exception: BaseException) -> None:
-        self._unshard(together=isinstance(exception, Stopped))
+        self._unshard(together=isinstance(exception, Stop))
 
     def teardown(self) -> None:
         self._unshard(together=True)

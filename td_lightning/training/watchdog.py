@@ -11,8 +11,9 @@ import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
 from td_lightning.internals import is_accumulating
+from td_lightning.outputs.folder import is_kept
 from td_lightning.training.checkpoints import MONITOR, Checkpoints, not_finite
-from td_lightning.training.stopping import Stopped
+from td_lightning.training.stopping import Terminated
 from td_lightning.training.waiting import may_read
 
 _SECONDS_APART = 5.0  # SLURM kills a job 30 s after its SIGTERM.
@@ -134,11 +135,11 @@ class Watchdog(Callback):
             self.checkpoints.save(trainer, self.checkpoints.last, validation_pending=True)
         self._saved_at = time.monotonic()
 
-    def _stopped(self, trainer: Trainer, number: int) -> Stopped:
+    def _stopped(self, trainer: Trainer, number: int) -> Terminated:
         reason = f"Stopped by {signal.Signals(number).name} after step {trainer.global_step}."
-        if self.checkpoints is not None:
+        if self.checkpoints is not None and is_kept(self.checkpoints.last):
             reason += f" Saved {self.checkpoints.last}; continue with --ckpt_path last."
-        return Stopped(reason, 128 + number)
+        return Terminated(reason, 128 + number)
 
 
 def _largest(trainer: Trainer, *values: int) -> list[int]:

@@ -20,7 +20,7 @@ from data_modules.sources.info import SourceInfo, numbered
 from data_modules.timelines.calendars import timeline_of
 from data_modules.timelines.timeline import Timeline
 from data_modules.wording import listed
-from td_core.checks import one_of
+from td_core.checks import one_of, plain_arguments
 from td_core.data.source import as_tensor
 from td_core.lattice import TIME, Label, Lattice
 
@@ -51,6 +51,7 @@ class ArraySource(GridSource):
             or none, if there are two or more.
     """
 
+    @plain_arguments("path", "time", "sample_targets")
     def __init__(
         self,
         path: str | list[str] | Any,

@@ -14,7 +14,7 @@ from data_modules.sources.hub.images import CHANNELS, Images
 from data_modules.sources.hub.loading import load_split
 from data_modules.sources.hub.masks import Masks
 from data_modules.sources.info import SourceInfo, numbered
-from td_core.checks import one_of, positive
+from td_core.checks import one_of, plain_arguments, positive
 
 MAX_PIXELS = 4096 * 4096  # One colour image of this size is 200 MB in a batch.
 
@@ -39,6 +39,7 @@ class HubSource(GridSource):
         revision: The commit or tag on the hub.
     """
 
+    @plain_arguments("path")
     def __init__(
         self,
         path: str | Any,

@@ -18,17 +18,20 @@ from data_modules.sources.table.labels import (
     series_name,
     unmatched_exclusions,
 )
-from data_modules.sources.table.marks import sentinel_notes, unmarked
+from data_modules.sources.table.marks import drop_sentinels, unmarked
 from data_modules.sources.table.numbers import is_text, read_numbers
 from data_modules.sources.table.options import MAX_VALUES, Options
 from data_modules.sources.table.part import Part, brief, fold, refuse
-from data_modules.sources.table.partial import without_partial_steps
+from data_modules.sources.table.partial import sums_of
 from data_modules.sources.table.rounding import rounding_notes
-from data_modules.sources.table.stamps import Times, read_time
+from data_modules.sources.table.settle import Reading, settle
+from data_modules.sources.table.stamps import read_time
 from data_modules.sources.table.static import static_values
+from data_modules.sources.table.strays import find_strays
 from data_modules.sources.table.table import Table
-from data_modules.sources.table.totals import total_notes
+from data_modules.sources.table.totals import find_totals
 from data_modules.timelines.timeline import Timeline
+from data_modules.timelines.units import ticks_of
 from td_core.lattice import Lattice
 
 WIDE_TARGET = "value"  # the one target's name, once the target columns have become an axis
@@ -58,9 +61,14 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
         for column in options.static_covariates
     }
     categories = {name: words for name, words in categories.items() if name not in static}
-    span = _summed_stamps(times, features, options)
 
     keys = times.steps * lattice.n_valid + cells
+    observed = np.column_stack([~np.isnan(features[target]) for target in options.targets])
+    has_target = np.asarray(observed.any(1))
+    strays = find_strays(parts, times, cells, has_target, options)
+    if strays.last:
+        raise strays.last
+    ticks = ticks_of(times.stamps)[times.codes] if options.duplicates == "sum" else None
     del times, cells
     order = _order(keys)
     ordered = keys[order]
@@ -91,33 +99,28 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
             static=static,
             timeline=timeline,
             categorical_axes=True,
-            missing_is_zero=options.missing_rows == "zero",
+            notes=tuple(notes),
         ),
         keys=ordered,
         values=values,
         length=int(ordered[~unobserved.all(1)][-1]) // lattice.n_valid + 1,
         facts=facts,
+        as_met={axis: positions.tolist() for axis, positions in as_met.items()},
     )
     if options.targets_axis:
-        table = _widened(table, options.targets_axis)
-    gap_notes = _gaps(table, timeline)
-    if span is not None:
-        table, partial_notes = without_partial_steps(table, timeline, span)
-        notes += partial_notes
-    notes += [*gap_notes, *total_notes(table, as_met, options)]
-    return replace(table, info=replace(table.info, notes=tuple(notes)))
-
-
-def _summed_stamps(
-    times: Times, features: dict[str, np.ndarray], options: Options
-) -> np.ndarray | None:
-    """The stamps that have an observed target, if ``step`` may sum only a part of a step's."""
-    if not options.step or options.duplicates != "sum" or options.partial_steps == "keep":
-        return None
-    observed = np.zeros(len(times.stamps), bool)
-    for target in options.targets:
-        observed[times.codes[~np.isnan(features[target])]] = True
-    return times.stamps[observed]
+        table, packed = _widened(table, options.targets_axis)
+    if ticks is not None:
+        row, column = np.nonzero(observed if options.targets_axis else has_target[:, None])
+        steps, cells = np.divmod(keys[row], lattice.n_valid)
+        cells = packed[cells, column] if options.targets_axis else cells
+        summed_in = np.searchsorted(table.keys, steps * table.lattice.n_valid + cells)
+        table = replace(table, sums=sums_of(summed_in, ticks[row], len(table.keys)))
+    series = settle(table, options, Reading())
+    # An early stray does no harm unless the steps after it are filled with zeros.
+    if strays.first and series.zero_from is not None:
+        raise strays.first
+    sums, total_notes = find_totals(series, options)
+    return replace(table, info=replace(table.info, sums=sums), total_notes=total_notes)
 
 
 def _order(keys: np.ndarray) -> np.ndarray:
@@ -177,7 +180,7 @@ def _features(
         else:
             features[column] = np.concatenate([numbers.pop(column) for numbers, _ in read])
     notes = list(dict.fromkeys(note for _, notes in read for note in notes))
-    return features, categories, notes + sentinel_notes(features, options)
+    return features, categories, notes + drop_sentinels(features)
 
 
 def _duplicate_error(
@@ -216,8 +219,11 @@ def _merged(
     return merged.index.to_numpy(), {column: merged[column].to_numpy() for column in features}
 
 
-def _widened(table: Table, axis: str) -> Table:
-    """The table with its targets as a last axis, on which a series with no value is absent."""
+def _widened(table: Table, axis: str) -> tuple[Table, np.ndarray]:
+    """The table with its targets as a last axis, and the new cell of each old one and target.
+
+    A series with no value is absent.
+    """
     lattice, targets = table.lattice, table.info.targets
     steps, cells = np.divmod(table.keys, lattice.n_valid)
     exists = np.zeros((lattice.n_valid, len(targets)), bool)
@@ -240,38 +246,7 @@ def _widened(table: Table, axis: str) -> Table:
         info=replace(table.info, targets=(WIDE_TARGET,), targets_axis=axis, static=static),
         keys=steps[row] * wide.n_valid + packed[cells[row], column],
         values=np.column_stack([table.values[row, column], table.values[row, len(targets) :]]),
-    )
-
-
-def _gaps(table: Table, timeline: Timeline) -> list[str]:
-    """Notes on the steps and values that the rows leave out."""
-    n_valid, n_targets = table.lattice.n_valid, len(table.info.targets)
-    zero_fill = table.info.missing_is_zero
-    inside = int(np.searchsorted(table.keys, table.length * n_valid))
-    steps, observed = table.keys[:inside] // n_valid, ~np.isnan(table.values[:inside, :n_targets])
-    seen = pd.unique(steps if zero_fill else steps[observed.any(1)])
-    notes = []
-    if n_empty := table.length - len(seen):
-        # The first three gaps lie among this many steps, however long the axis is.
-        first = np.setdiff1d(np.arange(min(table.length, len(seen) + 3)), seen)[:3]
-        fate = "without rows, and filled with zeros" if zero_fill else "unobserved in every cell"
-        notes.append(
-            f"{n_empty:,} of {table.length:,} steps {'is' if n_empty == 1 else 'are'} {fate}: "
-            f"{', '.join(map(timeline.label, first))}{' and more' * (n_empty > 3)}."
-        )
-    n_missing = table.length * n_valid - inside
-    if n_missing > n_empty * n_valid and not zero_fill:
-        notes.append(
-            f"{n_missing:,} of {table.length * n_valid:,} rows are missing, and count as "
-            "unobserved. If no row means that nothing happened, set `missing_rows: zero`."
-        )
-    if table.n_ahead:
-        use = "give the covariates known ahead" if table.info.known else "have no target"
-        notes.append(
-            f"The targets end at {timeline.label(table.length - 1)}. The later rows, up to "
-            f"{timeline.label(table.length + table.n_ahead - 1)}, {use}."
-        )
-    return notes
+    ), packed
 
 
 def _lookalikes(lattice: Lattice) -> list[str]:
@@ -296,6 +271,5 @@ def _facts(parts: Sequence[Part], options: Options) -> dict[str, str]:
         "layout": "; ".join(dict.fromkeys(part.layout for part in parts if part.layout)),
         "rows": f"{sum(map(len, parts)):,}",
         "columns not used": ", ".join(ignored),
-        "missing rows": options.missing_rows,
     }
     return {name: fact for name, fact in facts.items() if fact}

@@ -1,4 +1,4 @@
-"""Parse a table once per machine: ranks, workers and later runs map the same two arrays.
+"""Parse a table once per machine: ranks, workers and later runs map the same arrays.
 
 An entry is a folder named ``<slot>-<content>``. The slot stands for the paths and options, and the
 content for the files' bytes and the code that reads them, so a change to either is a new entry.
@@ -9,42 +9,47 @@ from __future__ import annotations
 import hashlib
 import json
 import os
+import re
 import shutil
 import time
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import fields
+from importlib.metadata import version
 from pathlib import Path
 
 import numpy as np
 from filelock import FileLock
 
-from data_modules import rounding
+import td_core.data
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table.options import Options
-from data_modules.sources.table.table import Table
-from data_modules.timelines import timeline
-from data_modules.timelines import units as time_units
+from data_modules.sources.table.table import Sums, Table
+from data_modules.timelines.timeline import Timeline
+from td_core import lattice
 from td_core.lattice import Lattice
 
 VERSION = 1
 _KEPT_SECONDS = 30 * 24 * 3600  # since an entry's last use
+_ENTRY = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}(\.draft)?")
+# All the code that can shape a table, and more: a list of just that would fall behind.
 _READER = (
-    *sorted(Path(__file__).parent.glob("*.py")),
-    Path(rounding.__file__),
-    Path(timeline.__file__),
-    Path(time_units.__file__),
+    *sorted(Path(__file__).parents[2].rglob("*.py")),
+    *sorted(Path(td_core.data.__file__).parent.glob("*.py")),
+    Path(lattice.__file__),
 )
+_LIBRARIES = ("numpy", "pandas", "pyarrow")
 
 
 def entry_for(files: Sequence[Path], options: Options) -> Path:
     """Where these files, as they are now, are cached or will be."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "td-lightning"
+    home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "td-lightning"
     root = Path(os.environ.get("TD_CACHE") or home).absolute() / f"tables-v{VERSION}"
     # The folders above a link may name its partition.
     places = [(os.path.abspath(file), str(file.resolve())) for file in files]
     slot = hashlib.sha256(ascii((places, options)).encode())
     # Sizes and times miss a quick edit, or a copy that keeps its time; the bytes cannot.
-    content = hashlib.sha256()
+    content = hashlib.sha256(ascii([version(name) for name in _LIBRARIES]).encode())
     for file in (*files, *_READER):
         with file.open("rb") as stream:
             content.update(hashlib.file_digest(stream, "sha256").digest())
@@ -52,26 +57,28 @@ def entry_for(files: Sequence[Path], options: Options) -> Path:
 
 
 def fetch(entry: Path, parse: Callable[[], Table]) -> Table:
-    """The table at ``entry``. If it is not there, one process parses it while the others wait."""
+    """The table at ``entry``. If it is not there, one process parses it while the others wait.
+
+    Where the cache cannot be written, each process parses the table for itself.
+    """
     slot = entry.name.partition("-")[0]
-    try:
-        entry.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(entry.with_name(f"{slot}.lock")):
-            try:
-                return _load(entry)
-            except (OSError, ValueError, EOFError):
-                pass  # absent or damaged
-            table = parse()
-            for old in entry.parent.glob("*-*"):
-                if old.name.startswith(slot) or _unused(old):
+    with ExitStack() as held:
+        try:
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            held.enter_context(FileLock(entry.with_name(f"{slot}.lock")))
+            return _load(entry)
+        except (OSError, ValueError, EOFError):
+            pass  # absent, damaged or out of reach
+        table = parse()
+        try:
+            for old in entry.parent.iterdir():
+                if _ENTRY.fullmatch(old.name) and (old.name.startswith(slot) or _unused(old)):
                     shutil.rmtree(old, ignore_errors=True)
             _store(table, entry)
             return _load(entry)
-    except OSError as error:
-        raise ValueError(
-            f"Cannot cache the table in {entry.parent} ({error}). Set the environment variable "
-            "TD_CACHE to a writable folder with room."
-        ) from None
+        except OSError:
+            shutil.rmtree(entry.with_suffix(".draft"), ignore_errors=True)
+            return table
 
 
 def _unused(entry: Path) -> bool:
@@ -85,14 +92,17 @@ def _store(table: Table, entry: Path) -> None:
     """Write the entry under another name first, so that it exists whole or not at all."""
     draft = entry.with_suffix(".draft")
     draft.mkdir(mode=0o700)
-    np.save(draft / "keys.npy", table.keys)
-    np.save(draft / "values.npy", table.values)
+    arrays = {"keys": table.keys, "values": table.values}
+    for name, array in (arrays | (table.sums._asdict() if table.sums else {})).items():
+        np.save(draft / f"{name}.npy", array)
     info = {field.name: getattr(table.info, field.name) for field in fields(table.info)}
     plain = {
         "lattice": table.lattice.to_dict(),
         "info": info | {"timeline": info["timeline"].to_dict()},
         "length": table.length,
-        "first": table.first,
+        "as_met": table.as_met,
+        "total_notes": table.total_notes,
+        "sums": table.sums is not None,
         "facts": table.facts,
     }
     (draft / "table.json").write_text(json.dumps(plain))
@@ -103,14 +113,20 @@ def _load(entry: Path) -> Table:
     plain = json.loads((entry / "table.json").read_text())
     info = plain.pop("info")
     info |= {name: tuple(value) for name, value in info.items() if isinstance(value, list)}
-    info["timeline"] = timeline.Timeline.from_dict(info["timeline"])
-    for key in ("categories", "static"):
+    info["timeline"] = Timeline.from_dict(info["timeline"])
+    for key in ("categories", "static", "sums"):
         info[key] = {name: tuple(values) for name, values in info[key].items()}
     os.utime(entry)
+
+    def mapped(name: str) -> np.ndarray:
+        return np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r"))
+
     return Table(
         lattice=Lattice.from_dict(plain.pop("lattice")),
         info=SourceInfo(**info),
-        keys=np.asarray(np.load(entry / "keys.npy", mmap_mode="r")),
-        values=np.asarray(np.load(entry / "values.npy", mmap_mode="r")),
+        keys=mapped("keys"),
+        values=mapped("values"),
+        sums=Sums(*map(mapped, Sums._fields)) if plain.pop("sums") else None,
+        total_notes=tuple(plain.pop("total_notes")),
         **plain,
     )

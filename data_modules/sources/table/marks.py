@@ -15,8 +15,12 @@ from data_modules.sources.table.options import Options, flow_list
 from data_modules.sources.table.part import Part
 
 _NUMBER = r"[-+−]?[\d.,\s'’\x{a0}\x{202f}]*\d"
-# Numbers that commonly stand for a missing value.
-_SENTINELS = (-99, -99.9, -99.99, -999, -999.9, -999.99, -9999, -9999.9, -99999, -999999)
+# Numbers that commonly stand for a missing value, by their sign.
+_NINES = (999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999)
+_SENTINELS = {
+    -1: -np.array([*_NINES, 99, 99.9, 99.99, 32767, 32768, 2**31], np.float32),
+    1: np.array([*_NINES, 1e20, 9.96921e36], np.float32),
+}
 
 
 def unmarked(part: Part, columns: Sequence[str], options: Options) -> Part:
@@ -64,22 +68,25 @@ def remedy(unread: Sequence[str], options: Options) -> str:
     return f"Correct it or, if it marks a missing value, set `missing_marks: {listed}`."
 
 
-def sentinel_notes(features: dict[str, np.ndarray], options: Options) -> list[str]:
-    """A note where a column's least value is one such as -999, far below all the others."""
+def drop_sentinels(features: dict[str, np.ndarray]) -> list[str]:
+    """Empty the values such as -999 that lie far beyond all others of a column, and say so."""
+    notes = []
     for column, values in features.items():
-        least = np.fmin.reduce(values)
-        for mark in _SENTINELS:
-            if (
-                np.float32(least) == np.float32(mark)
-                and not ((values > least) & (values < least / 2)).any()
-            ):
-                listed = flow_list([*options.missing_marks, str(mark)])
-                return [
-                    f"Column {column!r} has {np.count_nonzero(values == least):,} value(s) of "
-                    f"{mark}, far below the others. If that stands for a missing value, set "
-                    f"`missing_marks: {listed}`."
-                ]
-    return []
+        for sign, outermost in ((-1, np.fmin), (1, np.fmax)):
+            while np.isin(np.float32(mark := outermost.reduce(values)), _SENTINELS[sign]):
+                marked = values == mark
+                others = outermost.reduce(values[~marked], initial=np.nan)
+                # A large price is likelier to be meant than a large negative number.
+                if not (np.isnan(others) and sign < 0) and not (
+                    others / mark < (0.5 if sign < 0 else 0.1)
+                ):
+                    break
+                features[column] = values = np.where(marked, np.nan, values)
+                notes.append(
+                    f"Column {column!r} has {marked.sum():,} value(s) of {mark:g}, far from all "
+                    "others. They count as missing."
+                )
+    return notes
 
 
 def _any_of(texts: Iterable[str], *patterns: str) -> str:

@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
+from data_modules.gaps import MISSING_ROWS
 from data_modules.timelines.units import WEEKS, parse_step
 from td_core.checks import one_of
 from td_core.lattice import TIME
@@ -30,7 +31,7 @@ class Options:
     known_covariates: tuple[str, ...]
     static_covariates: tuple[str, ...]
     targets_axis: str | None
-    missing_rows: str
+    missing_rows: str | None
     duplicates: str
     order: Mapping[str, tuple[str, ...]]
     step: str | int | None
@@ -46,7 +47,8 @@ class Options:
     partial_steps: str
 
     def __post_init__(self) -> None:
-        one_of("missing_rows", self.missing_rows, ("unobserved", "zero"))
+        if self.missing_rows is not None:
+            one_of("missing_rows", self.missing_rows, MISSING_ROWS)
         one_of("duplicates", self.duplicates, ("error", "sum", "mean", "last"))
         one_of("partial_steps", self.partial_steps, ("unobserved", "keep"))
         one_of("weeks", self.weeks or "iso", WEEKS)

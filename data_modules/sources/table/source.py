@@ -2,21 +2,27 @@
 
 from __future__ import annotations
 
+import copy
 import os
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
+from data_modules.gaps import UNOBSERVED, Gaps
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table import cache
 from data_modules.sources.table.assemble import assemble
 from data_modules.sources.table.files import as_rows, find_files, read_files
 from data_modules.sources.table.frames import is_frame, read_frame
 from data_modules.sources.table.options import Options
-from data_modules.sources.table.table import Table
+from data_modules.sources.table.settle import Reading, settle
+from data_modules.sources.table.table import Series, Table
+from data_modules.sources.table.totals import find_totals
+from td_core.checks import plain_arguments
 from td_core.lattice import Lattice
 
 # YAML makes a number of a name such as 2024.
@@ -38,7 +44,8 @@ class TableSource:
         targets: The columns to predict. By default, every column that has no other role.
         covariates: Columns of numbers or text that are known only up to the present.
         targets_axis: Makes the target columns the labels of one more axis, with this name.
-        missing_rows: What a step with no row means for a series: ``unobserved`` or ``zero``.
+        missing_rows: What a step with no row means: ``unobserved``, ``zero``, or
+            ``zero_while_active`` for zero once its series has begun. By default the rows decide.
         duplicates: For rows with equal labels and time: ``error``, ``sum``, ``mean`` or ``last``.
         known_covariates: Columns of numbers or text that are known ahead, such as a holiday.
         static_covariates: Columns of numbers or text that never change within a series, such as
@@ -59,6 +66,7 @@ class TableSource:
             ``unobserved`` or ``keep``.
     """
 
+    @plain_arguments("path")
     def __init__(
         self,
         path: str | list[str] | Any,
@@ -67,7 +75,7 @@ class TableSource:
         targets: Names = (),
         covariates: Names = (),
         targets_axis: str | None = None,
-        missing_rows: str = "unobserved",
+        missing_rows: str | None = None,
         duplicates: str = "error",
         *,
         known_covariates: Names = (),
@@ -120,6 +128,8 @@ class TableSource:
         self._files: list[Path] = []
         self._entry: Path | None = None
         self._table: Table | None = None
+        self._reading = Reading()
+        self._series: Series | None = None
 
     @property
     def options(self) -> Options:
@@ -129,7 +139,7 @@ class TableSource:
     @property
     def lattice(self) -> Lattice:
         """The axes, their labels and the combinations that occur, with ``time=True``."""
-        return self._read().lattice
+        return self._parsed().lattice
 
     @property
     def info(self) -> SourceInfo:
@@ -163,15 +173,42 @@ class TableSource:
         """``(n_valid,)``: the first step at which a row of each series has a target."""
         return torch.from_numpy(self._read().first_observed())
 
+    def announced(self) -> Tensor:
+        """``(n_valid,)``: the series that have a row with no target among the steps ahead."""
+        return torch.from_numpy(self._read().announced())
+
+    def until(self, origin: int) -> Self:
+        """The table with targets before ``origin`` alone, and its gaps judged by those rows."""
+        return self._read_with(replace(self._reading, origin=origin))
+
+    def read_as(self, gaps: Gaps | None) -> Self:
+        """The table with its gaps read like a trained model's, or with None left as they are."""
+        return self._read_with(replace(self._reading, stored=gaps, infers=gaps is not None))
+
     def describe(self) -> dict[str, str]:
         """What was read and how, as rows for ``td inspect``."""
-        return dict(self._read().facts)
+        missing_rows = self.info.gaps.missing_rows if self.info.gaps else UNOBSERVED
+        return self._parsed().facts | {"missing rows": self._options.missing_rows or missing_rows}
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker maps the cache entry for itself, so the rows of a file are not pickled."""
-        return vars(self) | ({"_table": None} if self._paths else {})
+        return vars(self) | ({"_table": None, "_series": None} if self._paths else {})
 
-    def _read(self) -> Table:
+    def _read_with(self, reading: Reading) -> Self:
+        table, other = self._parsed(), copy.copy(self)
+        other._table, other._reading, other._series = table, reading, None
+        return other
+
+    def _read(self) -> Series:
+        if self._series is None:
+            series = settle(self._parsed(), self._options, self._reading)
+            if self._reading.origin is not None:
+                info = replace(series.info, sums=find_totals(series, self._options)[0])
+                series = replace(series, info=info)
+            self._series = series
+        return self._series
+
+    def _parsed(self) -> Table:
         if self._table is None and self._frame is not None:
             part = as_rows(read_frame(self._frame, self._options), self._options)
             self._table = assemble([part], self._options)

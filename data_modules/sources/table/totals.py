@@ -6,7 +6,7 @@ summed away, and the others have the lines in which a group of labels occurs.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import chain
 
 import numpy as np
@@ -16,7 +16,7 @@ from data_modules.sources.table.labels import exclusion
 from data_modules.sources.table.options import Options
 from data_modules.sources.table.part import brief
 from data_modules.sources.table.sums import ENOUGH, find_sums
-from data_modules.sources.table.table import Table
+from data_modules.sources.table.table import Series
 
 _MAX_SERIES = 1_000_000
 _MAX_TARGETS = 8
@@ -26,20 +26,18 @@ _COLUMNS = 1024  # of a group's matrix: lines x steps
 _GROUPS, _SUSPECT_GROUPS = 20, 500  # of labels, per axis
 
 
-def total_notes(table: Table, as_met: Mapping[str, np.ndarray], options: Options) -> list[str]:
-    """A note on the labels that are totals, with the config line that drops them.
-
-    Args:
-        as_met: For an axis, its labels' positions in the file's order, where a subtotal adjoins
-            its parts.
-    """
-    lattice, targets = table.lattice, table.info.targets[:_MAX_TARGETS]
+def find_totals(
+    series: Series, options: Options
+) -> tuple[dict[str, tuple[str, ...]], tuple[str, ...]]:
+    """By axis the labels that are totals, and a note with the config line that drops them."""
+    lattice, targets = series.table.lattice, series.info.targets[:_MAX_TARGETS]
     if not 3 <= lattice.n_valid <= _MAX_SERIES:
-        return []
-    sample, coords = _sample(table, len(targets)), lattice.coords.numpy()
+        return {}, ()
+    sample, coords = _sample(series, len(targets)), lattice.coords.numpy()
     findings, totals = [], {}
     for i, (axis, labels) in enumerate(lattice.labels.items()):
-        order = as_met.get(axis, np.arange(len(labels)))
+        # In the file's order, a subtotal adjoins its parts.
+        order = np.array(series.table.as_met.get(axis, range(len(labels))))
         rank = np.zeros(len(labels), np.int64)
         rank[order] = np.arange(len(order))
         others = np.where(np.arange(lattice.rank) == i, 0, coords)
@@ -48,7 +46,7 @@ def total_notes(table: Table, as_met: Mapping[str, np.ndarray], options: Options
         for values in sample if len(labels) > 2 else ():
             found = _on_axis(values, rank[coords[:, i]], lines) | found
         if found:
-            totals[axis] = [str(labels[order[total]]) for total in sorted(found)]
+            totals[axis] = tuple(str(labels[order[total]]) for total in sorted(found))
             sums = [
                 f"{brief(name)} equals {_sum([str(labels[at]) for at in order[found[total]]])}"
                 for name, total in zip(totals[axis][:3], sorted(found), strict=False)
@@ -57,13 +55,13 @@ def total_notes(table: Table, as_met: Mapping[str, np.ndarray], options: Options
             more = f"; and {count} more label(s) are sums" * (len(found) > 3)
             findings.append(f"On {axis!r}, {'; '.join(sums)}{more}.")
     if not totals:
-        return []
+        return {}, ()
     listed = {axis: names[:ENOUGH] for axis, names in totals.items()}
     which = "them" if listed == totals else f"{ENOUGH} of them"
-    return [
-        f"{' '.join(findings)} Totals are kept, and are trained on and scored like any series. To "
-        f"drop {which}, set {exclusion(options, listed)}."
-    ]
+    return totals, (
+        f"{' '.join(findings)} Totals are forecast and scored like any series, and are in no other "
+        f"total. To drop {which}, set {exclusion(options, listed)}.",
+    )
 
 
 def _sum(labels: list[str]) -> str:
@@ -71,12 +69,12 @@ def _sum(labels: list[str]) -> str:
     return shown + f" + {len(labels) - 3:,} more" * (len(labels) > 3)
 
 
-def _sample(table: Table, n_targets: int) -> np.ndarray:
+def _sample(series: Series, n_targets: int) -> np.ndarray:
     """``(targets, n_valid, steps)``, at random steps so that they follow no season."""
-    n_valid = table.lattice.n_valid
+    n_valid = series.table.lattice.n_valid
     n_steps = int(np.clip(_SAMPLE // (n_valid * n_targets), _FEWEST_STEPS, _MOST_STEPS))
-    steps = np.random.default_rng(0).choice(table.length, min(n_steps, table.length), False)
-    sample = np.stack([table.steps(t, t + 1)[0, :, :n_targets] for t in np.sort(steps)])
+    steps = np.random.default_rng(0).choice(series.length, min(n_steps, series.length), False)
+    sample = np.stack([series.steps(t, t + 1)[0, :, :n_targets] for t in np.sort(steps)])
     return np.ascontiguousarray(sample.T)
 
 

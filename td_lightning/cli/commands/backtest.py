@@ -19,7 +19,7 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     # The models are not kept, so there is no run for W&B to follow.
     parsed.stored = stored | {"wandb": stored["wandb"] | {"enabled": False}}
     how = config.origins, config.spacing, config.refit_each_origin, config.refit
-    result = backtest(partial(fresh_run, parsed), *how)
+    result = backtest(partial(fresh_run, parsed), *how, fitted=parsed.request.of_a_fit)
 
     run = folder.new_run(parsed.root)
     config_file.store(stored, run)

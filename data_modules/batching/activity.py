@@ -1,0 +1,82 @@
+"""Which series take part at an origin. Forecasts, totals and scores all ask here."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from data_modules.gaps import UNOBSERVED
+from data_modules.gaps.lives import Lives, least_silence
+from data_modules.reading.reader import Reader
+from data_modules.timelines.timeline import Timeline
+
+
+@dataclass
+class Activity:
+    """A series is left out if the data lacks it, or if it has ended. A grid's cells never are.
+
+    Attributes:
+        stopped_series: The data module's option.
+    """
+
+    reader: Reader
+    timeline: Timeline
+    stopped_series: str | None
+
+    @cached_property
+    def lives(self) -> Lives:
+        return Lives(self._signs(), self.reader.lattice.n_valid, least_silence(self.timeline))
+
+    def _signs(self) -> Iterator[tuple[Tensor, Tensor]]:
+        info = self.reader.info
+        zeros = info.missing_is_zero or (info.gaps and info.gaps.missing_rows != UNOBSERVED)
+        for rows in self.reader.chunks(torch.arange(len(self.reader))):
+            targets = rows[..., : len(info.targets)]
+            observed = ~targets.isnan().all(2)
+            yield observed, (targets.nan_to_num() != 0).any(2) if zeros else observed
+
+    @property
+    def _omits(self) -> bool:
+        return self.stopped_series == "omit" or not (self.stopped_series or self.reader.info.grid)
+
+    @property
+    def lacking(self) -> Tensor:
+        """``(N,)``: the series of a trained model that the data does not have."""
+        return (self.reader.own_cells < 0) & (self._omits or not self.reader.info.grid)
+
+    def left_out(self, origins: Tensor, cells: Tensor | slice = slice(None)) -> Tensor:
+        """``(origins, cells)``: the series that get no forecast."""
+        lacking = self.lacking[cells].expand(len(origins), -1)
+        # Under `missing_rows: zero` a series goes on for ever, with zeros.
+        if not self._omits or self.reader.info.missing_is_zero:
+            return lacking
+        return lacking | self.lives.ended(origins, cells)
+
+    def active(self, origins: Tensor) -> Tensor:
+        """``(origins, N)``: the series that have begun, and get a forecast."""
+        return self.lives.begun(origins) & ~self.left_out(origins)
+
+    def omitted(self) -> Tensor:
+        """``(N,)``: those left out at the end. A new series needs a table's row ahead."""
+        end, source = torch.tensor([len(self.reader)]), self.reader.source
+        omitted = self.left_out(end)[0]
+        if self._omits and hasattr(source, "announced"):
+            announced = source.announced()[self.reader.own_cells]
+            omitted = omitted | ~(self.lives.begun(end)[0] | announced)
+        return omitted
+
+    def lacks_known(self, ahead: Tensor, latest: Tensor) -> Tensor:
+        """``(steps, N, known)``: what the rows ``ahead`` lack, and the ``latest`` have."""
+        info = self.reader.info
+        first = len(info.features) - len(info.known)
+        lacking = ahead[..., first:].isnan() & ~latest[..., first:].isnan().all(0)
+        if not lacking.any():
+            return lacking
+        idle = self.omitted()
+        if info.missing_is_zero:
+            idle = idle | self.lives.ended(torch.tensor([len(self.reader)]))[0]
+        return lacking & ~idle[:, None]
