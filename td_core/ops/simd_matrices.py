@@ -62,7 +62,7 @@ def matmul_fetching(out: Any, a: Any, b: Any, add: bool, form: int, one: Any, ot
             )
             wanted = below if form == LOWER_IS_WANTED else columns
             if c < wanted:
-                taken = columns_of_product(out, a, b, add, (i, rows), inner, (c, wanted))
+                taken = columns_of_product(out, a, b, add, (i, below), inner, (c, wanted))
             if fetched < one[1] or fetched < other[1]:
                 if not share:
                     tiles = -(-rows // tile_rows()) * -(-columns // taken)
