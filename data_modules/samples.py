@@ -125,6 +125,11 @@ class SampleDataModule(LatticeDataModule):
             except ValueError as error:
                 raise ValueError(f"In test_source: {error}") from None
         given = [each.targets for each in sets if each.targets]
+        if not signature and self.unlabelled == -1 and given and given[0].may_be_signs:
+            raise ValueError(
+                "The labels include -1 and 1. If -1 is a class, set data.unlabelled: null. If it "
+                "means no class, list the others in data.classes, as in [0, 1]."
+            )
         shared = share(given, signature, self._names)
         if len(sets) > 1:
             reader.note(
@@ -339,7 +344,7 @@ class _Samples(Splits):
         if split == "train" and (classes := self.shared.classes) and len(classes) < 2:
             raise ValueError(
                 f"The targets have one class, {classes[0]!r}, and training needs two. If the "
-                "other is -1, set unlabelled to null."
+                "other is -1, set data.unlabelled: null."
             )
 
     def batch(self, split: str, indices: Tensor) -> Batch:

@@ -69,6 +69,7 @@ class Targets:
         classes: The classes that these targets know, or None if they are numbers to regress.
         colours: The colour of each class that masks show.
         named_by_colour: Whether those colours are all that the masks say about their classes.
+        may_be_signs: Whether the labels are -1 and 1, and perhaps 0, with no names.
         value_names: The names of the numbers to regress.
         notes: What was decided.
         cells: Reads the targets if they are per cell.
@@ -93,7 +94,7 @@ class Targets:
         self.cells: Reader | None = None
         self.classes: tuple[str, ...] | None = None
         self.colours: dict[str, str] = {}
-        self.named_by_colour = False
+        self.named_by_colour = self.may_be_signs = False
         self.value_names: tuple[str, ...] = ()
         self.notes: tuple[str, ...] = ()
         if first.ndim == 1:
@@ -102,6 +103,7 @@ class Targets:
             labels = array if listed_labels else np.asanyarray(array[0 : len(array)])
             codes, distinct = pd.factorize(pd.Series(labels))
             self._codes = torch.from_numpy(codes)
+            self.may_be_signs = set(distinct) in ({-1, 1}, {-1, 0, 1}) and not names
             self._name_classes(distinct.tolist(), names, unlabelled, Legend({}))
         elif names is None and (kind == "numbers" or (not kind and first.dtype.kind == "f")):
             # The default of -1 is an ordinary number to regress.

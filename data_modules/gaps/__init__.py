@@ -3,7 +3,7 @@
 | Meaning | Decided in | The data then has |
 |---|---|---|
 | Nothing happened | ``missing_rows`` | Targets of 0 |
-| Nobody measured | ``missing_rows`` | NaN |
+| Nobody measured | ``missing_rows``, ``sentinels`` | NaN |
 | The series has not begun | ``lives`` | NaN |
 | The series has ended | ``lives`` | No forecast, no score and no part in a total |
 | No event, or no change of a covariate | ``covariates`` | 0, the empty word, or the last value |

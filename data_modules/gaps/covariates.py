@@ -33,6 +33,8 @@ def is_flag(rows: Rows, values: np.ndarray, text: bool, known: bool) -> bool:
     distinct = pd.unique(values[~blank])
     if not blank.any() or len(distinct) == 0:
         return known and bool(blank.any())
+    if not known and (~blank).sum() < _FEWEST_AGREEING:
+        return False
     if not text and (distinct == 0).any():
         return False  # It has its own way to say so.
     since_first = rows.steps >= rows.steps[~blank].min()

@@ -16,6 +16,8 @@ from data_modules.gaps.rows import Rows
 _GAPPY = 0.02  # of a series' steps have no row
 _FEWEST_MISSING = 10
 _FEWEST_ONES, _ONES_PER_MISSING = 5, 0.05
+_RARE = 0.05  # beside the number of ones
+_OUTAGES = 0.01  # of the rows follow a gap, at most, where the gaps are a sensor's
 _SCATTERED = 0.15  # of the rows follow a gap
 _NOISY = 0.3  # the usual change from one row to the next, over their mean
 _RATING_SCALES = (5, 7, 10)
@@ -59,7 +61,7 @@ def judge_values(rows: Rows, targets: np.ndarray) -> Verdict:
     verdicts = [_judge(*column) for column in columns if len(column[1])]
     if counts := next((verdict for verdict in verdicts if verdict.zero), None):
         # The revenue of no units is 0, and the temperature on such a day is not.
-        if all((values > 0).mean() > 0.9 and (values != 0).all() for _, values in columns):
+        if all((values > 0).mean() > 0.9 for _, values in columns):
             return counts
         if not all(verdict.zero for verdict in verdicts):
             return Verdict(None, "one target counts events and is never 0, and another does not")
@@ -72,14 +74,17 @@ def _judge(rows: Rows, values: np.ndarray) -> Verdict:
         return Verdict(False)
     scattered, zeros = (rows.skipped > 0).mean() >= _SCATTERED, np.count_nonzero(values == 0)
     enough = max(_FEWEST_ONES, _ONES_PER_MISSING * rows.skipped.sum() / 10, 0.02 * len(values))
-    if (values % 1 == 0).all() and (ones := np.count_nonzero(values == 1)) >= enough:
-        if zeros:
-            rare = scattered and zeros < 0.05 * ones
-            return Verdict(None, "its counts are seldom 0") if rare else Verdict(False)
+    if (values % 1 == 0).mean() > 0.9 and (ones := np.count_nonzero(values == 1)) >= enough:
+        # Counts that are often 1 are often 0 too, so either zeros or gaps must be common.
+        n_gaps = np.count_nonzero(rows.skipped)
+        if zeros > _RARE * ones or n_gaps < max(_RARE * ones, _OUTAGES * len(values)):
+            return Verdict(False)
         top = values.max()
         if top in _RATING_SCALES and (values == top).sum() > max(5, (values == top - 1).sum() / 2):
             return Verdict(None, f"its values may be counts, or ratings from 1 to {top:.0f}")
-        return Verdict(True, "the targets are small counts, and never 0")
+        return Verdict(
+            True, f"the targets are small counts, and {'seldom' if zeros else 'never'} 0"
+        )
     if not scattered or zeros > 0.01 * len(values):
         return Verdict(False)
     sizes = np.abs(values)

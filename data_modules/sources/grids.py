@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from data_modules.chunks import chunk_rows
+from data_modules.gaps.sentinels import BLATANT, NEAREST
 from data_modules.sources.info import SourceInfo
 from td_core.data.source import as_tensor, open_npy, packed
 from td_core.lattice import Label, Lattice
@@ -66,6 +67,7 @@ class Grid:
         static: Each static covariate at every cell of the full grid, in row-major order.
         periodic: The axes that wrap around.
         layout: How the file that it came from names and orders its dimensions.
+        usual: ``(2, F)``: the limits beyond which a number such as -999 marks a missing value.
     """
 
     read: Callable[[Rows], Any]
@@ -80,10 +82,24 @@ class Grid:
     static: dict[str, np.ndarray] = field(default_factory=dict)
     periodic: tuple[str, ...] = ()
     layout: Any = None
+    usual: Tensor | None = None
 
     def dense(self, rows: Rows) -> Tensor:
         """``(n, *shape, F)``."""
-        return as_tensor(self.read(rows)).reshape(-1, *self.shape, len(self.info.features))
+        x = as_tensor(self.read(rows)).reshape(-1, *self.shape, len(self.info.features))
+        if self.usual is None or not x.dtype.is_signed or not (x.float().abs() >= 999).any():
+            return x
+        marked = _is_blatant(x) & ((x < self.usual[0]) | (x > self.usual[1]))
+        return (x if x.is_floating_point() else x.double()).masked_fill(marked, torch.nan)
+
+    def drop_sentinels(self) -> None:
+        """Read a number such as -999 as missing, in the features whose first row is far from it."""
+        first = self.dense(slice(0, 1)).flatten(0, -2).float()
+        others = first.masked_fill(_is_blatant(first), 0).nan_to_num(0)
+        self.usual = torch.stack([others.amin(0) / NEAREST[-1], others.amax(0) / NEAREST[1]])
+        marks = first[self.dense(slice(0, 1)).flatten(0, -2).isnan() & ~first.isnan()].unique()
+        notes = (f"{mark:g} is far from all other values, and counts as missing." for mark in marks)
+        self.info = replace(self.info, notes=(*self.info.notes, *notes))
 
     def observed(self, start: int, stop: int) -> Tensor:
         """``(n, *shape)``: where any target has a value."""
@@ -93,6 +109,10 @@ class Grid:
     def chunk(self) -> int:
         """How many rows to read at a time."""
         return chunk_rows(math.prod(self.shape) * len(self.info.features))
+
+
+def _is_blatant(values: Tensor) -> Tensor:
+    return torch.isin(values.float(), torch.from_numpy(BLATANT))
 
 
 class GridSource(ABC):

@@ -32,7 +32,7 @@ _FIXED_BY_THE_CHECKPOINT = ("optimizer.", "lr_scheduler.", "data.scaling", "data
 
 _INHERITED = (
     *(f"data.{key}" for key in ("scaling", "season", "input_len", "new_cells", "cap_epochs")),
-    "data.batch_size",
+    *(f"data.{key}" for key in ("batch_size", "stopped_series", "source.missing_rows")),
     *(f"model.{key}" for key in ("backbone", "encoder", "readout", "features", "weights")),
 )
 

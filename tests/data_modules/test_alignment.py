@@ -115,8 +115,8 @@ def test_unlabelled_axes_must_keep_their_size_and_a_mask_is_matched_by_position(
 
 
 def test_another_format_or_kind_of_data_is_refused():
-    with pytest.raises(ValueError, match="format 3"):
-        series().align_to(series().signature() | {"version": 3})
+    with pytest.raises(ValueError, match="format 4"):
+        series().align_to(series().signature() | {"version": 4})
     with pytest.raises(ValueError, match="SeriesDataModule"):
         aligned(SampleDataModule(series().source))
 

@@ -170,3 +170,14 @@ def test_static_covariates_are_read_at_each_valid_cell(sea):
         len(ArraySource(sea, "heat", static_covariates="tide"))
     with pytest.raises(ValueError, match="a bare array has none"):
         len(ArraySource(np.ones((5, 2, 1)), static_covariates="depth"))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int16"])
+def test_an_undeclared_mark_is_missing_unless_the_values_come_near_it(dtype):
+    values = np.arange(24).reshape(4, 3, 2).astype(dtype)
+    values[:, 0, 0], values[2, 1, 0], values[:, :, 1] = -9999, -999, [-800, -999, -1200]
+    source = ArraySource(values, axes=["x"])
+    expected = torch.tensor(values).double()
+    expected[:, 0, 0] = expected[2, 1, 0] = torch.nan
+    assert_same(source[:].double(), expected)
+    assert "-9999 is far from all other values" in source.info.notes[-1]

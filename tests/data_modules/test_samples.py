@@ -75,7 +75,7 @@ def test_targets_given_to_the_module_do_not_take_the_sources_names():
 
 
 def test_taking_a_target_for_no_class_is_reported():
-    data = SampleDataModule(source_of(steps(30)), torch.arange(30) % 3 - 1)
+    data = SampleDataModule(source_of(steps(30)), torch.arange(30) % 4 - 1)
     assert "-1 counts as no class" in data.info.notes[0]
 
 
@@ -155,7 +155,7 @@ def test_samples_without_targets_are_all_predicted_for():
         ({"targets": torch.rand(20)}, "whole number or a word"),
         ({"targets": torch.zeros(20, 5)}, r"shape \(5,\).*lattice's shape \(2,\)"),
         ({"targets": torch.zeros(20, 2, 3).long()}, "one class per cell"),
-        ({"targets": [-1, 1] * 10}, "set unlabelled to null"),
+        ({"targets": [-1, 1] * 10}, "set data.unlabelled: null"),
         ({"targets": [None] * 20}, "No train sample has a target"),
         ({"classes": ["only"]}, "target 1 is none of the 1 classes"),
         ({"classes": ["a", "a"]}, "different names"),
@@ -168,3 +168,11 @@ def test_samples_without_targets_are_all_predicted_for():
 def test_mistakes_are_refused_before_training(options, message):
     with pytest.raises(ValueError, match=message):
         SampleDataModule(source_of(steps(20)), **{"targets": [0, 1] * 10} | options).setup()
+
+
+def test_a_label_of_minus_one_that_may_be_a_sign_is_refused_until_it_is_explained():
+    source, labels = source_of(steps(60)), np.arange(60) % 3 - 1
+    with pytest.raises(ValueError, match="If -1 is a class"):
+        SampleDataModule(source, labels).setup()
+    assert SampleDataModule(source, labels, unlabelled=None).classes == ("-1", "0", "1")
+    assert SampleDataModule(source, labels, classes=[0, 1]).classes == ("0", "1")

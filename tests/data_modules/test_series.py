@@ -85,8 +85,7 @@ def test_prediction_looks_past_the_end_at_known_covariates_alone():
 
 def test_a_known_covariate_with_no_future_is_reported():
     data = SeriesDataModule(source_of(torch.randn(30, 2, 3), **ROLES), 4, 2)
-    with pytest.warns(UserWarning, match="'price' has no value for 2 of the 2 steps"):
-        joined(data.predict_dataloader())
+    assert "'price' has no value for 2 of the 2 steps" in data.lacks_known(2)
 
 
 def test_prediction_needs_only_one_input_window():

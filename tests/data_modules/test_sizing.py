@@ -89,5 +89,5 @@ def test_before_an_origin_a_source_is_the_table_cut_there(missing_rows):
     assert (before.info.categories, before.info.static) == (cut.info.categories, cut.info.static)
     assert_same(before[:], cut[:])
     ahead = before.ahead(4)[:, 0]
-    assert_same(ahead[:, 2], torch.tensor([12, 14, 16, torch.nan]))
+    assert_same(ahead[:, 2], torch.tensor([12.0, 14, 16, 16]))
     assert ahead[:, :2].isnan().all()

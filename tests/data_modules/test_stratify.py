@@ -60,8 +60,8 @@ def test_each_stored_signature_keeps_its_own_split():
     assert data.signature() == first and rows(data) != rows(new)
     data.align_to(second)
     assert rows(data) == rows(new)
-    with pytest.raises(ValueError, match=r"format 3.*Upgrade"):
-        data.align_to(second | {"version": 3})
+    with pytest.raises(ValueError, match=r"format 4.*Upgrade"):
+        data.align_to(second | {"version": 4})
 
 
 @pytest.mark.parametrize(

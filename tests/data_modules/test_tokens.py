@@ -90,6 +90,24 @@ def test_a_saved_column_is_mapped_and_not_held(tmp_path, saved):
     assert pickle.loads(pickled)[999:1001].flatten().tolist() == [999, 1000]
 
 
+def test_a_tokenisers_padding_is_left_out_and_its_ignored_labels_are_no_targets():
+    rows = {
+        "input_ids": [[5, 6, 7, 0], [0, 0, 8, 9], [0, 0, 0, 0], [1, 2, 3, 4]],
+        "attention_mask": [[1, 1, 1, 0], [0, 0, 1, 1], [0, 0, 0, 0], [1, 1, 1, 1]],
+        "labels": [[-100, -100, 7, -100], [-100, -100, 8, 9], [-100] * 4, [-100, 2, 3, 4]],
+    }
+
+    def windows(rows, column="input_ids"):
+        source = HubTokenSource(datasets.Dataset.from_dict(rows), column)
+        batch = TokenDataModule(source, 3, [9, 0, 0]).batch("train", range(3))
+        return [batch[key].flatten().tolist()[:8] for key in ("values", "targets")]
+
+    assert windows(rows) == [[5, 6, 7, 8, 9, 1, 2, 3], [-1, 7, 8, 9, -1, 2, 3, 4]]
+    assert windows(rows, "labels")[1] == [-1, 7, 8, 9, -1, 2, 3, 4]
+    for other_labels in ([0, 1, 0, 1], [[-100, 1, 1, 1]] * 4):  # of a text, and tags of its words
+        assert windows(rows | {"labels": other_labels})[1] == [6, 7, 8, 9, 1, 2, 3, 4]
+
+
 def test_grids_of_tokens_lie_on_a_lattice():
     clips = np.arange(2 * 5 * 6).reshape(2, 5, 2, 3)
     source = HubTokenSource(datasets.Dataset.from_dict({"input_ids": clips}), axes=["y", "x"])

@@ -75,6 +75,7 @@ def test_no_other_file_uses_one():
         [own]
     )
     assert foreign_private_names(files - {own}) <= {
+        "_asdict",
         "_base",
         "_exit",
         "_replace",

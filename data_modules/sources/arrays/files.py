@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from data_modules.gaps.sentinels import BLATANT
 from data_modules.sources.grids import Rows
 from data_modules.timelines.calendars import dates_from_months
 from data_modules.wording import listed
@@ -292,7 +293,7 @@ def settle_fill(name: str, array: Any, attributes: dict[str, Any]) -> str | None
         if isinstance(own := array.attrs.get("_FillValue"), int | float):
             attributes["_FillValue"] = own
     marked = "_FillValue" in attributes or "missing_value" in attributes
-    if marked or (array.metadata.zarr_format != 2 and fill == 0):
+    if marked or np.float32(fill) in BLATANT or (array.metadata.zarr_format != 2 and fill == 0):
         return None
     return (
         f"The zarr array {name!r} has the fill value {fill:g}, which is read as a real value. If "

@@ -109,6 +109,8 @@ class ArraySource(GridSource):
             notes = (*grid.info.notes, *notes_on_wrapping(whole))
             grid.info = replace(grid.info, notes=notes, grid=grid_axes(whole, self.grid))
             grid.periodic = whole.periodic
+            if grid.length:
+                grid.drop_sentinels()
         if stamps is not None:
             return _on_timeline(grid, time, stamps, self.step)
         if self.step is not None:

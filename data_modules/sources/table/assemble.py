@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import unicodedata
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -52,7 +51,7 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     _check_size(name, int(times.steps.max()) + 1, lattice, timeline, options)
     features, categories, notes = _features(parts, options)
     notes = [*[note for part in parts for note in part.notes][:3], *times.notes, *notes]
-    notes += [*label_notes, *blank_notes, *_lookalikes(lattice)]
+    notes += [*label_notes, *blank_notes]
     if not named and len(options.targets) > 1:
         listed = brief(", ".join(options.targets), 200)
         notes.append(f"With no `targets` given, every other column is one: {listed}.")
@@ -81,7 +80,8 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     values: np.ndarray = np.empty((len(ordered), len(features)), np.float32)
     for i, column in enumerate(features.values()):
         values[:, i] = column[order]
-    notes += rounding_notes(lattice, ordered, order, features)
+    lookalikes, doubts = _lookalikes(lattice, ordered, options)
+    notes += [*lookalikes, *rounding_notes(lattice, ordered, order, features)]
 
     unobserved = np.isnan(values[:, : len(options.targets)])
     empty = [t for t, none in zip(options.targets, unobserved.all(0), strict=True) if none]
@@ -100,6 +100,7 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
             timeline=timeline,
             categorical_axes=True,
             notes=tuple(notes),
+            doubts=tuple(doubts),
         ),
         keys=ordered,
         values=values,
@@ -180,7 +181,7 @@ def _features(
         else:
             features[column] = np.concatenate([numbers.pop(column) for numbers, _ in read])
     notes = list(dict.fromkeys(note for _, notes in read for note in notes))
-    return features, categories, notes + drop_sentinels(features)
+    return features, categories, notes + drop_sentinels(features, options)
 
 
 def _duplicate_error(
@@ -249,18 +250,30 @@ def _widened(table: Table, axis: str) -> tuple[Table, np.ndarray]:
     ), packed
 
 
-def _lookalikes(lattice: Lattice) -> list[str]:
-    notes = []
-    for axis, labels in lattice.labels.items():
-        plain = {
-            word: fold(unicodedata.normalize("NFKC", word)).rstrip(".\0")
-            for word in map(str, labels)
-        }
-        spelling, count = Counter(plain.values()).most_common(1)[0]
-        if count > 1:
-            alike = [brief(word) for word in plain if plain[word] == spelling]
-            notes.append(f"On {axis!r}, {' and '.join(alike[:3])} are kept as different labels.")
-    return notes
+def _lookalikes(
+    lattice: Lattice, keys: np.ndarray, options: Options
+) -> tuple[list[str], list[str]]:
+    """Notes on labels that are spelt almost alike, and doubts on those that seem to be one."""
+    notes, doubts = [], []
+    for i, (axis, labels) in enumerate(lattice.labels.items()):
+        words = [fold(unicodedata.normalize("NFKC", str(word))).rstrip(".\0") for word in labels]
+        spellings = pd.factorize(np.array(words, object))[0]
+        if (counts := np.bincount(spellings)).max() == 1:
+            continue
+        alike = [brief(str(labels[at])) for at in np.flatnonzero(spellings == counts.argmax())]
+        notes.append(f"On {axis!r}, {' and '.join(alike[:3])} are kept as different labels.")
+        coords = lattice.coords.numpy().copy()
+        coords[:, i] = spellings[coords[:, i]]
+        joined = np.unique(coords, axis=0, return_inverse=True)[1].ravel()
+        steps, cells = np.divmod(keys, lattice.n_valid)
+        take_turns = len(pd.unique(steps * lattice.n_valid + joined[cells])) == len(keys)
+        if take_turns and joined.max() + 1 < lattice.n_valid and axis not in options.order:
+            doubts.append(
+                f"On {axis!r}, {' and '.join(alike[:3])} never have a row at the same step, so "
+                "they seem to be one series. Spell them alike. If they do differ, list the axis's "
+                "labels in `order`."
+            )
+    return notes, doubts
 
 
 def _facts(parts: Sequence[Part], options: Options) -> dict[str, str]:

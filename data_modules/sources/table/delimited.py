@@ -20,6 +20,8 @@ import pyarrow as pa
 from data_modules.sources.table.options import Options, check_fields
 from data_modules.sources.table.part import HEADER_ROWS, Part, find_columns, header_score
 
+_SPLIT_NUMBER, _LONG_ROWS_READ = re.compile(r"-?\d+,[\d.]+"), 20
+_HEADER_WIDTH = 3  # as `_parse` counts a row with just the header's fields
 _SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _SPARE = 4  # columns read past the header's last, to catch a row with too many fields
 # When it pads short rows, DuckDB drops all that follows an unclosed quote. This last row shows it.
@@ -97,7 +99,17 @@ def read_delimited(path: Path, options: Options) -> Part:
             path, line, f"it has more than the header's {len(header)} fields", content
         )
     # A field too few or too many shifts the rest, but it may as well be an empty last one.
-    odd = (widths > 0) & (widths != np.bincount(widths, widths > 0, 1).argmax())
+    usual = np.bincount(widths, widths > 0, 1).argmax()
+    odd = (widths > 0) & (widths != usual)
+    numbers = [i for name, i in positions.items() if name not in options.axes + options.time]
+    for row in np.flatnonzero((widths > max(usual, _HEADER_WIDTH)) & (separator == ","))[
+        :_LONG_ROWS_READ
+    ]:
+        line, content = locate(int(row))
+        pairs = (",".join(content.split(",")[i : i + 2]) for i in numbers)
+        if split := next(filter(_SPLIT_NUMBER.fullmatch, pairs), None):
+            problem = f"it has a field too many, so {split} may be one number"
+            raise _broken_row(path, line, problem, content)
     notes = []
     if odd.any():
         notes.append(

@@ -11,16 +11,11 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from data_modules.gaps.sentinels import sentinels_in
 from data_modules.sources.table.options import Options, flow_list
 from data_modules.sources.table.part import Part
 
 _NUMBER = r"[-+−]?[\d.,\s'’\x{a0}\x{202f}]*\d"
-# Numbers that commonly stand for a missing value, by their sign.
-_NINES = (999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999)
-_SENTINELS = {
-    -1: -np.array([*_NINES, 99, 99.9, 99.99, 32767, 32768, 2**31], np.float32),
-    1: np.array([*_NINES, 1e20, 9.96921e36], np.float32),
-}
 
 
 def unmarked(part: Part, columns: Sequence[str], options: Options) -> Part:
@@ -68,24 +63,18 @@ def remedy(unread: Sequence[str], options: Options) -> str:
     return f"Correct it or, if it marks a missing value, set `missing_marks: {listed}`."
 
 
-def drop_sentinels(features: dict[str, np.ndarray]) -> list[str]:
+def drop_sentinels(features: dict[str, np.ndarray], options: Options) -> list[str]:
     """Empty the values such as -999 that lie far beyond all others of a column, and say so."""
     notes = []
     for column, values in features.items():
-        for sign, outermost in ((-1, np.fmin), (1, np.fmax)):
-            while np.isin(np.float32(mark := outermost.reduce(values)), _SENTINELS[sign]):
-                marked = values == mark
-                others = outermost.reduce(values[~marked], initial=np.nan)
-                # A large price is likelier to be meant than a large negative number.
-                if not (np.isnan(others) and sign < 0) and not (
-                    others / mark < (0.5 if sign < 0 else 0.1)
-                ):
-                    break
-                features[column] = values = np.where(marked, np.nan, values)
-                notes.append(
-                    f"Column {column!r} has {marked.sum():,} value(s) of {mark:g}, far from all "
-                    "others. They count as missing."
-                )
+        for mark in sentinels_in(values, options.not_missing):
+            marked = values == mark
+            features[column] = np.where(marked, np.nan, features[column])
+            real = [float(f"{x:.8g}") for x in (*options.not_missing, mark)]
+            notes.append(
+                f"Column {column!r} has {marked.sum():,} value(s) of {mark:g}, far from all "
+                f"others. They count as missing. If they are real, set `not_missing: {real}`."
+            )
     return notes
 
 

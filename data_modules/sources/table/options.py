@@ -45,6 +45,7 @@ class Options:
     number_flags: tuple[str, ...]
     weeks: str | None
     partial_steps: str
+    not_missing: tuple[float, ...]
 
     def __post_init__(self) -> None:
         if self.missing_rows is not None:

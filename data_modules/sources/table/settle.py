@@ -96,7 +96,7 @@ class _Settling:
             missing_is_zero=missing_rows == ZERO,
             gaps=Gaps(missing_rows=missing_rows, flags=flags) if self.reading.infers else None,
             notes=(*info.notes, *self.notes, *table.total_notes),
-            doubts=tuple(self.doubts),
+            doubts=(*info.doubts * self.reading.infers, *self.doubts),
         )
         return Series(
             table=table,

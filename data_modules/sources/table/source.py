@@ -64,6 +64,7 @@ class TableSource:
             ``retail``, ``excel``, ``sunday`` or ``monday``.
         partial_steps: For a first or last step that sums only a part of its usual rows:
             ``unobserved`` or ``keep``.
+        not_missing: Numbers such as 999 that are real, though they look like marks.
     """
 
     @plain_arguments("path")
@@ -92,6 +93,7 @@ class TableSource:
         number_flags: Names = (),
         weeks: str | None = None,
         partial_steps: str = "unobserved",
+        not_missing: Sequence[float] = (),
     ) -> None:
         self._options = Options(
             axes=_names(axes),
@@ -115,6 +117,7 @@ class TableSource:
             number_flags=tuple(flag.strip() for flag in _names(number_flags)),
             weeks=weeks,
             partial_steps=partial_steps,
+            not_missing=tuple(map(float, not_missing)),
         )
         self._frame = None
         self._paths = list(path) if isinstance(path, list | tuple) else [path]

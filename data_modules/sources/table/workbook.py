@@ -165,7 +165,7 @@ def _fill_merged(
     positions: dict[str, int],
     options: Options,
 ) -> tuple[str, ...]:
-    """Repeat what a merged range shows in all its cells. A target may be a sum, and stays one."""
+    """Repeat what a merged range shows in all its cells. A target may be a sum, and is emptied."""
     repeated = {i for c, i in positions.items() if c in options.columns}
     repeated -= {positions.get(target) for target in options.targets}
     targets, single = set(positions.values()) - repeated, []
@@ -174,12 +174,13 @@ def _fill_merged(
             shown = cells[down.start, across.start]
             cells[down.start : down.stop, [i for i in repeated if i in across]] = shown
             if across.start in targets and shown is not None:
+                cells[down.start, across.start] = None
                 single.append(down.start + 1)
     if not single:
         return ()
     return (
         f"{name} has {len(single):,} target(s) in merged cells, first in row {min(single)}. Each "
-        "counts for its first cell, and the others are empty.",
+        "may be the value of every cell or their sum, so all count as unobserved.",
     )
 
 

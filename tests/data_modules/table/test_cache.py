@@ -1,5 +1,6 @@
 """A table is parsed once, shared, and never stale."""
 
+import inspect
 import os
 import pickle
 import shutil
@@ -11,8 +12,11 @@ from pathlib import Path
 
 import pytest
 
-from data_modules import TableSource
+from data_modules import TableSource, Timeline
+from data_modules.sources.table import cache
 from data_modules.sources.table import source as module
+from data_modules.sources.table.labels import natural_key
+from td_core import Lattice
 from tests.data_modules.table.samples import SALES, assert_is_sales, assert_refused, listed, sales
 
 
@@ -114,9 +118,23 @@ def test_only_entries_long_unused_are_removed(path, root):
     assert not old.exists() and recent.exists()
 
 
-def test_a_cache_that_cannot_be_written_names_the_remedy(path, root):
+def test_a_cache_that_cannot_be_written_is_done_without(path, root):
     root.write_text("a file, where a folder is needed")
-    assert_refused(TableSource(path, **SALES), "TD_CACHE")
+    assert_is_sales(source := TableSource(path, **SALES))
+    assert_is_sales(pickle.loads(pickle.dumps(source)))
+
+
+def test_only_our_own_entries_are_cleared_away(path, root):
+    len(TableSource(path, **SALES))
+    (mine := next(root.glob("tables-*")) / "my-notes").mkdir()
+    os.utime(mine, (0, 0))
+    len(TableSource(path, **SALES, duplicates="last"))
+    assert mine.is_dir()
+
+
+def test_the_key_covers_all_code_that_shapes_a_table():
+    shaping = (natural_key, Lattice, Timeline, module.assemble, module.settle, module.read_files)
+    assert {Path(inspect.getfile(each)) for each in shaping} <= set(cache._READER)
 
 
 @pytest.mark.full

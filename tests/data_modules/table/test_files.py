@@ -209,7 +209,12 @@ def test_json_keys_that_change_their_case_are_refused(tmp_path):
     assert_refused(TableSource(tmp_path / "a.jsonl", [], "t", "y"), "'Y'", "in one way")
 
 
-@pytest.mark.parametrize("row, value", [("a,2", None), ("a,2,1,234,", 1)])
+def test_a_number_that_its_comma_may_have_split_is_refused(tmp_path):
+    source = csv_source(tmp_path, "s,t,y,note\na,1,2,\na,2,1,234,\na,3,,x\n")
+    assert_refused(source, "row 3", "1,234 may be one number")
+
+
+@pytest.mark.parametrize("row, value", [("a,2", None), ("a,2,1,,", 1)])
 def test_a_row_that_may_have_shifted_is_reported(tmp_path, row, value):
     source = csv_source(tmp_path, f"s,t,y,note\na,1,2,\n{row}\na,3,,x\na,4,5,\n")
     assert listed(source[:]) == [2, value, None, 5]

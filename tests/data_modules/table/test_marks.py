@@ -36,21 +36,24 @@ def test_a_mark_is_missing_in_targets_and_covariates_but_not_in_labels(tmp_path,
 
 
 def test_a_numeric_mark_matches_every_spelling_and_type(tmp_path):
-    frame = pd.DataFrame({"t": range(4), "y": [-999, -99.9, 999, 1.5]})
+    frame = pd.DataFrame({"t": range(4), "y": [-999, -99.9, 99, 1.5]})
     frame.to_csv(tmp_path / "a.csv", index=False, sep=";", decimal=",", float_format="%.2f")
     frame.to_excel(tmp_path / "a.xlsx", index=False)
     for path in (frame, frame.astype("float32"), *tmp_path.glob("a.*")):
         source = TableSource(path, time="t", missing_marks=[-999, "-99.9"])
-        assert listed(source[:]) == [None, None, 999, 1.5]
+        assert listed(source[:]) == [None, None, 99, 1.5]
 
 
-def test_a_likely_mark_among_numbers_is_reported(tmp_path):
-    text = "s,t,y\na,0,-999\na,1,-3\na,2,5\n"
-    (note,) = csv_source(tmp_path, text).info.notes
-    assert listed(csv_source(tmp_path, text, **advised(note, "missing_marks"))[:]) == [None, -3, 5]
-    assert csv_source(tmp_path, text + "a,3,-800\n").info.notes == ()
+@pytest.mark.parametrize("mark", [-999, -99.9, -9999, -32768, 9999, 999.9, 1e20])
+def test_a_mark_far_from_all_other_numbers_is_missing_unless_it_is_called_real(tmp_path, mark):
+    text = f"s,t,y\na,0,{mark}\na,1,-3\na,2,5\n"
+    source = csv_source(tmp_path, text)
+    assert listed(source[:]) == [None, -3, 5]
+    kept = csv_source(tmp_path, text, **advised(source.info.notes[0], "not_missing"))
+    assert listed(kept[:]) == pytest.approx([mark, -3, 5])
 
 
-def test_a_refusal_quotes_the_row_with_its_marks():
-    frame = pd.DataFrame({"t": [0], "y": [":"], "z": ["?"]})
-    assert_refused(TableSource(frame, time="t", missing_marks=":"), "0,:,?", '[":", "?"]')
+@pytest.mark.parametrize("values", [[-999, -800, 5], [999, 120, 5], [999, 999, 999]])
+def test_such_a_number_among_others_like_it_is_real(values):
+    source = TableSource(pd.DataFrame({"t": range(3), "y": values}), time="t")
+    assert listed(source[:]) == values and source.info.notes == ()

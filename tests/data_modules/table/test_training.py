@@ -70,6 +70,7 @@ def test_awkward_series_get_finite_scaling_and_a_forecast():
     frame.loc[s == "empty", "y"] = np.nan
     gone = (s == "late") & (t < 20) | (s == "stops") & (t > 10) | (s == "untrained") & (t < 33)
     data = module(frame[~gone])
+    data.stopped_series = "forecast"
     forecast = table(trained(data), data)
     assert data.scaling.mean.isfinite().all() and data.scaling.std.isfinite().all()
     assert (data.scaling.std > 0).all()

@@ -73,7 +73,7 @@ def test_merged_labels_and_times_as_pandas_writes_them(tmp_path, index):
 def test_a_merged_covariate_repeats_and_a_merged_target_does_not(tmp_path):
     rows = [["s", "t", "y", "p"], ["a", 0, 10, 2], [None, 1], [None, 2, 3]]
     source = workbook(tmp_path, rows, ["A2:A4", "C2:C3", "D2:D3"], covariates="p")
-    assert listed(source[:]) == [10, 2, None, 2, 3, None]
+    assert listed(source[:]) == [None, 2, None, 2, 3, None]
     assert "1 target(s) in merged cells, first in row 2" in source.info.notes[0]
 
 

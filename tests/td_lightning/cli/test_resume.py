@@ -236,3 +236,15 @@ def test_new_data_is_aligned_by_label_or_refused_by_name(trained):
     kept = pd.read_csv("kept.csv")
     assert set(zip(kept["store"], kept["product"], strict=True)) == {*CELLS, ("east", "tea")}
     assert kept.query("store == 'east'")["units"].between(20, 32).all()
+
+
+def test_best_never_means_a_stopped_run_unless_its_path_is_given():
+    td("fit --config sales.yaml --trainer.max_epochs 1").ok()
+    stop = sabotage("terminate", 1, hook="on_train_epoch_start")
+    assert td("fit --config sales.yaml", stop).status == 143
+    for line in ("predict --ckpt_path best", "test --config runs/version_1/config.yaml"):
+        outcome = td(line)
+        assert outcome.status == 2 and "version_1 was stopped or is still running" in outcome.err
+    td("predict --ckpt_path runs/version_1/checkpoints/best.ckpt").ok()
+    td("fit --config sales.yaml --ckpt_path runs/version_1/checkpoints/last.ckpt").ok()
+    td("predict --ckpt_path best").ok()

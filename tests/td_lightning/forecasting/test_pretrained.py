@@ -142,7 +142,8 @@ def test_a_series_that_stopped_within_the_long_window_is_still_named(capsys):
     units = weekly(120)
     units[60:, 1] = np.nan
     options = {"horizon": 7, "weights": "builtin", "progress": False}
-    forecast = TableForecaster(**COLUMNS, **options).predict(frame_of(units))
+    keeping = TableForecaster(**COLUMNS, **options, stopped_series="forecast")
+    forecast = keeping.predict(frame_of(units))
     assert "Nothing was observed in the last 28 steps" in capsys.readouterr().err
     assert forecast["units"][7:].mean() == pytest.approx(23, abs=1)
     omitting = TableForecaster(**COLUMNS, **options, stopped_series="omit")

@@ -36,7 +36,7 @@ def test_the_report_shows_what_was_decided_and_the_picture_what_is_observed(tmp_
         "train 9 windows",
         "labels of store 007, North Side",
         "units target 56 (93.3%) 1.5 to 2019.5",
-        "weather known ahead 56 (93.3%) text",
+        "weather known ahead 59 (98.3%) text",
         "read as the decimal mark",
         "1 of 20 steps is unobserved in every cell: 2024-01-07",
     ]:

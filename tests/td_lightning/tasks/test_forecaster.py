@@ -1,5 +1,3 @@
-import warnings
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -148,7 +146,5 @@ def test_series_that_lack_a_known_covariate_ahead_are_named():
     ahead = frame["date"] > frame["date"].max() - pd.Timedelta(days=3)
     frame.loc[ahead, "units"] = np.nan
     data = series(frame[~(ahead & (frame["shop"] == "007"))], known_covariates=["price"])
-    with pytest.warns(UserWarning, match=r"'price' lacks values .* 1 cell.*'007'"):
-        data.batch("predict", [0])
-    with warnings.catch_warnings(action="error"):
-        series(frame, known_covariates=["price"]).batch("predict", [0])
+    assert "for 3 of the 3 steps" in data.lacks_known(3) and "'007'" in data.lacks_known(3)
+    assert series(frame, known_covariates=["price"]).lacks_known(3) is None

@@ -52,12 +52,12 @@ def test_late_constant_and_stopped_series_keep_to_their_own_past():
     frame = rows(big=counts(25_000), late=counts(3, 11), flat=[7.3] * 80, fading=fading)
     task, _ = trained(frame)
     with pytest.warns(UserWarning, match="last 14 steps for 1 cell.*'fading'"):
-        forecast = table(task, module(frame)).set_index("item")
+        forecast = table(task, module(frame, stopped_series="forecast")).set_index("item")
     assert forecast.loc["late", "units"].between(0, 8).all()
     assert (forecast.loc["late", "units_q0.9"] - forecast.loc["late", "units_q0.1"]).max() < 6
     assert (forecast.loc["flat"].filter(like="units") == np.float32(7.3)).all(axis=None)
     assert list(forecast.loc["fading", "units"]) == [2, 2, 2]
-    assert set(table(task, module(frame, stopped_series="omit"))["item"]) == {"big", "late", "flat"}
+    assert set(table(task, module(frame))["item"]) == {"big", "late", "flat"}
 
 
 @pytest.mark.parametrize("quantiles", [(), (0.1, 0.9)])

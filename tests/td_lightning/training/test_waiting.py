@@ -19,7 +19,7 @@ from data_modules.batching.transfer import read_ahead
 from td_core.compose import indices
 from td_lightning import Forecaster, Imputer, Run
 from td_lightning.training import watchdog
-from td_lightning.training.stopping import Stopped
+from td_lightning.training.stopping import Stopped, Terminated
 from tests.td_lightning.tasks.small import DATA
 
 aten = torch.ops.aten
@@ -140,7 +140,7 @@ def test_slow_ranks_still_notice_a_signal_at_once(tmp_path, two_ranks, monkeypat
 
     for apart, step in ((1e5, 4), (0.0, 3)):
         monkeypatch.setattr(watchdog, "_SECONDS_APART", apart)
-        with pytest.raises(Stopped, match=f"after step {step}"):
+        with pytest.raises(Terminated, match=f"after step {step}"):
             waiting_steps(Forecaster(TCN), DATA[Forecaster](2), tmp_path, two_ranks, terminate)
 
 
