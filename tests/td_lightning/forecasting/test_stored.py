@@ -1,0 +1,26 @@
+"""A forecaster that each release saved opens, and forecasts what it did then.
+
+Their tables have missing rows, and a flag that is blank on most days. Version 2 left both
+unobserved, and version 3 reads them as zeros and as no event.
+"""
+
+from pathlib import Path
+
+import pandas as pd
+import pytest
+
+import td_core
+from td_lightning import TableForecaster
+from tests.td_lightning.cli.support import checkpoint
+
+STORED = Path(__file__).parents[1] / "stored"
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_it_forecasts_as_it_did(version):
+    folder = STORED / f"v{version}" / "saved"
+    assert checkpoint(folder, "best")["td_task"]["version"] == version
+    loaded = TableForecaster.load(folder)
+    expected = pd.read_csv(folder / "forecast.csv", parse_dates=["date"])
+    pd.testing.assert_frame_equal(loaded.predict(), expected, check_dtype=False, rtol=1e-4)
+    assert td_core.load(folder / "model.safetensors").features == loaded.model.features
