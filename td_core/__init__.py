@@ -6,7 +6,6 @@ from td_core.checkpoint import load, save
 from td_core.compose.kernel import cafa
 from td_core.compose.scan import axial_scan, flatten
 from td_core.config import build, build_from_yaml, to_config
-from td_core.heads.model import Model
 from td_core.lattice import Lattice
 from td_core.memory import DepthMemory
 from td_core.models.axial import AxialKernel, AxialScan, axial_attention
@@ -14,8 +13,8 @@ from td_core.models.backbone import Backbone, optimizer_settings
 from td_core.models.folded import Folded
 from td_core.models.named import GRU, LSTM, S4, S4D, S4ND, S5, TCN, Mamba, MambaND, Transformer
 from td_core.models.stack import Stack
-from td_core.moved import redirect
-from td_core.ops.dispatch import use_backend
+from td_core.ops.dispatch.backends import use_backend
+from td_core.pipeline.model import Model
 from td_core.plan import ScanPlan
 from td_core.registry import kinds, register
 
@@ -58,6 +57,3 @@ __all__ = [
     "use_backend",
     "viz",
 ]
-
-_HEADS = "channels encoders features gaps model patches readouts series_readouts"
-redirect(__name__, {f"models.{name}": f"heads.{name}" for name in _HEADS.split()})

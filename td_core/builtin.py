@@ -6,10 +6,10 @@ from typing import Any
 from td_core import schema
 from td_core.checkpoint import BUILTIN, load
 from td_core.checks import one_of
-from td_core.heads.features import Features
-from td_core.heads.model import Model
-from td_core.heads.reshaping import BLOCK_CELLS, reshaped
 from td_core.lattice import Lattice
+from td_core.pipeline.model import Model
+from td_core.pipeline.resizing import BLOCK_CELLS, reshaped
+from td_core.transforms.features import Features
 
 
 def load_builtin(

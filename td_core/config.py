@@ -10,12 +10,12 @@ from torch import nn
 
 from td_core import schema
 from td_core.checks import nearest
-from td_core.heads.assembly import build_parts, specs_of
-from td_core.heads.calibration import Calibration
-from td_core.heads.features import Features
-from td_core.heads.model import Model
-from td_core.heads.token_model import model_class
 from td_core.lattice import Lattice
+from td_core.pipeline.build import build_parts, specs_of
+from td_core.pipeline.language import model_class
+from td_core.pipeline.model import Model
+from td_core.pipeline.postprocess import Calibration
+from td_core.transforms.features import Features
 
 VERSION = 2  # Version 1 lacks some keys, whose defaults give what it meant.
 _AROUND = ("encoder", "readout", "features", "calibration")

@@ -15,8 +15,8 @@ if TYPE_CHECKING:
         Segmenter,
         Task,
     )
+    from td_lightning.training.distributed.fsdp import ShardedStrategy
     from td_lightning.training.run import Run
-    from td_lightning.training.sharding import ShardedStrategy
 
 __all__ = [
     "CellRegressor",
@@ -35,7 +35,7 @@ __all__ = [
 _MODULES = dict.fromkeys(__all__, "tasks") | {
     "Pretrainer": "pretraining.task",
     "Run": "training.run",
-    "ShardedStrategy": "training.sharding",
+    "ShardedStrategy": "training.distributed.fsdp",
     "TableForecaster": "forecasting.table_forecaster",
 }
 

@@ -1,1 +1,1 @@
-"""From rows to batches: splits, order, targets and baselines."""
+"""From rows to batches: splits, windows, blocks and their order."""

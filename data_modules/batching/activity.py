@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from data_modules.gaps import UNOBSERVED
-from data_modules.gaps.lives import Lives, least_silence
+from data_modules.gaps.lifetimes import Lifetimes, least_silence
 from data_modules.reading.reader import Reader
 from data_modules.timelines.timeline import Timeline
 
@@ -28,8 +28,8 @@ class Activity:
     stopped_series: str | None
 
     @cached_property
-    def lives(self) -> Lives:
-        return Lives(self._signs(), self.reader.lattice.n_valid, least_silence(self.timeline))
+    def lifetimes(self) -> Lifetimes:
+        return Lifetimes(self._signs(), self.reader.lattice.n_valid, least_silence(self.timeline))
 
     def _signs(self) -> Iterator[tuple[Tensor, Tensor]]:
         info = self.reader.info
@@ -54,11 +54,11 @@ class Activity:
         # Under `missing_rows: zero` a series goes on for ever, with zeros.
         if not self._omits or self.reader.info.missing_is_zero:
             return lacking
-        return lacking | self.lives.ended(origins, cells)
+        return lacking | self.lifetimes.ended(origins, cells)
 
     def active(self, origins: Tensor) -> Tensor:
         """``(origins, N)``: the series that have begun, and get a forecast."""
-        return self.lives.begun(origins) & ~self.left_out(origins)
+        return self.lifetimes.begun(origins) & ~self.left_out(origins)
 
     def omitted(self) -> Tensor:
         """``(N,)``: those left out at the end. A new series needs a table's row ahead."""
@@ -66,7 +66,7 @@ class Activity:
         omitted = self.left_out(end)[0]
         if self._omits and hasattr(source, "announced"):
             announced = source.announced()[self.reader.own_cells]
-            omitted = omitted | ~(self.lives.begun(end)[0] | announced)
+            omitted = omitted | ~(self.lifetimes.begun(end)[0] | announced)
         return omitted
 
     def lacks_known(self, ahead: Tensor, latest: Tensor) -> Tensor:
@@ -78,5 +78,5 @@ class Activity:
             return lacking
         idle = self.omitted()
         if info.missing_is_zero:
-            idle = idle | self.lives.ended(torch.tensor([len(self.reader)]))[0]
+            idle = idle | self.lifetimes.ended(torch.tensor([len(self.reader)]))[0]
         return lacking & ~idle[:, None]

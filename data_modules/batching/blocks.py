@@ -9,16 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from data_modules.batching.samplers import Batch
-from data_modules.batching.serving import Serving
+from data_modules.batching.loaders import Batch
+from data_modules.batching.spec import DataSpec
 from data_modules.reading.reader import Reader
-from td_core.blocks import cut_into_blocks
 from td_core.data import LatticeSource, TensorSource
 from td_core.lattice import Lattice
-from td_core.tiles import cut_into_tiles
+from td_core.lattice.partition import cut_into_blocks, cut_into_tiles
 
 
-def blocks_of(lattice: Lattice, serving: Serving) -> list[Tensor]:
+def blocks_of(lattice: Lattice, serving: DataSpec) -> list[Tensor]:
     """The packed cells of each block or crop, as the model cuts them."""
     tiles = cut_into_tiles(lattice, **serving.tiling) if serving.tiling else []
     return [tile.cells for tile in tiles] or cut_into_blocks(lattice, serving.block_cells)

@@ -8,10 +8,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from data_modules.chunks import chunk_rows
+from data_modules.utils import chunk_rows
 from td_core.data import LatticeSource
 from td_core.data.source import read, take
-from td_core.heads.history import History
+from td_core.transforms.scalers import History
 
 _MOST_MARKS = 512
 _MOST_VALUES = 2**23  # in each part of all the marks

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from data_modules.batching.baselines import Baselines
-from data_modules.batching.samplers import Batch
+from data_modules.baselines.naive import Baselines
+from data_modules.batching.loaders import Batch
 from data_modules.batching.windows import Windows
 from td_core.data.source import take
 

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data_modules.batching.samplers import Batch
+from data_modules.batching.loaders import Batch
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling, ScalingHook
 

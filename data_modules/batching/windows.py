@@ -12,18 +12,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from data_modules.baselines.naive import Baselines
 from data_modules.batching import blocks
 from data_modules.batching.activity import Activity
-from data_modules.batching.baselines import Baselines
-from data_modules.batching.bridges import window_ends
 from data_modules.batching.histories import Histories
-from data_modules.batching.samplers import Batch
-from data_modules.batching.serving import Serving
-from data_modules.batching.sizing import what_would_fit
+from data_modules.batching.imputation_ends import window_ends
+from data_modules.batching.loaders import Batch
+from data_modules.batching.spec import DataSpec, what_would_fit
 from data_modules.batching.splits import SPLITS, Splits, check_counts, ends_of
 from data_modules.reading.scaling import per_cell
 from data_modules.timelines.timeline import Timeline
-from data_modules.wording import some_cells
+from data_modules.utils import some_cells
 from td_core.data import LatticeSource, LatticeWindow
 from td_core.data.source import read, take
 
@@ -58,7 +57,7 @@ class Windows(Splits):
     stride: int
     season: int
     split: Sequence[Any]
-    serving: Serving
+    serving: DataSpec
     activity: Activity
     most_scored: int | None = None  # pairs of a series and a window, in val and in test
     # Those of the block in use, or under -1 of the whole lattice. Each remembers recent steps.

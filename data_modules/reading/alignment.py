@@ -14,11 +14,11 @@ from data_modules.gaps import Gaps
 from data_modules.reading.growing import grown
 from data_modules.reading.regridding import other_spacing, regridded
 from data_modules.sources.info import SourceInfo
-from data_modules.sources.table.part import as_whole
+from data_modules.sources.table.raw_columns import as_whole
 from data_modules.timelines.calendars import CalendarTimeline
-from data_modules.wording import listed, some_cells
-from td_core.heads.matching import find_cells
+from data_modules.utils import listed, some_cells
 from td_core.lattice import Label, Lattice
+from td_core.lattice.matching import find_cells
 
 # A signature is of version 1 unless it has a key that a reader of that version would ignore:
 # for version 2 `static`, or for samples `stratified` and `colours`; for version 3 `gaps`.

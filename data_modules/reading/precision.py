@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
-from data_modules.rounding import judge_changes, too_many_spoilt
+from data_modules.float32 import judge_changes, too_many_spoilt
 
 
 def is_wider_than_float32(dtype: torch.dtype) -> bool:

@@ -11,13 +11,12 @@ import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from data_modules.chunks import chunk_rows
 from data_modules.reading.alignment import Alignment, check_version, signature_of
 from data_modules.reading.precision import is_wider_than_float32, spoilt_by_float32
 from data_modules.reading.scaling import Scaling, ScalingHook, fit_scaling
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table import TableSource
-from data_modules.wording import some_cells
+from data_modules.utils import chunk_rows, some_cells
 from td_core.data import LatticeSource, TensorSource
 from td_core.data.source import as_tensor, packed, read, take
 from td_core.lattice import Lattice

@@ -7,8 +7,8 @@ from collections.abc import Collection, Mapping
 import torch
 from torch import Tensor
 
-from td_core.coordinates import spacing_ratio
 from td_core.lattice import Lattice
+from td_core.lattice.coordinates import spacing_ratio
 
 
 def other_spacing(stored: Lattice, given: Lattice, axes: Collection[str]) -> bool:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from data_modules.reading.reader import Reader
 from data_modules.sources.info import info_of
-from data_modules.wording import listed, some_cells
+from data_modules.utils import listed, some_cells
 
 LATITUDE = "latitude"
 

@@ -15,9 +15,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.chunks import chunk_rows
 from data_modules.gaps.sentinels import BLATANT, NEAREST
 from data_modules.sources.info import SourceInfo
+from data_modules.utils import chunk_rows
 from td_core.data.source import as_tensor, open_npy, packed
 from td_core.lattice import Label, Lattice
 

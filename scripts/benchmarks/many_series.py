@@ -19,7 +19,7 @@ import pyarrow.parquet as pq
 import yaml
 
 from scripts.benchmarks.measuring import table
-from td_lightning.design.parts import DEFAULT_BACKBONE
+from td_lightning.factory.design import DEFAULT_BACKBONE
 
 STORES, DAYS = 10, 400
 

@@ -16,8 +16,8 @@ from data_modules import SeriesDataModule, TableSource
 from scripts.benchmarks.measuring import table
 from td_core import Model
 from td_lightning import Forecaster
-from td_lightning.design.parts import DEFAULT_BACKBONE
-from td_lightning.design.static import encoded
+from td_lightning.factory.design import DEFAULT_BACKBONE
+from td_lightning.factory.static import encoded
 from td_lightning.outputs.console import quiet
 
 WINDOW, HORIZON, ORIGINS = 28, 14, 4

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 import td_core as td
 from scripts.benchmarks.measuring import table
-from td_core.ops.dispatch import OPS, Dispatcher
+from td_core.ops.dispatch.backends import OPS, Dispatcher
 
 BATCH, SHAPE, WIDTH, LAYERS = 16, (16, 16), 256, 4
 MODELS: dict[str, Any] = {

@@ -13,7 +13,7 @@ from td_core.compose.lines import Shape
 from td_core.compose.reach import Sweep
 from td_core.compose.scan import TimeScan
 from td_core.lattice import TIME, Lattice
-from td_core.ops.precision import no_autocast, widen
+from td_core.ops.common.precision import no_autocast, widen
 from td_core.plan import ScanPlan, Step
 from td_core.registry import register
 

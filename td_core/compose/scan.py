@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from td_core.checks import one_of
-from td_core.compose import contract, gaps
+from td_core.compose import contract, masked_stepping
 from td_core.compose.contract import Mixer, as_factory
 from td_core.compose.grid import in_plan_order
 from td_core.compose.lines import (
@@ -162,7 +162,7 @@ class TimeScan(_Scan):
     ) -> tuple[Tensor, Any]:
         """One time step, ``(B, n_valid, H)``."""
         present = None if mask is None else mask.flatten()
-        y, state = gaps.step(self.mixer, x_t.flatten(0, 1), state, present, self.skip)
+        y, state = masked_stepping.step(self.mixer, x_t.flatten(0, 1), state, present, self.skip)
         return y.reshape(x_t.shape), state
 
     def prefill(
@@ -172,7 +172,9 @@ class TimeScan(_Scan):
         if not hasattr(self.mixer, "prefill"):
             return step_through(self.step, x, mask)
         present = None if mask is None else time_lines(mask)
-        y, state = gaps.prefill(self.mixer, time_lines(x).contiguous(), present, self.skip)
+        y, state = masked_stepping.prefill(
+            self.mixer, time_lines(x).contiguous(), present, self.skip
+        )
         return time_stream(y, x), state
 
 

@@ -1,1 +1,1 @@
-"""What goes around a backbone to make a whole model: scaling, encoders and readouts."""
+"""Encoders, which make a backbone's stream, and readouts, which turn it into an answer."""

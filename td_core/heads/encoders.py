@@ -12,10 +12,10 @@ from torch import Tensor, nn
 
 from td_core import schema
 from td_core.checks import positive
-from td_core.coordinates import Extent, coordinates
-from td_core.heads.matching import find_labels
 from td_core.heads.patches import Patches
 from td_core.lattice import Lattice
+from td_core.lattice.coordinates import Extent, coordinates
+from td_core.lattice.matching import find_labels
 from td_core.registry import register
 
 

@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from td_core.checks import positive
-from td_core.heads.channels import Window
-from td_core.heads.features import Features
 from td_core.heads.patches import Patches
 from td_core.mixers import CrossAttentionMixer
 from td_core.registry import register
+from td_core.transforms.channels import Window
+from td_core.transforms.features import Features
 
 
 @dataclass(eq=False, repr=False, kw_only=True)

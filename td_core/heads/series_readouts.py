@@ -8,10 +8,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from td_core.checks import positive
-from td_core.heads.channels import Window
-from td_core.heads.gaps import neighbours
 from td_core.heads.readouts import Readout
 from td_core.registry import register
+from td_core.transforms.channels import Window
+from td_core.transforms.imputation import neighbours
 
 _RECENT_TOKENS = 8  # the head reads this many; older ones reach it through the backbone
 _SEASONS = 4

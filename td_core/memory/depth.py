@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from td_core.checks import one_of, positive
 from td_core.memory.stream import Stream
+from td_core.ops.common.precision import widen
 from td_core.ops.depth_window import depth_window
 from td_core.ops.depth_window.reference import Sublayer, Weights
-from td_core.ops.precision import widen
 
 HIDDEN = 32
 GROUP_WIDTH = 64

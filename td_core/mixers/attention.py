@@ -12,9 +12,9 @@ from td_core.mixers.projection import backend_after, dense, is_plain, project, t
 from td_core.mixers.streaming import State
 from td_core.ops.attention import attention
 from td_core.ops.attention_inner import attention_inner
-from td_core.ops.dispatch import PORTABLE
+from td_core.ops.common.rotation import rotate_pairs
+from td_core.ops.dispatch.backends import PORTABLE
 from td_core.ops.rotary import rotary
-from td_core.ops.rotation import rotate_pairs
 from td_core.registry import register
 
 ROTARY_BASE = 10_000.0

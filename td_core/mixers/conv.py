@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers.streaming import CausalMixer, State
-from td_core.ops.tracing import is_bare
+from td_core.ops.dispatch.tracing import is_bare
 from td_core.registry import register
 
 MOST_FOR_PRODUCTS = 2**13  # input values

@@ -10,10 +10,10 @@ from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
 from td_core.mixers.projection import dense, is_plain, project, through
 from td_core.mixers.streaming import CausalMixer, State
+from td_core.ops.common.precision import advance_widened, widen
+from td_core.ops.dispatch.tracing import is_bare
 from td_core.ops.mamba1_inner import mamba1_inner
-from td_core.ops.precision import advance_widened, widen
 from td_core.ops.selective_scan import selective_scan, torch_backend
-from td_core.ops.tracing import is_bare
 from td_core.registry import register
 
 

@@ -9,10 +9,10 @@ from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
 from td_core.mixers.projection import dense, project, through
 from td_core.mixers.streaming import CausalMixer, State
+from td_core.ops.common.precision import advance_widened, widen
 from td_core.ops.gated_norm import gated_norm
 from td_core.ops.mamba2_inner import mamba2_inner
 from td_core.ops.mamba2_inner.reference import step_sizes
-from td_core.ops.precision import advance_widened, widen
 from td_core.ops.ssd import ssd, torch_backend
 from td_core.registry import register
 

@@ -12,10 +12,10 @@ from td_core.checks import positive
 from td_core.mixers import mamba_parts as parts
 from td_core.mixers.projection import dense, project, through
 from td_core.mixers.streaming import CausalMixer, State
+from td_core.ops.common.precision import advance_widened
 from td_core.ops.mamba3_inner import mamba3_inner
 from td_core.ops.mamba3_inner.reference import gates
 from td_core.ops.norm_rotate import norm_rotate
-from td_core.ops.precision import advance_widened
 from td_core.ops.ssd import ssd, torch_backend
 from td_core.registry import register
 

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from td_core.checks import head_count
-from td_core.ops.precision import widen
+from td_core.ops.common.precision import widen
 from td_core.registry import register
 
 

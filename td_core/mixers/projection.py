@@ -7,14 +7,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from td_core.ops.dispatch import PORTABLE, requested_backend
+from td_core.ops.common.precision import autocast_dtype
+from td_core.ops.dispatch.backends import PORTABLE, requested_backend
+from td_core.ops.dispatch.inner import Inner
+from td_core.ops.dispatch.op import Op, inputs_and_options, placeholder
+from td_core.ops.dispatch.stand_in import VECTORS, may_replace
+from td_core.ops.dispatch.tracing import are_plain, is_bare, is_watched, may_skip_call
 from td_core.ops.glu import glu as fused_glu
-from td_core.ops.inner import Inner
 from td_core.ops.linear import MOST_WEIGHTS, linear
-from td_core.ops.op import Op, inputs_and_options, placeholder
-from td_core.ops.precision import autocast_dtype
-from td_core.ops.stand_in import VECTORS, may_replace
-from td_core.ops.tracing import are_plain, is_bare, is_watched, may_skip_call
 
 # Below this many values, torch's GLU is as quick as our own, and needs no compiling.
 LEAST_GATED = 2**15

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers.streaming import CausalMixer, State
-from td_core.ops.precision import no_autocast, widen
+from td_core.ops.common.precision import no_autocast, widen
+from td_core.ops.dispatch.stand_in import may_replace
 from td_core.ops.rnn import rnn
-from td_core.ops.stand_in import may_replace
 from td_core.registry import register
 
 

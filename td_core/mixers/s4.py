@@ -9,10 +9,10 @@ from torch import Tensor, nn
 from td_core.mixers.s4_kernel import SSMKernel
 from td_core.mixers.ssm_parts import GatedOutput
 from td_core.mixers.streaming import State
+from td_core.ops.dispatch.stand_in import may_replace
 from td_core.ops.long_conv import long_conv
 from td_core.ops.long_conv.ring import ring_conv
 from td_core.ops.s4_block import s4_block
-from td_core.ops.stand_in import may_replace
 from td_core.registry import register
 
 

@@ -14,14 +14,14 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers import ssm_parts as parts
-from td_core.mixers.remembering import Result, can_remember, remembered
 from td_core.mixers.ssm_parts import as_complex, as_parameter
+from td_core.mixers.step_cache import Result, can_remember, remembered
+from td_core.ops.common.precision import no_autocast, widen
 from td_core.ops.diagonal_response import diagonal_response
 from td_core.ops.diagonal_response.torch_backend import complex_powers
-from td_core.ops.dispatch import PORTABLE, requested_backend
+from td_core.ops.dispatch.backends import PORTABLE, requested_backend
 from td_core.ops.long_conv import long_conv
 from td_core.ops.long_conv.torch_backend import convolve, toeplitz
-from td_core.ops.precision import no_autocast, widen
 from td_core.ops.ssm_taps import LONGEST as LONGEST_FUSED
 from td_core.ops.ssm_taps import ssm_taps
 

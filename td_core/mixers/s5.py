@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from td_core.checks import positive
 from td_core.mixers import ssm_parts as parts
 from td_core.mixers.streaming import CausalMixer, State
+from td_core.ops.common.precision import advance_widened, widen
 from td_core.ops.diagonal_scan import diagonal_scan, torch_backend
-from td_core.ops.precision import advance_widened, widen
 from td_core.registry import register
 
 

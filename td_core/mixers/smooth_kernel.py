@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from td_core.mixers import ssm_parts as parts
+from td_core.ops.common.precision import no_autocast, widen
 from td_core.ops.long_conv import long_conv
-from td_core.ops.precision import no_autocast, widen
 
 
 class SmoothKernel(nn.Module):

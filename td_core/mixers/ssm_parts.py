@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.mixers.projection import dense
-from td_core.ops.precision import widen
+from td_core.ops.common.precision import widen
 
 SSM_SETTINGS = {"weight_decay": 0.0, "max_lr": 1e-3}
 MAX_HIPPO_STATES = 4096

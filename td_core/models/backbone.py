@@ -14,8 +14,8 @@ from td_core.compose.scan import axial_scan
 from td_core.lattice import TIME, Lattice
 from td_core.memory import DepthMemory
 from td_core.models import parts, stepping
-from td_core.models.field import Cell, receptive_field
 from td_core.models.inputs import Packer
+from td_core.models.receptive_field import Cell, receptive_field
 from td_core.models.stack import Stack
 from td_core.plan import PlanRule, ScanPlan, parse_plan
 

@@ -15,7 +15,7 @@ from td_core.compose.side_by_side import SideBySide
 from td_core.lattice import TIME, Lattice
 from td_core.mixers import LSTMMixer, SetMixer
 from td_core.models.backbone import Backbone
-from td_core.ops.stand_in import keep_on_torch
+from td_core.ops.dispatch.stand_in import keep_on_torch
 from td_core.registry import register
 
 PHASE = "(phase)"  # The last axis of the `fold` encoder's tokens. Time then counts cycles.

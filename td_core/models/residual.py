@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from td_core.compose.contract import takes_autocast_dtype
 from td_core.compose.scan import LineScan, TimeScan
 from td_core.ops.add_norm import Inputs, add_norm
-from td_core.ops.precision import autocast_dtype
-from td_core.ops.tracing import is_bare
+from td_core.ops.common.precision import autocast_dtype
+from td_core.ops.dispatch.tracing import is_bare
 
 Sublayer = Callable[[Tensor], Tensor]
 

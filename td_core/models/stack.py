@@ -17,7 +17,7 @@ from td_core.memory import DepthMemory
 from td_core.mixers.projection import MLP
 from td_core.models import residual
 from td_core.models.residual import Sublayer
-from td_core.ops.dispatch import requested_backend, use_backend
+from td_core.ops.dispatch.backends import requested_backend, use_backend
 from td_core.wrapping import Call, wrapped
 
 

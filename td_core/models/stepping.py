@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from td_core.compose.contract import takes_mask
-from td_core.compose.gaps import Waiting, require_keywords
+from td_core.compose.masked_stepping import Waiting, require_keywords
 from td_core.compose.scan import step_through
 from td_core.models.stack import Stack
 

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from td_core.blocks import box_of
 from td_core.compose.reach import Sweep
-from td_core.heads.model import Model
 from td_core.lattice import TIME, Lattice
+from td_core.lattice.partition import box_of
+from td_core.pipeline.model import Model
 
 # The page keeps a few numbers for each cell, and for each position of an axis.
 MAX_CELLS = 2**23

@@ -10,10 +10,10 @@ from torch import nn
 from td_core.checks import positive
 from td_core.compose.reach import Sweep
 from td_core.compose.side_by_side import SideBySide
-from td_core.heads.model import Model
 from td_core.lattice import TIME, Lattice
 from td_core.models.backbone import Backbone
 from td_core.models.parts import bare
+from td_core.pipeline.model import Model
 from td_core.viz.drawn import Drawn, Layers
 from td_core.viz.folding import Folding
 

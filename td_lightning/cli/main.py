@@ -13,7 +13,7 @@ from importlib.metadata import PackageNotFoundError, version
 from td_lightning.cli.imports import import_modules
 from td_lightning.cli.summaries import COMMANDS
 from td_lightning.outputs.console import complain, quiet
-from td_lightning.training.quota import keep_to_quota
+from td_lightning.training.resources.quota import keep_to_quota
 from td_lightning.training.stopping import RankLost, Stop
 
 

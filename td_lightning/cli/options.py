@@ -15,7 +15,7 @@ from lightning.pytorch.cli import LightningArgumentParser
 from td_lightning import internals
 from td_lightning.cli import configs
 from td_lightning.outputs.config_file import FORMAT_VERSION
-from td_lightning.training.wandb_start import WandbSettings
+from td_lightning.training.loggers.wandb import WandbSettings
 
 # These hold for one command. Stored in its config, they would surprise the next.
 NOT_STORED = ("ckpt_path", "output", "horizon")

@@ -10,7 +10,7 @@ from td_lightning.cli import configs
 from td_lightning.cli.imports import import_modules
 from td_lightning.outputs import folder
 from td_lightning.outputs.config_file import flatten
-from td_lightning.training.checkpoints import read_checkpoint
+from td_lightning.training.callbacks.checkpoints import read_checkpoint
 from td_lightning.training.trainer import TRAINER_DEFAULTS
 
 

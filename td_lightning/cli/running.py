@@ -9,7 +9,7 @@ from td_lightning.cli.parser import Parsed
 from td_lightning.outputs import folder
 from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.spreadsheet import check_table_path
-from td_lightning.training import ranks
+from td_lightning.training.distributed import ranks
 from td_lightning.training.run import Run
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from td_core.heads.calibration import Calibration
+from td_core.pipeline.postprocess import Calibration
 
 # A lead borrows from its neighbours until its factor rests on this many expected misses, and on
 # this many pairs of an origin and a lead: series that share an origin also share its surprises.

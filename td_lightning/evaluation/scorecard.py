@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from data_modules.batching.climatology import Climatology
-from data_modules.batching.ridge import Ridge
-from data_modules.chunks import chunk_rows
+from data_modules.baselines.climatology import Climatology
+from data_modules.baselines.ridge import Ridge
+from data_modules.utils import chunk_rows
 from td_core.data.source import read
 from td_core.heads.series_readouts import Forecasting
+from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.masking import errors, observed, widest_dtype
 from td_lightning.evaluation.scores import (
     OF_FIELDS,
@@ -23,7 +24,6 @@ from td_lightning.evaluation.scores import (
     measure,
     score_key,
 )
-from td_lightning.evaluation.tally import Tally
 from td_lightning.evaluation.totals import Total, totals_of
 
 _OF_TOTALS = ("mase", "wape", "bias")
@@ -68,7 +68,7 @@ class Scorecard:
         weights: Tensor | None = None,
     ) -> None:
         self.totals = totals_of(totals, data.lattice, data.info.targets_axis)
-        self.tally = Tally({}, device, data.lattice.n_valid, weights)
+        self.tally = Accumulator({}, device, data.lattice.n_valid, weights)
         self._members = [each.to(device) for each in members]
         self._on_grid = bool(data.info.grid)
         stops, which = scaled_before.unique(return_inverse=True)
@@ -156,7 +156,7 @@ class Scorecard:
             size.index_add_(1, total.groups.to(size.device), members.to(size.dtype))
             truth = truth.where((count > 0) & (count == size[:, None, :, None]), torch.nan)
             naive = naive[self._which].movedim(2, 0)[:, :, None]
-            tally = Tally({}, truth.device, total.size)
+            tally = Accumulator({}, truth.device, total.size)
             for name, miss in zip(self._names, misses, strict=True):
                 statistics = measure(_OF_TOTALS, Comparison(truth + miss, truth, naive=naive))
                 under = score_key(total.name, name)

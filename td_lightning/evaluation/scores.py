@@ -1,7 +1,7 @@
 """Each score, as a statistic of every value and a way to aggregate it.
 
 A score is a function from a ``Comparison``. It returns a tensor shaped like the targets, whose
-mean is the score, or a ``Ratio`` for any other aggregation. ``Tally`` does the summing.
+mean is the score, or a ``Ratio`` for any other aggregation. ``Accumulator`` does the summing.
 """
 
 from collections.abc import Callable, Iterable, Sequence
@@ -28,7 +28,8 @@ class Comparison:
         levels: The quantiles' levels, rising.
         naive: Each series' mean absolute and mean squared change over a season, along a first
             axis: the units of MASE and RMSSE.
-        weights: The cells' weights, for the scores of whole fields. ``Tally`` weighs the others.
+        weights: The cells' weights, for the scores of whole fields. ``Accumulator`` weighs the
+            others.
         climatology: What anomalies are measured from.
     """
 

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from td_core.mixers.s4_kernel import SSMKernel
 from td_core.mixers.smooth_kernel import SmoothKernel
-from td_core.ops.recurrence import exported_recurrence
+from td_core.ops.common.recurrence import exported_recurrence
 
 
 class Maxima(NamedTuple):

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from td_core.heads.model import Model
 from td_core.heads.series_readouts import Forecasting
-from td_core.heads.token_model import TokenModel
+from td_core.pipeline.language import TokenModel
+from td_core.pipeline.model import Model
 
 _FIRST_TIME, _TIME_STEP = 1_700_000_000, 97_200  # Steps of 27 hours move through every cycle.
 

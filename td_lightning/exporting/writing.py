@@ -13,7 +13,7 @@ import torch.fx.config
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
-from td_core.ops.dispatch import not_collecting, use_backend
+from td_core.ops.dispatch.backends import not_collecting, use_backend
 from td_lightning.exporting.forms import OnnxForms, finish, with_fixed_taps
 from td_lightning.exporting.interface import Interface
 from td_lightning.outputs.folder import replacing

@@ -13,13 +13,13 @@ from torch import Tensor
 from data_modules import SeriesDataModule
 from data_modules.batching.splits import are_fractions
 from data_modules.reading.summands import summands
-from data_modules.sources.before import Before
+from data_modules.sources.as_of import AsOf
 from data_modules.timelines.timeline import Timeline
 from td_core.checks import positive
-from td_core.heads.matching import find_cells
+from td_core.lattice.matching import find_cells
+from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
 from td_lightning.evaluation.scores import Comparison, measure
-from td_lightning.evaluation.tally import Tally
 from td_lightning.forecasting.fitting import NewRun, fit, forecast_of
 from td_lightning.outputs import fingerprint
 from td_lightning.outputs.breakdown import Breakdown
@@ -27,7 +27,7 @@ from td_lightning.outputs.console import not_yet_shown, say, score_report
 from td_lightning.outputs.folder import scratch
 from td_lightning.outputs.tables import frame_of, series_table
 from td_lightning.tasks.forecaster import Forecaster
-from td_lightning.training import launchers
+from td_lightning.training.distributed import launchers
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -136,7 +136,7 @@ def _forecasts(
     task, timeline = None, cast(Timeline, whole.info.timeline)
     for number, origin in enumerate(starts, 1):
         say(f"Origin {number} of {len(starts)}: {timeline.label(origin)}")
-        data = whole.like(Before(whole.source, origin), _split_before(whole, origin))
+        data = whole.like(AsOf(whole.source, origin), _split_before(whole, origin))
         if not trains:
             run = new_run(None)
             task, arguments = run.task, run.arguments
@@ -180,7 +180,7 @@ def _scored(
         for kept in task.totals
     ]
     card = Scorecard(whole, torch.tensor(starts), task.totals, members, cpu, weights)
-    plain = Tally({}, cpu, weights=weights)
+    plain = Accumulator({}, cpu, weights=weights)
     ridges = [whole.ridge(origin, steps) for origin in starts]
     tables, unscored = [], 0
     for window, (origin, each) in enumerate(zip(starts, made, strict=True)):

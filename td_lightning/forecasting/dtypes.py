@@ -13,8 +13,8 @@ import pyarrow as pa
 from pandas.tseries.api import guess_datetime_format
 
 from data_modules import TableSource
-from data_modules.sources.table.frames import flat_pandas, labels_of
-from data_modules.sources.table.part import fold
+from data_modules.sources.table.formats.frames import flat_pandas, labels_of
+from data_modules.sources.table.raw_columns import fold
 from data_modules.timelines.timeline import Timeline
 
 _STEPS_COMPARED = 2000

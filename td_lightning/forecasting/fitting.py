@@ -10,14 +10,14 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from td_lightning.design.weights import RECORD_KEY
+from td_lightning.factory.weights import RECORD_KEY
 from td_lightning.forecasting.rival import challenge, is_long
 from td_lightning.outputs import folder
 from td_lightning.outputs.console import quiet, say
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.tasks.refit import Refit
-from td_lightning.training.checkpoints import read_checkpoint
-from td_lightning.training.cores import sharing_cores
+from td_lightning.training.callbacks.checkpoints import read_checkpoint
+from td_lightning.training.resources.cores import sharing_cores
 from td_lightning.training.run import Run
 from td_lightning.training.trainer import build_trainer
 

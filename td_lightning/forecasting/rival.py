@@ -5,11 +5,11 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from data_modules.batching.samplers import epoch_order
+from data_modules.utils import permutation
 from td_lightning.evaluation.masking import masked_sum, observed
 from td_lightning.outputs.console import say
 from td_lightning.tasks.forecaster import Forecaster
-from td_lightning.training.checkpoints import loss_to_beat
+from td_lightning.training.callbacks.checkpoints import loss_to_beat
 from td_lightning.training.run import Run
 
 # A training split with fewer horizons or steps is too short to be worth the time.
@@ -37,7 +37,7 @@ def challenge(run: Run, rival: Run) -> None:
     rival.fit()
     start, stop = data.bounds["val"]
     count = max(_FEWEST_ORIGINS, _COMPARED // data.lattice.n_valid)
-    origins = start + epoch_order(stop - start - data.horizon + 1, 0, 0)[:count].sort().values
+    origins = start + permutation(stop - start - data.horizon + 1)[:count].sort().values
     losses = 0.0, 0.0
     if run.trainer.is_global_zero:
         first, second = run.best_task(), rival.best_task()

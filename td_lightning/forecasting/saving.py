@@ -15,9 +15,9 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from data_modules.sources.table.frames import flat_pandas, is_frame
+from data_modules.sources.table.formats.frames import flat_pandas, is_frame
 from data_modules.sources.table.options import Options
-from data_modules.sources.table.part import find_columns
+from data_modules.sources.table.raw_columns import find_columns
 from td_core.config import read_yaml
 from td_lightning.outputs import folder
 from td_lightning.outputs.config_file import flatten

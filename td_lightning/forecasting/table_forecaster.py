@@ -18,10 +18,10 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from data_modules import SeriesDataModule, TableSource
-from data_modules.sources.table.frames import is_frame
+from data_modules.sources.table.formats.frames import is_frame
 from td_core.checks import one_of, plain_arguments
 from td_core.config import read_yaml
-from td_core.heads.model import Model
+from td_core.pipeline.model import Model
 from td_lightning.forecasting import saving
 from td_lightning.forecasting.backtest import Backtest, backtest
 from td_lightning.forecasting.dtypes import CallersTypes
@@ -31,7 +31,7 @@ from td_lightning.outputs import config_file
 from td_lightning.outputs.console import not_yet_shown, omitting, quiet, say
 from td_lightning.outputs.folder import replacing, require_finished, scratch
 from td_lightning.tasks.forecaster import Forecaster
-from td_lightning.training.checkpoints import read_checkpoint
+from td_lightning.training.callbacks.checkpoints import read_checkpoint
 
 Names = str | Sequence[str]
 _PANELS = 6

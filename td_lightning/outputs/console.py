@@ -101,7 +101,10 @@ def _say_instead(record: logging.LogRecord) -> bool:
 @contextmanager
 def _saying_what_compiles() -> Iterator[None]:
     """The core logs that it is compiling. Here that is progress, for one rank to print."""
-    loggers = [logging.getLogger(f"td_core.ops.{name}") for name in ("numba_cache", "dispatch")]
+    loggers = [
+        logging.getLogger(name)
+        for name in ("td_core.internals.numba_cache", "td_core.ops.dispatch.backends")
+    ]
     loggers = [logger for logger in loggers if _say_instead not in logger.filters]
     for logger in loggers:
         logger.addFilter(_say_instead)

@@ -58,7 +58,7 @@ def preview(rows: pd.DataFrame) -> str:
 
 def loss_picture(split: str, losses: Tensor, observed: Tensor) -> "Figure":
     """The mean of ``losses`` ``(windows, steps, N)`` at each step."""
-    from td_lightning.outputs.pictures import Picture
+    from td_lightning.outputs.plots.pictures import Picture
 
     by_step = torch.where(observed, losses, 0).sum((0, 2)) / observed.sum((0, 2))
     figure = Picture(figsize=(7, 4), layout="constrained")

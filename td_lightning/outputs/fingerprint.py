@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from data_modules import LatticeDataModule, SeriesDataModule
-from data_modules.chunks import chunk_rows
 from data_modules.timelines.timeline import Timeline
+from data_modules.utils import chunk_rows
 
 _SAMPLES_READ = 256
 

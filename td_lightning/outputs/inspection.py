@@ -19,11 +19,11 @@ from rich.table import Table
 from rich.text import Text
 from torch import Tensor
 
-from data_modules.base import LatticeDataModule
-from data_modules.series import SeriesDataModule
+from data_modules.modules.base import LatticeDataModule
+from data_modules.modules.series import SeriesDataModule
 from td_core.lattice import Lattice
 from td_lightning.outputs.console import not_yet_shown
-from td_lightning.outputs.maps import data_maps, has_maps
+from td_lightning.outputs.plots.maps import data_maps, has_maps
 
 PICTURE, MAPS = "observed.png", "maps.png"
 _BINS = 500  # along each side of the picture, however large the data

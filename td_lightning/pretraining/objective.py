@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from td_core.heads.folding.readout import LEVELS
-from td_core.heads.history import nonzero
+from td_core.heads.seasonal.readout import LEVELS
+from td_core.transforms.scalers import nonzero
 
 _SOFT_LIMIT = 6  # in usual errors; a loss past it grows only with its logarithm
 _MEAN_WEIGHT = 0.1

@@ -8,12 +8,12 @@ import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
-from data_modules.synthetic import Layout, SyntheticDataModule
-from td_core.heads.folding.readout import LEVELS
-from td_core.heads.reshaping import reshaped
+from data_modules.modules.synthetic import Layout, SyntheticDataModule
+from td_core.heads.seasonal.readout import LEVELS
 from td_core.lattice import Lattice
-from td_lightning.design.parts import Design, Spec
+from td_core.pipeline.resizing import reshaped
 from td_lightning.evaluation.scores import Statistic
+from td_lightning.factory.design import Design, Spec
 from td_lightning.pretraining import objective
 from td_lightning.pretraining.muon import Muon
 from td_lightning.tasks.base import Batch, Task
@@ -119,7 +119,7 @@ class Pretrainer(Task[SyntheticDataModule]):
 
     def picture(self, datamodule: SyntheticDataModule) -> "Figure":
         """The first series of some test batches, with the median and the 80% interval."""
-        from td_lightning.outputs.pictures import examples_picture
+        from td_lightning.outputs.plots.pictures import examples_picture
 
         examples, levels = [], [LEVELS.index(level) for level in (0.1, 0.5, 0.9)]
         for number in range(min(_PANELS, datamodule.size("test"))):

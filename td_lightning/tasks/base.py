@@ -16,15 +16,15 @@ from data_modules.reading.weights import cell_weights
 from td_core import schema
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value
-from td_core.heads.model import Model
-from td_lightning.design.parts import Spec, plain_spec
+from td_core.pipeline.model import Model
+from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.masking import masked_sum, observed, weighted
 from td_lightning.evaluation.scores import Statistic
-from td_lightning.evaluation.tally import Tally
+from td_lightning.factory.design import Spec, plain_spec
 from td_lightning.tasks.holder import Data, Freeze, ModelHolder
 from td_lightning.tasks.losses import OwnLoss
-from td_lightning.tasks.own_code import MetricsSpec, named_metrics, storable
-from td_lightning.training.optimiser import Optimisation
+from td_lightning.tasks.user_code import MetricsSpec, named_metrics, storable
+from td_lightning.training.optim.optimiser import Optimisation
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -79,7 +79,7 @@ class Task(ModelHolder[Data]):
         self._metric_specs = metrics
         self._own_metrics: dict[str, Metric] = {}  # made from those in `setup`
         self._own_loss: OwnLoss | None = None
-        self._tally: Tally | None = None
+        self._tally: Accumulator | None = None
         self._in_place_of_model: list[Callable[..., Tensor]] = []
 
     @abstractmethod
@@ -204,7 +204,7 @@ class Task(ModelHolder[Data]):
         targets = batch["targets"]
         if self._tally is None:
             metrics = self._fresh_metrics(statistics)
-            self._tally = Tally(metrics, self.device, weights=self._cell_weights())
+            self._tally = Accumulator(metrics, self.device, weights=self._cell_weights())
         index = batch["index"]
         if "block" in batch:  # A window is counted once, with its first block.
             index = index.masked_fill(batch["block"] > 0, -1)
@@ -264,7 +264,7 @@ class Task(ModelHolder[Data]):
         """Log the scores under ``test/``."""
         self._log_scores("test")
 
-    def _finished_scores(self, tally: Tally) -> dict[str, Tensor]:
+    def _finished_scores(self, tally: Accumulator) -> dict[str, Tensor]:
         return tally.finish(self._sum_over_ranks)
 
     def _sum_over_ranks(self, x: Tensor) -> Tensor:

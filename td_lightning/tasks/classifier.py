@@ -9,14 +9,14 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from data_modules import SampleDataModule
-from td_lightning.design.parts import Design, Spec, check_targets
 from td_lightning.evaluation.scores import Comparison, Statistic, class_metric, measure
+from td_lightning.factory.design import Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table, words
 from td_lightning.tasks.base import Batch, Task
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import LossSpec, OwnLoss
-from td_lightning.tasks.own_code import MetricsSpec
+from td_lightning.tasks.user_code import MetricsSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -128,7 +128,7 @@ class Classifier(Task[SampleDataModule]):
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """The confusion matrix of up to a thousand test samples."""
-        from td_lightning.outputs.pictures import confusion_picture
+        from td_lightning.outputs.plots.pictures import confusion_picture
 
         split, batch, logits = self.examples(datamodule, _SAMPLES_DRAWN, drop=["values"])
         return confusion_picture(self.classes, split, batch["targets"], logits.argmax(-1))
@@ -171,8 +171,8 @@ class Segmenter(Classifier):
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """A few test samples: the input, the true classes and the predicted ones."""
-        from td_lightning.outputs.maps import has_maps, sample_maps
-        from td_lightning.outputs.pictures import cell_picture
+        from td_lightning.outputs.plots.maps import has_maps, sample_maps
+        from td_lightning.outputs.plots.pictures import cell_picture
 
         split, batch, logits = self.examples(datamodule, 4)
         if has_maps(datamodule):

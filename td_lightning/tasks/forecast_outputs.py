@@ -74,8 +74,8 @@ class ForecastOutputs(SeriesTask):
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
         """The last test window: maps of a grid, or else the series that vary most in it."""
-        from td_lightning.outputs.maps import has_maps, series_maps
-        from td_lightning.outputs.pictures import forecast_picture
+        from td_lightning.outputs.plots.maps import has_maps, series_maps
+        from td_lightning.outputs.plots.pictures import forecast_picture
 
         split, batch, forecast = self.examples(datamodule, 1)
         top = len(self.quantiles) - 1
@@ -115,7 +115,7 @@ class ForecastOutputs(SeriesTask):
         title: str,
     ) -> "Figure":
         """Forecasts by origin, for each cell and target in ``series``, which adds to its title."""
-        from td_lightning.outputs.pictures import origins_picture
+        from td_lightning.outputs.plots.pictures import origins_picture
 
         drawn = {
             origin: answer.reshape(*answer.shape[:3], -1)[..., : self.readout.n_levels]

@@ -11,26 +11,25 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from data_modules import SeriesDataModule
-from data_modules.batching.climatology import Climatology
-from data_modules.batching.ridge import Ridge
-from data_modules.batching.sizing import check_horizon
-from data_modules.chunks import chunk_rows
+from data_modules.baselines.climatology import Climatology
+from data_modules.baselines.ridge import Ridge
+from data_modules.batching.spec import check_horizon
 from data_modules.reading.summands import summands
 from data_modules.timelines.timeline import Timeline
-from data_modules.wording import some_cells
+from data_modules.utils import chunk_rows, some_cells
 from td_core import schema
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value, positive
-from td_core.heads.calibration import Calibration
-from td_core.heads.channels import whole_history
-from td_core.heads.history import History, nonzero
-from td_lightning.design.parts import Design, Spec, series_features
-from td_lightning.design.weights import RECORD_KEY
+from td_core.pipeline.postprocess import Calibration
+from td_core.transforms.channels import whole_history
+from td_core.transforms.scalers import History, nonzero
+from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.masking import errors
 from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
 from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
-from td_lightning.evaluation.tally import Tally
 from td_lightning.evaluation.totals import checked_totals, totals_of
+from td_lightning.factory.design import Design, Spec, series_features
+from td_lightning.factory.weights import RECORD_KEY
 from td_lightning.internals import trainer_of
 from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.console import say
@@ -39,13 +38,13 @@ from td_lightning.tasks.forecast_outputs import ForecastOutputs, rounded_levels
 from td_lightning.tasks.held_out import calibration_on, can_calibrate
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
-from td_lightning.tasks.own_code import MetricsSpec
 from td_lightning.tasks.pretrained import PretrainedStart
 from td_lightning.tasks.refit import Refit
 from td_lightning.tasks.series import history_of
 from td_lightning.tasks.unrolling import Unrolling
-from td_lightning.training.checkpoints import amend_checkpoint
-from td_lightning.training.sizes import memory_limit, require_room
+from td_lightning.tasks.user_code import MetricsSpec
+from td_lightning.training.callbacks.checkpoints import amend_checkpoint
+from td_lightning.training.resources.memory import memory_limit, require_room
 
 _LONGEST_PATCH = 12
 _BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and value, at the least
@@ -339,7 +338,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
             where = batch["targets"], batch["index"], batch.get("cells")
             self._scorecard.add(Forecast.of(prediction, self.readout), baselines, *where)
 
-    def _finished_scores(self, tally: Tally) -> dict[str, Tensor]:
+    def _finished_scores(self, tally: Accumulator) -> dict[str, Tensor]:
         scores, card = super()._finished_scores(tally), self._scorecard
         if card is not None:
             scores |= card.finish(self._sum_over_ranks)

@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from data_modules.batching.samplers import epoch_order
-from td_core.heads.calibration import Calibration
-from td_core.heads.model import Model
+from data_modules.utils import permutation
 from td_core.heads.series_readouts import Forecasting
+from td_core.pipeline.model import Model
+from td_core.pipeline.postprocess import Calibration
 from td_lightning.evaluation.calibrating import fit_calibration, mean_factor
 from td_lightning.tasks.series import history_of
 
@@ -59,7 +59,7 @@ def calibration_on(model: Model, data: SeriesDataModule, start: int, stop: int) 
     steps = horizon * max(1, min(most_horizons, n_origins // horizon))
     most = _MOST_FORECASTS if data.serving.caps is None else 2 * data.serving.caps["val"]
     n_items = max(_FEWEST_ITEMS, most * n_blocks // model.lattice.n_valid)
-    items = epoch_order(n_origins * n_blocks, 0, 0)[:n_items].sort().values
+    items = permutation(n_origins * n_blocks)[:n_items].sort().values
     forecasts, truths, origins = [], [], []
     for block in (items // n_origins).unique().tolist():
         chosen = start + items[items // n_origins == block] % n_origins

@@ -11,20 +11,20 @@ from lightning.pytorch.utilities import rank_zero_only
 from torch import nn
 
 from data_modules import LatticeDataModule
-from data_modules.batching.serving import Serving
+from data_modules.batching.spec import DataSpec
 from data_modules.reading.reader import Reader
 from td_core.checkpoint import BUILTIN, rebuild, require_intact
 from td_core.config import to_config
-from td_core.heads.model import Model
-from td_lightning.design import grids, static, weights
-from td_lightning.design.parts import Design, Spec
-from td_lightning.design.weights import RECORD_KEY
+from td_core.pipeline.model import Model
+from td_lightning.factory import grids, static, weights
+from td_lightning.factory.design import Design, Spec
+from td_lightning.factory.weights import RECORD_KEY
 from td_lightning.internals import only_on_the_class, trainer_of
 from td_lightning.outputs.console import say
-from td_lightning.training import sizes
-from td_lightning.training.module import TrainingModule
-from td_lightning.training.optimiser import Optimisation
-from td_lightning.training.sharding import ShardedStrategy
+from td_lightning.training.distributed.fsdp import ShardedStrategy
+from td_lightning.training.optim.module import TrainingModule
+from td_lightning.training.optim.optimiser import Optimisation
+from td_lightning.training.resources import memory
 
 Data = TypeVar("Data", bound=LatticeDataModule)
 Freeze = bool | str | Sequence[str]
@@ -152,27 +152,29 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
         """Whether ``weights`` gives a model that can answer for any data as it is."""
         return False
 
-    def _serving(self, model: Model, data: Data) -> Serving:
+    def _serving(self, model: Model, data: Data) -> DataSpec:
         """How ``model`` needs its data, now and whenever a checkpoint of it is loaded."""
         # The scale of a lone cell is its own, though no other cell's differs from it.
         alone = model.features.scale == "stored" and model.lattice.n_valid == 1
         movable = model.scale.is_shared and not alone
-        return Serving(
+        return DataSpec(
             new_cells=data.new_cells_choice or ("keep" if movable else "error"),
             grid=model.grid,
             tiling=grids.tiling_of(model),
         )
 
-    def _stored_serving(self) -> Serving:
+    def _stored_serving(self) -> DataSpec:
         """How the model that exists needs its data."""
-        return Serving(**self._record.get("serving", {}))
+        return DataSpec(**self._record.get("serving", {}))
 
     def _check_size(self, design: Design, data: Data) -> None:
         """Refuse a model or a batch that is too large, having built it on the meta device only."""
         strategy = self.trainer.strategy if trainer_of(self) else None
-        limit = sizes.memory_limit(strategy.root_device if strategy else self.device)
+        limit = memory.memory_limit(strategy.root_device if strategy else self.device)
         shards = self.trainer.world_size if isinstance(strategy, ShardedStrategy) else 1
-        model: Any = sizes.measured_model(lambda: design.assemble(self._asked, data), limit, shards)
+        model: Any = memory.measured_model(
+            lambda: design.assemble(self._asked, data), limit, shards
+        )
         if data.serving.caps is not None and data.batch_size == data.serving.batch_size:
             return  # The batches were sized for this model.
         if items := min(data.batch_size, data.size("train") * len(model.blocks)):
@@ -185,7 +187,7 @@ class ModelHolder(TrainingModule, ABC, Generic[Data]):
             steps = item["values"].shape[1] + getattr(model.readout, "horizon", 0)
             inputs = [None if x is None else x[:, :steps] for x in inputs]
             inputs = [None if x is None else x.to("meta") for x in inputs]
-            sizes.check_batch(model, lambda: model(*inputs), items, limit)
+            memory.check_batch(model, lambda: model(*inputs), items, limit)
 
     def _align(self, data: Data) -> None:
         data.align_to(self._record["signature"], self._stored_serving())

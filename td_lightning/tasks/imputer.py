@@ -8,17 +8,17 @@ from torch import Tensor
 
 from data_modules import SeriesDataModule
 from td_core.checks import plain_value, positive
-from td_core.heads.gaps import last_observed, neighbours
-from td_lightning.design.parts import Design, Spec, series_features
+from td_core.transforms.imputation import last_observed, neighbours
 from td_lightning.evaluation.masking import observed
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
+from td_lightning.factory.design import Design, Spec, series_features
 from td_lightning.outputs.arrays import Field, series_dataset
 from td_lightning.outputs.tables import series_table
 from td_lightning.tasks.base import Batch, of_cells
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
-from td_lightning.tasks.own_code import MetricsSpec
 from td_lightning.tasks.series import SeriesTask
+from td_lightning.tasks.user_code import MetricsSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -178,8 +178,8 @@ class Imputer(SeriesTask):
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
         """The last test window: maps of a grid, or else the series that vary most in it."""
-        from td_lightning.outputs.maps import has_maps, series_maps
-        from td_lightning.outputs.pictures import imputation_picture
+        from td_lightning.outputs.plots.maps import has_maps, series_maps
+        from td_lightning.outputs.plots.pictures import imputation_picture
 
         split, batch, filled = self.examples(datamodule, 1)
         if not has_maps(datamodule):

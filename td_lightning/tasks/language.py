@@ -11,15 +11,14 @@ from torch.nn import functional as F
 
 from data_modules import TokenDataModule
 from td_core.checks import plain_value, positive
-from td_core.heads.sampling import Sampling
-from td_core.heads.token_model import TokenModel
-from td_lightning.design.parts import Design, Spec
+from td_core.pipeline.language import Sampling, TokenModel
+from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.scores import Comparison, Statistic, measure
-from td_lightning.evaluation.tally import Tally
+from td_lightning.factory.design import Design, Spec
 from td_lightning.outputs import continuations
 from td_lightning.tasks.base import Batch, Task
 from td_lightning.tasks.holder import Freeze
-from td_lightning.tasks.own_code import MetricsSpec
+from td_lightning.tasks.user_code import MetricsSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -105,7 +104,7 @@ class LanguageModel(Task[TokenDataModule]):
         """Whether the likeliest token is the right one."""
         return measure(["accuracy"], Comparison(prediction.argmax(-1), batch["targets"]))
 
-    def _finished_scores(self, tally: Tally) -> dict[str, Tensor]:
+    def _finished_scores(self, tally: Accumulator) -> dict[str, Tensor]:
         scores = super()._finished_scores(tally)
         return {"loss": scores["loss"], "perplexity": scores["loss"].exp(), **scores}
 

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from td_core import schema
-from td_core.heads.history import nonzero
+from td_core.transforms.scalers import nonzero
 from td_lightning.evaluation.masking import errors, observed, weighted
 from td_lightning.evaluation.scores import pinball
-from td_lightning.tasks.own_code import resolve
+from td_lightning.tasks.user_code import resolve
 
 LossSpec = dict[str, Any] | str | Callable[..., Any] | None
 

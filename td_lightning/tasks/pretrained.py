@@ -7,17 +7,21 @@ import torch
 from torch import nn
 
 from data_modules import SeriesDataModule
-from data_modules.batching.ridge import Ridge
-from data_modules.batching.serving import Serving
-from td_core.heads.folding.readout import FoldReadout
-from td_core.heads.reshaping import BLOCK_CELLS
-from td_lightning.design.parts import Design
-from td_lightning.design.pretrained import folding_design, is_folding, serving_for
-from td_lightning.design.weights import read_weights
+from data_modules.baselines.ridge import Ridge
+from data_modules.batching.spec import DataSpec
+from td_core.heads.seasonal.readout import FoldReadout
+from td_core.pipeline.resizing import BLOCK_CELLS
 from td_lightning.evaluation.masking import masked_sum, observed
+from td_lightning.factory.design import Design
+from td_lightning.factory.pretrained import folding_design, is_folding, serving_for
+from td_lightning.factory.weights import read_weights
 from td_lightning.outputs.console import say
 from td_lightning.tasks.series import SeriesTask
-from td_lightning.training.checkpoints import amend_checkpoint, loss_to_beat, read_checkpoint
+from td_lightning.training.callbacks.checkpoints import (
+    amend_checkpoint,
+    loss_to_beat,
+    read_checkpoint,
+)
 
 SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 
@@ -27,7 +31,7 @@ class PretrainedStart(SeriesTask):
 
     def _design_for(self, source: nn.Module | None, data: SeriesDataModule) -> Design:
         if data.serving.caps is not None:  # It has served another model.
-            data.align_to(data.signature(), Serving())
+            data.align_to(data.signature(), DataSpec())
         if not is_folding(source):
             return self.design(data)
         block_cells = self._asked["features"].get("block_cells", BLOCK_CELLS)

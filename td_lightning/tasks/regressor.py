@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Final, cast
 from torch import Tensor
 
 from data_modules import SampleDataModule
-from td_lightning.design.parts import Design, Spec, check_targets
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
+from td_lightning.factory.design import Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table
 from td_lightning.tasks.base import Batch, Task, of_cells
 from td_lightning.tasks.holder import Freeze
 from td_lightning.tasks.losses import Loss, LossSpec
-from td_lightning.tasks.own_code import MetricsSpec
+from td_lightning.tasks.user_code import MetricsSpec
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -117,8 +117,8 @@ class CellRegressor(Task[SampleDataModule]):
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """A few test samples: the input, and the targets, true and predicted."""
-        from td_lightning.outputs.maps import has_maps, sample_maps
-        from td_lightning.outputs.pictures import cell_picture
+        from td_lightning.outputs.plots.maps import has_maps, sample_maps
+        from td_lightning.outputs.plots.pictures import cell_picture
 
         split, batch, prediction = self.examples(datamodule, 4)
         if has_maps(datamodule):

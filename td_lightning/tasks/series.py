@@ -11,13 +11,13 @@ from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor
 
 from data_modules import SeriesDataModule
-from data_modules.batching.serving import Serving
-from data_modules.wording import some_cells
-from td_core.heads.channels import whole_history
+from data_modules.batching.spec import DataSpec
+from data_modules.utils import some_cells
 from td_core.heads.encoders import LinearEncoder
-from td_core.heads.history import History, nonzero
-from td_core.heads.matching import find_cells
-from td_core.heads.model import Model
+from td_core.lattice.matching import find_cells
+from td_core.pipeline.model import Model
+from td_core.transforms.channels import whole_history
+from td_core.transforms.scalers import History, nonzero
 from td_lightning.outputs.console import say
 from td_lightning.tasks.base import Batch, Task, of_cells
 from td_lightning.tasks.losses import Loss
@@ -33,7 +33,7 @@ class SeriesTask(Task[SeriesDataModule]):
     data_class = SeriesDataModule
     loss: Loss
 
-    def _serving(self, model: Model, data: SeriesDataModule) -> Serving:
+    def _serving(self, model: Model, data: SeriesDataModule) -> DataSpec:
         return replace(
             super()._serving(model, data),
             input_len=data.input_len,

@@ -6,11 +6,11 @@ from typing import cast
 from torch import Tensor, nn
 
 from data_modules import SeriesDataModule
-from data_modules.batching.serving import Serving
-from td_core.heads.model import Model
+from data_modules.batching.spec import DataSpec
 from td_core.heads.series_readouts import Forecasting
-from td_lightning.design.parts import Design
-from td_lightning.design.pretrained import is_folding
+from td_core.pipeline.model import Model
+from td_lightning.factory.design import Design
+from td_lightning.factory.pretrained import is_folding
 from td_lightning.tasks.base import Batch
 from td_lightning.tasks.series import SeriesTask, history_of
 
@@ -24,12 +24,12 @@ class Unrolling(SeriesTask):
         self._check_can_unroll(source)
         if not is_folding(source):
             # First, as the default window and split depend on how far the targets reach.
-            serving = Serving() if data.serving.caps is not None else data.serving
+            serving = DataSpec() if data.serving.caps is not None else data.serving
             if (serving := replace(serving, unroll=self.unroll or 1)) != data.serving:
                 data.align_to(data.signature(), serving)
         return super()._design_for(source, data)
 
-    def _stored_serving(self) -> Serving:
+    def _stored_serving(self) -> DataSpec:
         self._check_can_unroll(self.model)
         stored = super()._stored_serving()
         return replace(stored, unroll=self.unroll or stored.unroll)

@@ -1,1 +1,3 @@
 """How a task is trained, whichever task it is."""
+
+MONITOR = "val/loss"  # by which checkpoints and early stopping judge a model

@@ -20,19 +20,19 @@ from td_lightning.outputs import fingerprint, reports
 from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.console import complain, quiet, say
 from td_lightning.outputs.folder import replacing
-from td_lightning.training import ranks
-from td_lightning.training.checkpoints import MONITOR, Checkpoints
-from td_lightning.training.compiling import Compiling
-from td_lightning.training.continuity import StepSeeds
-from td_lightning.training.cores import sharing_cores
-from td_lightning.training.first_check import FirstCheck
-from td_lightning.training.opening import RunFolder
-from td_lightning.training.progress import Throughput
-from td_lightning.training.resuming import Resuming
+from td_lightning.training import MONITOR
+from td_lightning.training.callbacks.checkpoints import Checkpoints
+from td_lightning.training.callbacks.compile import Compiling
+from td_lightning.training.callbacks.initial_validation import FirstCheck
+from td_lightning.training.callbacks.progress import Throughput
+from td_lightning.training.callbacks.resume import Resuming, StepSeeds
+from td_lightning.training.callbacks.run_folder import RunFolder
+from td_lightning.training.callbacks.watchdog import Watchdog
+from td_lightning.training.distributed import ranks
+from td_lightning.training.loggers.wandb import WandbSettings
+from td_lightning.training.resources.cores import sharing_cores
 from td_lightning.training.stopping import Interrupted, Stop, Terminated
 from td_lightning.training.trainer import TRAINER_DEFAULTS, build_trainer, has_length
-from td_lightning.training.wandb_start import WandbSettings
-from td_lightning.training.watchdog import Watchdog
 
 if TYPE_CHECKING:
     from pandas import DataFrame

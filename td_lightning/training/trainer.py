@@ -10,11 +10,12 @@ from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.plugins.io import CheckpointIO
 
 from td_lightning import internals
-from td_lightning.training import launchers, quota, ranks
-from td_lightning.training.checkpoints import AtomicCheckpointIO, Checkpoints
-from td_lightning.training.continuity import Patience
-from td_lightning.training.progress import EpochLines
-from td_lightning.training.sharding import in_place_of_lightnings
+from td_lightning.training.callbacks.checkpoints import AtomicCheckpointIO, Checkpoints
+from td_lightning.training.callbacks.progress import EpochLines
+from td_lightning.training.callbacks.resume import Patience
+from td_lightning.training.distributed import launchers, ranks
+from td_lightning.training.distributed.fsdp import in_place_of_lightnings
+from td_lightning.training.resources import quota
 
 MAX_EPOCHS = 20
 TRAINER_DEFAULTS: dict[str, Any] = {

@@ -13,7 +13,7 @@ from td_core.checkpoint import load, save
 from td_core.config import build, build_from_yaml, to_config
 from td_core.lattice import Lattice
 from td_core.mixers import GRUMixer
-from tests.td_core.heads.whole import (
+from tests.td_core.pipeline.whole import (
     COVARIATES,
     FORECAST,
     SPARSE,

@@ -8,10 +8,10 @@ from torch import nn
 
 from td_core import registry
 from td_core.config import build, build_from_yaml, to_config
-from td_core.heads.model import Model
 from td_core.heads.readouts import Readout
 from td_core.lattice import Lattice
-from tests.td_core.heads.whole import COVARIATES, FORECAST, SPARSE, config
+from td_core.pipeline.model import Model
+from tests.td_core.pipeline.whole import COVARIATES, FORECAST, SPARSE, config
 
 
 def test_model_alone_is_a_backbone_and_any_other_key_makes_it_whole():

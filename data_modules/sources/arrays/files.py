@@ -16,7 +16,7 @@ import numpy as np
 from data_modules.gaps.sentinels import BLATANT
 from data_modules.sources.grids import Rows
 from data_modules.timelines.calendars import dates_from_months
-from data_modules.wording import listed
+from data_modules.utils import listed
 
 # What NetCDF leaves in a floating-point value that was never written.
 _NEVER_WRITTEN = 9.969209968386869e36

@@ -12,14 +12,14 @@ import numpy as np
 
 from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
 from data_modules.sources.arrays.files import File, Variables, holds_numbers
-from data_modules.sources.arrays.gridded import grid_axes, notes_on_wrapping
+from data_modules.sources.arrays.grid_axes import grid_axes, notes_on_wrapping
 from data_modules.sources.arrays.layout import Layout
-from data_modules.sources.arrays.several import Files, OneRow, is_list_of_paths, paths_of
+from data_modules.sources.arrays.multi_file import Files, OneRow, is_list_of_paths, paths_of
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.info import SourceInfo, numbered
 from data_modules.timelines.calendars import timeline_of
 from data_modules.timelines.timeline import Timeline
-from data_modules.wording import listed
+from data_modules.utils import listed
 from td_core.checks import one_of, plain_arguments
 from td_core.data.source import as_tensor
 from td_core.lattice import TIME, Label, Lattice

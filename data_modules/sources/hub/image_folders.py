@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from data_modules.wording import listed
+from data_modules.utils import listed
 
 # A file's path below the folder, as its parts.
 Parts = tuple[str, ...]

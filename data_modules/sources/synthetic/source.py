@@ -7,7 +7,7 @@ import torch
 
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.synthetic import signals
-from data_modules.sources.synthetic.dice import Array, Dice
+from data_modules.sources.synthetic.sampler import Array, Sampler
 from td_core.data import TensorSource
 from td_core.lattice import Lattice
 
@@ -39,13 +39,13 @@ class SyntheticSource(TensorSource):
         known: int = 0,
         clear: float = 0.0,
     ) -> None:
-        dice = Dice(seed, shape[0], shape[1:], steps)
-        covariates = [signals.past_covariate(dice) for _ in range(past)]
-        covariates += [signals.known_covariate(dice, seasons) for _ in range(known)]
+        sampler = Sampler(seed, shape[0], shape[1:], steps)
+        covariates = [signals.past_covariate(sampler) for _ in range(past)]
+        covariates += [signals.known_covariate(sampler, seasons) for _ in range(known)]
         effect = sum((part for _, part in covariates), np.zeros(1))
         if clear:
-            effect = effect + signals.clear_signal(dice, seasons, clear)
-        values = _recorded(dice, _measured(dice, seasons, effect))
+            effect = effect + signals.clear_signal(sampler, seasons, clear)
+        values = _recorded(sampler, _measured(sampler, seasons, effect))
         columns = np.stack(np.broadcast_arrays(values, *(x for x, _ in covariates)), -1)
         names = ["copy", *(f"axis_{i}" for i in range(1, len(shape)))]
         rows = torch.from_numpy(np.moveaxis(columns, -2, 0).astype(np.float32, order="C"))
@@ -57,64 +57,87 @@ class SyntheticSource(TensorSource):
         )
 
 
-def _measured(dice: Dice, seasons: Sequence[int], effect: Array) -> Array:
+def _measured(sampler: Sampler, seasons: Sequence[int], effect: Array) -> Array:
     """The parts put together: as a sum, a product, a count, or a timetable."""
     season = seasons[0] if seasons else 1
     # Some series are nearly a formula: a pattern, a straight line and an effect, with no noise.
-    rough = np.where(dice.chance(0.07), dice.scale(0.001, 0.5), 1)
-    line = dice.time * dice.noise(1) * dice.scale(0.002, 0.3) * (1 - rough) * dice.chance(0.5)
-    level, noise = rough * signals.level(dice, season) + line, rough * signals.noise(dice, season)
-    patterns = signals.seasons(dice, seasons, rough)
+    rough = np.where(sampler.chance(0.07), sampler.scale(0.001, 0.5), 1)
+    line = (
+        sampler.time
+        * sampler.noise(1)
+        * sampler.scale(0.002, 0.3)
+        * (1 - rough)
+        * sampler.chance(0.5)
+    )
+    level, noise = (
+        rough * signals.level(sampler, season) + line,
+        rough * signals.noise(sampler, season),
+    )
+    patterns = signals.seasons(sampler, seasons, rough)
     signal = level - level.mean(-1, keepdims=True) + patterns + effect
     total = signal + noise
     spread = total.std(-1, keepdims=True) + 1e-9
-    plain = total + spread * np.where(dice.chance(0.6), dice.scale(1, 30), dice.own(1))
-    plain = np.where(dice.chance(0.12), (total + spread * dice.uniform(-0.5, 1.5)).clip(0), plain)
-    product = np.exp((total / spread * dice.scale(0.08, 1.1)).clip(-6, 6))
-    product = (product - dice.uniform(0, 0.5) * dice.chance(0.15)).clip(0)
+    plain = total + spread * np.where(sampler.chance(0.6), sampler.scale(1, 30), sampler.own(1))
+    plain = np.where(
+        sampler.chance(0.12), (total + spread * sampler.uniform(-0.5, 1.5)).clip(0), plain
+    )
+    product = np.exp((total / spread * sampler.scale(0.08, 1.1)).clip(-6, 6))
+    product = (product - sampler.uniform(0, 0.5) * sampler.chance(0.15)).clip(0)
 
-    calm = signal + noise * dice.uniform(0, 0.7)
-    swing = np.minimum(dice.scale(0.04, 0.5), 1.1 / (calm.std(-1, keepdims=True) + 1e-9))
-    rate = dice.scale(0.04, 60) * np.exp(0.7 * dice.own(1) + (calm * swing).clip(-7, 4))
-    lumpiness = dice.scale(0.3, 100) + np.sqrt(rate.mean(-1, keepdims=True)) / 2
-    count = dice.random.poisson(dice.random.gamma(lumpiness, rate / lumpiness)) * 1.0
-    amounts = np.ceil(np.exp(dice.own() * dice.uniform(0, 0.8)) * count)
-    count = np.where(dice.chance(0.2), amounts, count)
+    calm = signal + noise * sampler.uniform(0, 0.7)
+    swing = np.minimum(sampler.scale(0.04, 0.5), 1.1 / (calm.std(-1, keepdims=True) + 1e-9))
+    rate = sampler.scale(0.04, 60) * np.exp(0.7 * sampler.own(1) + (calm * swing).clip(-7, 4))
+    lumpiness = sampler.scale(0.3, 100) + np.sqrt(rate.mean(-1, keepdims=True)) / 2
+    count = sampler.random.poisson(sampler.random.gamma(lumpiness, rate / lumpiness)) * 1.0
+    amounts = np.ceil(np.exp(sampler.own() * sampler.uniform(0, 0.8)) * count)
+    count = np.where(sampler.chance(0.2), amounts, count)
 
-    kind = dice.per_lattice() + 0.3 * (dice.uniform() - 0.5)
+    kind = sampler.per_lattice() + 0.3 * (sampler.uniform() - 0.5)
     counts = 0.5 if season == 7 else 0.22
     values = np.where(kind < counts, count, np.where(kind < 0.55 + counts / 3, product, plain))
-    return np.where(dice.chance(0.1 if season == 7 else 0.03), _timetable(dice, season), values)
-
-
-def _timetable(dice: Dice, season: int) -> Array:
-    """Counts that repeat exactly, but for a new plan now and then, and for cancellations."""
-    changes = np.cumsum(dice.events(dice.scale(0.003, 0.04)) * dice.noise(), -1)
-    plan = dice.noise(season, shared=2)[..., dice.time % season] * dice.scale(0.05, 0.6)
-    size = dice.scale(0.4, 15)
-    planned = np.round(size * (1 + plan) + changes * np.sqrt(size) * 0.5).clip(0, 1e4)
-    lost = dice.events(dice.scale(0.005, 0.1)) * dice.uniform(0.1, 0.9) + dice.scale(1e-3, 0.04)
-    return dice.random.binomial(planned.astype(int), 1 - lost) * 1.0
-
-
-def _recorded(dice: Dice, values: Array) -> Array:
-    """``values`` with launches, ends, closures and gaps."""
-    launch = dice.random.random((*dice.series, 1)) ** 0.7 * dice.steps * dice.chance(0.15)
-    growth = 1 - np.exp(-(dice.time - launch + 1).clip(0) / dice.scale(0.3, 20))
-    whole = (values % 1 == 0).all(-1, keepdims=True)
-    grown = np.floor(values * growth + dice.random.random(values.shape))
-    values = np.where(
-        (launch > 0) & dice.chance(0.4), np.where(whole, grown, values * growth), values
+    return np.where(
+        sampler.chance(0.1 if season == 7 else 0.03), _timetable(sampler, season), values
     )
-    ended = (dice.time > dice.random.random((*dice.series, 1)) * dice.steps) & dice.chance(0.03)
-    closed = dice.spells(np.round(dice.scale(1, 30)), dice.scale(0.005, 0.15)) & dice.chance(0.15)
+
+
+def _timetable(sampler: Sampler, season: int) -> Array:
+    """Counts that repeat exactly, but for a new plan now and then, and for cancellations."""
+    changes = np.cumsum(sampler.events(sampler.scale(0.003, 0.04)) * sampler.noise(), -1)
+    plan = sampler.noise(season, shared=2)[..., sampler.time % season] * sampler.scale(0.05, 0.6)
+    size = sampler.scale(0.4, 15)
+    planned = np.round(size * (1 + plan) + changes * np.sqrt(size) * 0.5).clip(0, 1e4)
+    lost = sampler.events(sampler.scale(0.005, 0.1)) * sampler.uniform(0.1, 0.9) + sampler.scale(
+        1e-3, 0.04
+    )
+    return sampler.random.binomial(planned.astype(int), 1 - lost) * 1.0
+
+
+def _recorded(sampler: Sampler, values: Array) -> Array:
+    """``values`` with launches, ends, closures and gaps."""
+    launch = (
+        sampler.random.random((*sampler.series, 1)) ** 0.7 * sampler.steps * sampler.chance(0.15)
+    )
+    growth = 1 - np.exp(-(sampler.time - launch + 1).clip(0) / sampler.scale(0.3, 20))
+    whole = (values % 1 == 0).all(-1, keepdims=True)
+    grown = np.floor(values * growth + sampler.random.random(values.shape))
+    values = np.where(
+        (launch > 0) & sampler.chance(0.4), np.where(whole, grown, values * growth), values
+    )
+    ended = (
+        sampler.time > sampler.random.random((*sampler.series, 1)) * sampler.steps
+    ) & sampler.chance(0.03)
+    closed = sampler.spells(
+        np.round(sampler.scale(1, 30)), sampler.scale(0.005, 0.15)
+    ) & sampler.chance(0.15)
     never_negative = values.min(-1, keepdims=True) >= 0
     values = np.where((ended | closed) & never_negative, 0, values)
     values = np.where(
-        dice.time < launch, np.where(dice.chance(0.35) & never_negative, 0, np.nan), values
+        sampler.time < launch, np.where(sampler.chance(0.35) & never_negative, 0, np.nan), values
     )
-    gaps = dice.spells(np.round(dice.scale(1, 20)), dice.scale(0.01, 0.4)) & dice.chance(0.15)
-    stop = dice.steps * dice.random.random((*dice.series, 1)) ** 0.4
+    gaps = sampler.spells(
+        np.round(sampler.scale(1, 20)), sampler.scale(0.01, 0.4)
+    ) & sampler.chance(0.15)
+    stop = sampler.steps * sampler.random.random((*sampler.series, 1)) ** 0.4
     # A series that has gone unrecorded for long is found again near the end, to be scored.
-    silent = (dice.time > stop) & (dice.time < dice.steps - 4) & dice.chance(0.06)
+    silent = (sampler.time > stop) & (sampler.time < sampler.steps - 4) & sampler.chance(0.06)
     return np.where(gaps | silent, np.nan, values)

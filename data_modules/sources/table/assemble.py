@@ -10,25 +10,25 @@ import numpy as np
 import pandas as pd
 
 from data_modules.sources.info import SourceInfo
-from data_modules.sources.table.files import with_targets
+from data_modules.sources.table.formats.files import with_targets
+from data_modules.sources.table.gaps import Reading, settle
 from data_modules.sources.table.labels import (
     read_axis,
     read_categories,
     series_name,
     unmatched_exclusions,
 )
-from data_modules.sources.table.marks import drop_sentinels, unmarked
-from data_modules.sources.table.numbers import is_text, read_numbers
 from data_modules.sources.table.options import MAX_VALUES, Options
-from data_modules.sources.table.part import Part, brief, fold, refuse
-from data_modules.sources.table.partial import sums_of
-from data_modules.sources.table.rounding import rounding_notes
-from data_modules.sources.table.settle import Reading, settle
-from data_modules.sources.table.stamps import read_time
+from data_modules.sources.table.raw_columns import Part, brief, fold, refuse
 from data_modules.sources.table.static import static_values
-from data_modules.sources.table.strays import find_strays
 from data_modules.sources.table.table import Table
-from data_modules.sources.table.totals import find_totals
+from data_modules.sources.table.time.partial_steps import sums_of
+from data_modules.sources.table.time.stamps import read_time
+from data_modules.sources.table.time.stray_rows import find_strays
+from data_modules.sources.table.values.marks import drop_sentinels, unmarked
+from data_modules.sources.table.values.numbers import is_text, read_numbers
+from data_modules.sources.table.values.rounding import rounding_notes
+from data_modules.sources.table.values.totals import find_totals
 from data_modules.timelines.timeline import Timeline
 from data_modules.timelines.units import ticks_of
 from td_core.lattice import Lattice

@@ -21,12 +21,11 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-import td_core.data
+import td_core
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table.options import Options
 from data_modules.sources.table.table import Sums, Table
 from data_modules.timelines.timeline import Timeline
-from td_core import lattice
 from td_core.lattice import Lattice
 
 VERSION = 1
@@ -35,8 +34,8 @@ _ENTRY = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}(\.draft)?")
 # All the code that can shape a table, and more: a list of just that would fall behind.
 _READER = (
     *sorted(Path(__file__).parents[2].rglob("*.py")),
-    *sorted(Path(td_core.data.__file__).parent.glob("*.py")),
-    Path(lattice.__file__),
+    *sorted(Path(td_core.__file__).parent.glob("data/*.py")),
+    *sorted(Path(td_core.__file__).parent.glob("lattice/*.py")),
 )
 _LIBRARIES = ("numpy", "pandas", "pyarrow")
 

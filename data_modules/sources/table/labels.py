@@ -12,7 +12,7 @@ import pandas as pd
 import pyarrow as pa
 
 from data_modules.sources.table.options import MAX_WORDS, Options, flow_list
-from data_modules.sources.table.part import GUARD, Part, as_whole, brief, refuse
+from data_modules.sources.table.raw_columns import GUARD, Part, as_whole, brief, refuse
 from td_core.data.table import natural_key
 from td_core.lattice import Lattice
 

@@ -16,12 +16,12 @@ from data_modules.gaps import UNOBSERVED, Gaps
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table import cache
 from data_modules.sources.table.assemble import assemble
-from data_modules.sources.table.files import as_rows, find_files, read_files
-from data_modules.sources.table.frames import is_frame, read_frame
+from data_modules.sources.table.formats.files import as_rows, find_files, read_files
+from data_modules.sources.table.formats.frames import is_frame, read_frame
+from data_modules.sources.table.gaps import Reading, settle
 from data_modules.sources.table.options import Options
-from data_modules.sources.table.settle import Reading, settle
 from data_modules.sources.table.table import Series, Table
-from data_modules.sources.table.totals import find_totals
+from data_modules.sources.table.values.totals import find_totals
 from td_core.checks import plain_arguments
 from td_core.lattice import Lattice
 

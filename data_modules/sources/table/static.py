@@ -8,7 +8,7 @@ import numpy as np
 
 from data_modules.sources.info import Static
 from data_modules.sources.table.labels import series_name
-from data_modules.sources.table.part import Part, refuse
+from data_modules.sources.table.raw_columns import Part, refuse
 from td_core.lattice import Lattice
 
 

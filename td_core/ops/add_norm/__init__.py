@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from td_core.ops.add_norm import reference
 from td_core.ops.add_norm.reference import Inputs
-from td_core.ops.dispatch import PORTABLE, Dispatcher, native_backend, requested_backend
-from td_core.ops.precision import no_autocast, widen
-from td_core.ops.stand_in import is_kept_on_torch, may_replace
-from td_core.ops.tracing import is_transformed, is_watched, may_skip_call
-from td_core.ops.trial import Options, Shapes, Trial
+from td_core.ops.common.precision import no_autocast, widen
+from td_core.ops.dispatch.backends import PORTABLE, Dispatcher, native_backend, requested_backend
+from td_core.ops.dispatch.stand_in import is_kept_on_torch, may_replace
+from td_core.ops.dispatch.tracing import is_transformed, is_watched, may_skip_call
+from td_core.ops.dispatch.trial import Options, Shapes, Trial
 
 # On a CPU, torch's layers are as quick on a stream of fewer values, and need no compiling.
 LEAST_VALUES = 2**16

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from td_core.ops.add_norm.reference import Inputs
-from td_core.ops.numba_support import helper, kernel, matrix, n_parts, run
-from td_core.ops.simd import (
+from td_core.ops.cpu.kernels import helper, kernel, matrix, n_parts, run
+from td_core.ops.cpu.simd import (
     LANES,
     if_less,
     lane_numbers,

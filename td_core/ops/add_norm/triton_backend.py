@@ -5,7 +5,15 @@ import triton.language as tl
 from torch import Tensor
 
 from td_core.ops.add_norm.reference import Inputs
-from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, load, partials, program
+from td_core.ops.common.triton_support import (
+    BUSY_WARPS,
+    block,
+    cdiv,
+    launch,
+    load,
+    partials,
+    program,
+)
 
 TILE = 1024
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from td_core.ops.attention import reference, torch_backend
-from td_core.ops.op import Op
+from td_core.ops.dispatch.op import Op
 
 
 class Attention(Op):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import (
+from td_core.ops.cpu.kernels import (
     F3,
     F4,
     RANGE,
@@ -22,10 +22,10 @@ from td_core.ops.numba_support import (
     n_parts,
     run,
 )
-from td_core.ops.simd import LANES, if_less, load, load_whole, splat, store_whole
-from td_core.ops.simd_maths import LOG2_E, exp2_negative
-from td_core.ops.simd_matrices import FULL, matmul, transposed
-from td_core.ops.trial import Shapes
+from td_core.ops.cpu.simd import LANES, if_less, load, load_whole, splat, store_whole
+from td_core.ops.cpu.simd_maths import LOG2_E, exp2_negative
+from td_core.ops.cpu.simd_matrices import FULL, matmul, transposed
+from td_core.ops.dispatch.trial import Shapes
 
 LONGEST_LINE = 128
 

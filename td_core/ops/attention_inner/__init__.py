@@ -3,8 +3,8 @@
 from typing import Any
 
 from td_core.ops.attention_inner import reference
-from td_core.ops.inner import Inner
-from td_core.ops.op import Draw
+from td_core.ops.dispatch.inner import Inner
+from td_core.ops.dispatch.op import Draw
 
 # Torch's kernel is faster on longer lines.
 LONGEST_LINE = 128

@@ -6,16 +6,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from td_core.ops import numba_inner
 from td_core.ops.attention.numba_backend import attend, attend_backward
-from td_core.ops.numba_inner import block_like, enter, enter_backward, heads, leave, leave_backward
-from td_core.ops.numba_support import F4, helper, kernel, stage
-from td_core.ops.simd import LANES, load, store, swap_pairs
+from td_core.ops.cpu import line_kernels
+from td_core.ops.cpu.kernels import F4, helper, kernel, stage
+from td_core.ops.cpu.line_kernels import (
+    block_like,
+    enter,
+    enter_backward,
+    heads,
+    leave,
+    leave_backward,
+)
+from td_core.ops.cpu.simd import LANES, load, store, swap_pairs
 
 
 def forward(x: Tensor, *arguments: Any, layers: Sequence[Tensor] = ()) -> Tensor:
     width = (len(layers[0]) if layers else x.shape[2]) // 3
-    return numba_inner.forward(_forward, x, width, layers, *_prepared(x, width, *arguments))
+    return line_kernels.forward(_forward, x, width, layers, *_prepared(x, width, *arguments))
 
 
 def backward(
@@ -23,7 +30,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     width = (len(layers[0]) if layers else x.shape[2]) // 3
     prepared = _prepared(x, width, *arguments)
-    dx, _, d_layers = numba_inner.backward(_backward, grad, x, width, layers, [], *prepared)
+    dx, _, d_layers = line_kernels.backward(_backward, grad, x, width, layers, [], *prepared)
     return dx, *d_layers
 
 

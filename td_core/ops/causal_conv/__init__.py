@@ -1,7 +1,7 @@
 """Mamba's short depthwise convolution, with its activation."""
 
 from td_core.ops.causal_conv import reference, torch_backend
-from td_core.ops.op import Op
+from td_core.ops.dispatch.op import Op
 
 causal_conv = Op(
     "causal_conv",

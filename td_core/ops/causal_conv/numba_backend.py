@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.numba_support import (
+from td_core.ops.cpu.kernels import (
     F2,
     F3,
     RANGE,
@@ -17,8 +17,8 @@ from td_core.ops.numba_support import (
     n_parts,
     run,
 )
-from td_core.ops.simd import LANES, add_to, load, load_whole, splat, store, store_whole
-from td_core.ops.simd_maths import silu_with_slope
+from td_core.ops.cpu.simd import LANES, add_to, load, load_whole, splat, store, store_whole
+from td_core.ops.cpu.simd_maths import silu_with_slope
 
 HELD = 4
 

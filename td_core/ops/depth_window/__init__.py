@@ -10,8 +10,8 @@ from torch import Tensor
 
 from td_core.ops.depth_window import fused, reference, reversible
 from td_core.ops.depth_window.reference import Weights
-from td_core.ops.dispatch import Dispatcher
-from td_core.ops.trial import Options, Shapes, Trial
+from td_core.ops.dispatch.backends import Dispatcher
+from td_core.ops.dispatch.trial import Options, Shapes, Trial
 
 Pass = reference.Pass | reversible.Pass | fused.Pass
 

@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from td_core.ops.common.precision import no_autocast
 from td_core.ops.depth_window.library import absent, first_order_only, kernels, present
 from td_core.ops.depth_window.reference import NORM_EPS, Weights
-from td_core.ops.precision import no_autocast
 
 Four = tuple[Tensor, Tensor, Tensor, Tensor]
 

@@ -20,8 +20,8 @@ from td_core.ops.depth_window.library import (
     placeholders,
 )
 from td_core.ops.depth_window.reference import Weights
-from td_core.ops.dispatch import OPS
-from td_core.ops.tracing import is_watched
+from td_core.ops.dispatch.backends import OPS
+from td_core.ops.dispatch.tracing import is_watched
 
 TILE = 16
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch.backends import OPS
 
 REMEDY = "Use DepthMemory(reversible=False), which is plain autograd."
 NOT_FROM_THE_END = (

@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from td_core.ops.cpu.kernels import helper, kernel, n_parts, run, scratch
+from td_core.ops.cpu.simd import LANES, total
 from td_core.ops.depth_window import numba_gain, numba_networks, numba_state
 from td_core.ops.depth_window.fused import Sizes
 from td_core.ops.depth_window.numba_networks import padded
@@ -24,8 +26,6 @@ from td_core.ops.depth_window.numba_tiles import (
     to_lanes,
     to_rows,
 )
-from td_core.ops.numba_support import helper, kernel, n_parts, run, scratch
-from td_core.ops.simd import LANES, total
 
 
 def write(

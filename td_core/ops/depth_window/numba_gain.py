@@ -6,10 +6,10 @@ place, and has the address 0 under the delta rule, where ``p`` is ``k`` itself.
 
 from typing import Any
 
+from td_core.ops.cpu.simd import splat
+from td_core.ops.cpu.simd_maths import sigmoid
 from td_core.ops.depth_window.numba_tiles import VECTOR, add, dot, get, inverse_root, put, shared
 from td_core.ops.depth_window.reference import LENGTH_EPS
-from td_core.ops.simd import splat
-from td_core.ops.simd_maths import sigmoid
 
 
 @shared

@@ -6,6 +6,9 @@ of the 2 H products ``scale w1 x``, followed by the norm's scale.
 
 from typing import Any
 
+from td_core.ops.cpu.kernels import helper
+from td_core.ops.cpu.simd import LANES, splat
+from td_core.ops.cpu.simd_maths import silu_with_slope
 from td_core.ops.depth_window.numba_tiles import (
     FLOAT,
     VECTOR,
@@ -25,9 +28,6 @@ from td_core.ops.depth_window.numba_tiles import (
     transpose,
 )
 from td_core.ops.depth_window.reference import NORM_EPS
-from td_core.ops.numba_support import helper
-from td_core.ops.simd import LANES, splat
-from td_core.ops.simd_maths import silu_with_slope
 
 
 @helper

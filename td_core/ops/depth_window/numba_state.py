@@ -6,9 +6,9 @@ each from every address in ``soon``. The names are those of ``torch_backend``.
 
 from typing import Any
 
+from td_core.ops.cpu.kernels import helper
+from td_core.ops.cpu.simd import prefetch, splat
 from td_core.ops.depth_window.numba_tiles import VECTOR, add, dot, get, put, shared
-from td_core.ops.numba_support import helper
-from td_core.ops.simd import prefetch, splat
 
 AT_ONCE = 4
 

@@ -12,8 +12,8 @@ import numpy as np
 from llvmlite import ir
 from numba.extending import intrinsic
 
-from td_core.ops.numba_support import helper
-from td_core.ops.simd import LANES, load, prefetch, splat, store, vector
+from td_core.ops.cpu.kernels import helper
+from td_core.ops.cpu.simd import LANES, load, prefetch, splat, store, vector
 
 FLOAT, VECTOR = 4, 4 * LANES  # bytes
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.precision import no_autocast, widen
+from td_core.ops.common.precision import no_autocast, widen
 
 Sublayer = Callable[[Tensor], Tensor]
 WRITE, READ = 0, 1

@@ -2,10 +2,10 @@
 
 from torch import Tensor
 
+from td_core.ops.common.triton_support import block, cdiv, launch
 from td_core.ops.depth_window import triton_gain, triton_state
 from td_core.ops.depth_window.deferred import Deferred
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import block, cdiv, launch
+from td_core.ops.dispatch.trial import Shapes
 
 # A unit's K x K covariance stays in one program's registers.
 LONGEST_KEY = 64

@@ -6,8 +6,8 @@
 import triton
 import triton.language as tl
 
+from td_core.ops.common.triton_support import load, program
 from td_core.ops.depth_window import reference
-from td_core.ops.triton_common import load, program
 
 WRITE, READ = tl.constexpr(reference.WRITE), tl.constexpr(reference.READ)
 LENGTH_EPS = tl.constexpr(reference.LENGTH_EPS)

@@ -7,7 +7,7 @@ reading it, and makes every use of the matrix one reduction.
 import triton
 import triton.language as tl
 
-from td_core.ops.triton_common import program
+from td_core.ops.common.triton_support import program
 
 
 @triton.jit

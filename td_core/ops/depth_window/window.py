@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from td_core.ops.common.precision import no_autocast
 from td_core.ops.depth_window.deferred import Deferred
 from td_core.ops.depth_window.library import (
     NOT_FROM_THE_END,
@@ -26,7 +27,6 @@ from td_core.ops.depth_window.library import (
     placeholders,
     present,
 )
-from td_core.ops.precision import no_autocast
 
 PER_STEP = 4
 

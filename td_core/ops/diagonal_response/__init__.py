@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from td_core.ops.diagonal_response import reference, torch_backend
-from td_core.ops.op import Draw, Op
-from td_core.ops.trial import Options, Shapes, Trial, takes_tf32
+from td_core.ops.dispatch.op import Draw, Op
+from td_core.ops.dispatch.trial import Options, Shapes, Trial, takes_tf32
 
 # The kernels raise each mode to each power. The torch backend takes only about 2 √L powers.
 LONGEST = 128

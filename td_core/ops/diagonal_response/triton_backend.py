@@ -5,8 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import block, launch, load, program
+from td_core.ops.common.triton_support import block, launch, load, program
+from td_core.ops.dispatch.trial import Shapes
 
 # A channel's modes stay in one program's registers.
 MOST_MODES = 1024

@@ -1,7 +1,7 @@
 """S5's time-invariant diagonal system, shared by all channels."""
 
 from td_core.ops.diagonal_scan import reference, torch_backend
-from td_core.ops.op import Op
+from td_core.ops.dispatch.op import Op
 
 diagonal_scan = Op(
     "diagonal_scan",

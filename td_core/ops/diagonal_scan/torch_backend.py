@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.recurrence import linear_recurrence, recomputed
+from td_core.ops.common.recurrence import linear_recurrence, recomputed
 
 
 def run(x: Tensor, A: Tensor, B: Tensor, C: Tensor) -> Tensor:

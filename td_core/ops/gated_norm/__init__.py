@@ -1,7 +1,7 @@
 """Mamba-2's gate and grouped RMS norm."""
 
+from td_core.ops.dispatch.op import Op
 from td_core.ops.gated_norm import reference, torch_backend
-from td_core.ops.op import Op
 
 gated_norm = Op(
     "gated_norm",

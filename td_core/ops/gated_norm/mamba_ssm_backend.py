@@ -5,8 +5,8 @@ from functools import partial
 from mamba_ssm.ops.triton.layernorm_gated import rmsnorm_fn
 from torch import Tensor
 
-from td_core.ops.mamba_ssm_common import gradients
-from td_core.ops.trial import Shapes
+from td_core.ops.common.mamba_ssm_support import gradients
+from td_core.ops.dispatch.trial import Shapes
 
 # It holds a group in 64 KiB, which is this many float32 values.
 WIDEST_GROUP = 16_384

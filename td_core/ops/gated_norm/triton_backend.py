@@ -5,8 +5,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, load, partials, program, silu
+from td_core.ops.common.triton_support import (
+    BUSY_WARPS,
+    block,
+    cdiv,
+    launch,
+    load,
+    partials,
+    program,
+    silu,
+)
+from td_core.ops.dispatch.trial import Shapes
 
 # A group's channels stay in one program's registers.
 WIDEST_GROUP = 8192

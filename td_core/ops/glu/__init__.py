@@ -1,7 +1,7 @@
 """The gate that ends every S4-family block."""
 
+from td_core.ops.dispatch.op import Op
 from td_core.ops.glu import reference, torch_backend
-from td_core.ops.op import Op
 
 glu = Op(
     "glu",

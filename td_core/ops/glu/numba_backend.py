@@ -5,9 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import floats, kernel, n_parts, run
-from td_core.ops.simd import LANES, load, store
-from td_core.ops.simd_maths import sigmoid
+from td_core.ops.cpu.kernels import floats, kernel, n_parts, run
+from td_core.ops.cpu.simd import LANES, load, store
+from td_core.ops.cpu.simd_maths import sigmoid
 
 
 def forward(x: Tensor) -> Tensor:

@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from td_core.ops.dispatch.stand_in import StandIn
 from td_core.ops.linear import reference, torch_backend
-from td_core.ops.stand_in import StandIn
 
 # The weights must stay in cache, and a call must outweigh its fixed cost.
 MOST_WEIGHTS = 2**17

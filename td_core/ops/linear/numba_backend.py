@@ -6,10 +6,10 @@ import torch
 from numba import boolean
 from torch import Tensor
 
-from td_core.ops.numba_support import F2, F3, RANGE, kernel_for, n_parts, run
-from td_core.ops.simd import LANES, add_to, load, store
-from td_core.ops.simd_maths import gelu_with_slope, sigmoid
-from td_core.ops.simd_matrices import FULL, matmul_fetching, rows_of, spaced
+from td_core.ops.cpu.kernels import F2, F3, RANGE, kernel_for, n_parts, run
+from td_core.ops.cpu.simd import LANES, add_to, load, store
+from td_core.ops.cpu.simd_maths import gelu_with_slope, sigmoid
+from td_core.ops.cpu.simd_matrices import FULL, matmul_fetching, rows_of, spaced
 
 BLOCK = 64
 

@@ -2,9 +2,9 @@
 
 import torch
 
+from td_core.ops.dispatch.op import Op
+from td_core.ops.dispatch.trial import Options, Shapes, Trial, takes_tf32
 from td_core.ops.long_conv import reference, torch_backend
-from td_core.ops.op import Op
-from td_core.ops.trial import Options, Shapes, Trial, takes_tf32
 
 # Past this length, a GPU's direct sums cost more than an FFT.
 LONGEST_ON_GPU = 128

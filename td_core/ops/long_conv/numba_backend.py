@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.numba_support import (
+from td_core.ops.cpu.kernels import (
     F2,
     F3,
     F4,
@@ -21,8 +21,8 @@ from td_core.ops.numba_support import (
     run,
     stage,
 )
-from td_core.ops.simd import LANES, add_to, load, load_whole, prefetch, splat, store
-from td_core.ops.trial import Shapes
+from td_core.ops.cpu.simd import LANES, add_to, load, load_whole, prefetch, splat, store
+from td_core.ops.dispatch.trial import Shapes
 
 LONGEST_LINE = 1024
 # Outputs are summed four at a time, which reads this many zeros past each end of the taps.

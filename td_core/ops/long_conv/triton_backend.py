@@ -9,7 +9,15 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, load, partials, program
+from td_core.ops.common.triton_support import (
+    BUSY_WARPS,
+    block,
+    cdiv,
+    launch,
+    load,
+    partials,
+    program,
+)
 
 SPAN = tl.constexpr(8)
 TILE = 256

@@ -5,9 +5,10 @@ from typing import Any
 
 from torch import Tensor
 
-from td_core.ops import numba_inner
 from td_core.ops.causal_conv.numba_backend import convolve, convolve_backward, packed, unpacked
-from td_core.ops.numba_inner import (
+from td_core.ops.cpu import line_kernels
+from td_core.ops.cpu.kernels import floats, helper, kernel
+from td_core.ops.cpu.line_kernels import (
     block_like,
     enter,
     enter_backward,
@@ -16,14 +17,13 @@ from td_core.ops.numba_inner import (
     leave_backward,
     rows,
 )
-from td_core.ops.numba_support import floats, helper, kernel
+from td_core.ops.cpu.simd import LANES, add_to, load, splat, store
+from td_core.ops.cpu.simd_matrices import FULL, matmul, spaced
 from td_core.ops.selective_scan.numba_backend import rates, scan, scan_backward
-from td_core.ops.simd import LANES, add_to, load, splat, store
-from td_core.ops.simd_matrices import FULL, matmul, spaced
 
 
 def forward(x: Tensor, *parameters: Tensor, layers: Sequence[Tensor] = ()) -> Tensor:
-    return numba_inner.forward(_forward, x, len(parameters[-1]), layers, _prepared(*parameters))
+    return line_kernels.forward(_forward, x, len(parameters[-1]), layers, _prepared(*parameters))
 
 
 def backward(
@@ -31,7 +31,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     w, (taps, _, x_weight, dt_weight, _, A, D) = _prepared(*parameters), parameters
     shapes = [w[0].shape, x_weight.shape, dt_weight.T.shape, D.shape, A.T.shape, D.shape]
-    dx, sums, d_layers = numba_inner.backward(
+    dx, sums, d_layers = line_kernels.backward(
         _backward, grad, x, len(D), layers, shapes, w, *floats(x_weight, dt_weight)
     )
     d_conv, dx_weight, ddt_weight, ddt_bias, dA, dD = sums

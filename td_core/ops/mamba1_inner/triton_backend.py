@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from td_core.ops.causal_conv import triton_backend as conv
+from td_core.ops.common.triton_support import unwritten_like
+from td_core.ops.dispatch.trial import Shapes
 from td_core.ops.selective_scan import triton_backend as scan
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import unwritten_like
 
 
 def declines(shapes: Shapes) -> str | None:

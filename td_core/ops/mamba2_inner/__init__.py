@@ -2,9 +2,9 @@
 
 from torch import Tensor
 
-from td_core.ops.inner import Inner
+from td_core.ops.dispatch.inner import Inner
+from td_core.ops.dispatch.op import Draw
 from td_core.ops.mamba2_inner import reference
-from td_core.ops.op import Draw
 
 
 def _valid(*inputs: Tensor) -> tuple[Tensor, ...]:

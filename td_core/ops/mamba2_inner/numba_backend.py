@@ -7,10 +7,10 @@ import torch
 from numba.types import UniTuple
 from torch import Tensor
 
-from td_core.ops import numba_inner
 from td_core.ops.causal_conv.numba_backend import convolve, convolve_backward, packed, unpacked
-from td_core.ops.gated_norm.numba_backend import normalise, normalise_backward
-from td_core.ops.numba_inner import (
+from td_core.ops.cpu import line_kernels
+from td_core.ops.cpu.kernels import F2, F3, floats, helper, kernel, matrix, stage
+from td_core.ops.cpu.line_kernels import (
     block_like,
     enter,
     enter_backward,
@@ -20,15 +20,15 @@ from td_core.ops.numba_inner import (
     leave_backward,
     rows,
 )
-from td_core.ops.numba_support import F2, F3, floats, helper, kernel, matrix, stage
-from td_core.ops.simd import LANES, load, load_whole, store_whole, total
-from td_core.ops.simd_maths import exp, sigmoid, softplus
-from td_core.ops.simd_matrices import transposed
+from td_core.ops.cpu.simd import LANES, load, load_whole, store_whole, total
+from td_core.ops.cpu.simd_maths import exp, sigmoid, softplus
+from td_core.ops.cpu.simd_matrices import transposed
+from td_core.ops.gated_norm.numba_backend import normalise, normalise_backward
 from td_core.ops.ssd.numba_backend import as_gates, scan, scan_backward
 
 
 def forward(x: Tensor, *parameters: Tensor, layers: Sequence[Tensor] = ()) -> Tensor:
-    return numba_inner.forward(_forward, x, parameters[-1].numel(), layers, _prepared(*parameters))
+    return line_kernels.forward(_forward, x, parameters[-1].numel(), layers, _prepared(*parameters))
 
 
 def backward(
@@ -36,7 +36,7 @@ def backward(
 ) -> tuple[Tensor, ...]:
     w, (taps, *_, D, gain) = _prepared(*parameters), parameters
     shapes = [w[0].shape, D.shape, D.shape, D.shape, gain.shape]
-    dx, (d_conv, *sums), d_layers = numba_inner.backward(
+    dx, (d_conv, *sums), d_layers = line_kernels.backward(
         _backward, grad, x, gain.numel(), layers, shapes, w
     )
     return dx, *unpacked(d_conv, taps), *sums, *d_layers

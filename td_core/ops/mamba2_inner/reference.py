@@ -2,8 +2,8 @@ import torch
 from torch import Tensor
 
 from td_core.ops.causal_conv import causal_conv
+from td_core.ops.common.precision import widen
 from td_core.ops.gated_norm import gated_norm
-from td_core.ops.precision import widen
 from td_core.ops.ssd import ssd
 
 

@@ -8,10 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from td_core.ops.causal_conv import triton_backend as conv
-from td_core.ops.gated_norm import triton_backend as norm
-from td_core.ops.ssd import triton_backend as ssd
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import (
+from td_core.ops.common.triton_support import (
     BUSY_WARPS,
     block,
     cdiv,
@@ -23,6 +20,9 @@ from td_core.ops.triton_common import (
     softplus,
     unwritten_like,
 )
+from td_core.ops.dispatch.trial import Shapes
+from td_core.ops.gated_norm import triton_backend as norm
+from td_core.ops.ssd import triton_backend as ssd
 
 TILE = 1024
 WARPS = 4

@@ -4,9 +4,9 @@ from typing import Any
 
 from torch import Tensor
 
-from td_core.ops.inner import Inner
+from td_core.ops.dispatch.inner import Inner
+from td_core.ops.dispatch.op import Draw
 from td_core.ops.mamba3_inner import reference
-from td_core.ops.op import Draw
 
 
 def _valid(projected: Tensor, dt_bias: Tensor, *rest: Tensor) -> tuple[Tensor, ...]:

@@ -11,10 +11,9 @@ import torch
 from numba.types import Tuple, UniTuple, intp
 from torch import Tensor
 
-from td_core.ops import numba_inner
-from td_core.ops.mamba3_inner.reference import LEAST_RATE
-from td_core.ops.norm_rotate.numba_backend import rotate, rotate_backward
-from td_core.ops.numba_inner import (
+from td_core.ops.cpu import line_kernels
+from td_core.ops.cpu.kernels import F1, F2, F3, floats, helper, kernel, matrix, stage
+from td_core.ops.cpu.line_kernels import (
     block_like,
     enter,
     enter_backward,
@@ -24,24 +23,25 @@ from td_core.ops.numba_inner import (
     leave_backward,
     rows,
 )
-from td_core.ops.numba_support import F1, F2, F3, floats, helper, kernel, matrix, stage
-from td_core.ops.simd import LANES, if_less, load, load_whole, splat, store, store_whole, total
-from td_core.ops.simd_maths import exp, sigmoid, silu_with_slope, softplus
-from td_core.ops.simd_matrices import transposed
+from td_core.ops.cpu.simd import LANES, if_less, load, load_whole, splat, store, store_whole, total
+from td_core.ops.cpu.simd_maths import exp, sigmoid, silu_with_slope, softplus
+from td_core.ops.cpu.simd_matrices import transposed
+from td_core.ops.mamba3_inner.reference import LEAST_RATE
+from td_core.ops.norm_rotate.numba_backend import rotate, rotate_backward
 from td_core.ops.ssd.numba_backend import as_gates, scan, scan_backward
 
 _PARAMETERS, _SIZES, _SCRATCH = UniTuple(F2, 5), UniTuple(intp, 5), Tuple((F3,) * 4 + (F2,) * 3)
 
 
 def forward(x: Tensor, *arguments: Any, layers: Sequence[Tensor] = ()) -> Tensor:
-    return numba_inner.forward(_forward, x, arguments[-3], layers, *_prepared(*arguments))
+    return line_kernels.forward(_forward, x, arguments[-3], layers, *_prepared(*arguments))
 
 
 def backward(
     grad: Tensor, x: Tensor, *arguments: Any, layers: Sequence[Tensor] = ()
 ) -> tuple[Tensor, ...]:
     shapes, width = [t.shape for t in arguments[:-3]], arguments[-3]
-    dx, sums, d_layers = numba_inner.backward(
+    dx, sums, d_layers = line_kernels.backward(
         _backward, grad, x, width, layers, shapes, *_prepared(*arguments)
     )
     return dx, *sums, *d_layers

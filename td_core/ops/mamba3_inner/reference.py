@@ -5,9 +5,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from td_core.ops.common.precision import widen
 from td_core.ops.mamba2_inner.reference import step_sizes
 from td_core.ops.norm_rotate import norm_rotate
-from td_core.ops.precision import widen
 from td_core.ops.ssd import ssd
 
 LEAST_RATE = 1e-4

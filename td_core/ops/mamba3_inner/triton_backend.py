@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
+from td_core.ops.common.triton_support import partials, unwritten_like
+from td_core.ops.dispatch.trial import Shapes
 from td_core.ops.gated_norm import triton_backend as gate
 from td_core.ops.mamba3_inner import triton_gates as gates
 from td_core.ops.norm_rotate import triton_backend as rotate
 from td_core.ops.ssd import triton_backend as ssd
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import partials, unwritten_like
 
 declines_device = ssd.declines_device
 

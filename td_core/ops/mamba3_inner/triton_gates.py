@@ -6,8 +6,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from td_core.ops.common.triton_support import (
+    block,
+    launch,
+    load,
+    partials,
+    program,
+    sigmoid,
+    softplus,
+)
 from td_core.ops.mamba3_inner import reference
-from td_core.ops.triton_common import block, launch, load, partials, program, sigmoid, softplus
 
 PI, LEAST_RATE = tl.constexpr(math.pi), tl.constexpr(reference.LEAST_RATE)
 TILE = 1024

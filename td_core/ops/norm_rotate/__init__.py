@@ -1,7 +1,7 @@
 """How Mamba-3 prepares B and C: a norm, a bias per head, and a rotation."""
 
+from td_core.ops.dispatch.op import Op
 from td_core.ops.norm_rotate import reference, torch_backend
-from td_core.ops.op import Op
 
 norm_rotate = Op(
     "norm_rotate",

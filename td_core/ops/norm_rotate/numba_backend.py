@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import (
+from td_core.ops.cpu.kernels import (
     F2,
     F3,
     RANGE,
@@ -18,8 +18,8 @@ from td_core.ops.numba_support import (
     run,
     scratch,
 )
-from td_core.ops.simd import LANES, add_to, deinterleave, interleave, load, splat, store, total
-from td_core.ops.simd_maths import sin_cos
+from td_core.ops.cpu.simd import LANES, add_to, deinterleave, interleave, load, splat, store, total
+from td_core.ops.cpu.simd_maths import sin_cos
 
 
 def forward(x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor) -> Tensor:

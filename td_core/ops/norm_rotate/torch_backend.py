@@ -1,7 +1,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.rotation import rotate_pairs
+from td_core.ops.common.rotation import rotate_pairs
 
 
 def run(x: Tensor, weight: Tensor, bias: Tensor, angle: Tensor) -> Tensor:

@@ -5,8 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import (
+from td_core.ops.common.triton_support import (
     BUSY_WARPS,
     block,
     cdiv,
@@ -16,6 +15,7 @@ from td_core.ops.triton_common import (
     program,
     turned,
 )
+from td_core.ops.dispatch.trial import Shapes
 
 # A row's states stay in one program's registers.
 MOST_STATES = 1024

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from td_core.ops.dispatch.stand_in import StandIn
 from td_core.ops.rnn import reference, torch_backend
-from td_core.ops.stand_in import StandIn
 
 # The weights must stay in cache, and a call must outweigh its fixed cost. Torch fuses an LSTM's
 # cell too, so that is harder to beat.

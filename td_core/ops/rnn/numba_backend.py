@@ -12,10 +12,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.numba_support import helper, kernel, n_parts, run
-from td_core.ops.simd import LANES, add_to, load, prefetch, splat, store
-from td_core.ops.simd_maths import sigmoid
-from td_core.ops.simd_matrices import FULL, NOTHING, matmul, matmul_fetching, rows_of, spaced
+from td_core.ops.cpu.kernels import helper, kernel, n_parts, run
+from td_core.ops.cpu.simd import LANES, add_to, load, prefetch, splat, store
+from td_core.ops.cpu.simd_maths import sigmoid
+from td_core.ops.cpu.simd_matrices import FULL, NOTHING, matmul, matmul_fetching, rows_of, spaced
 
 LINES = 32  # in a block
 ROWS = 64  # lines times steps, at most

@@ -1,6 +1,6 @@
 """Attention's queries, keys and values from their joint projection, with rotary positions."""
 
-from td_core.ops.op import Op
+from td_core.ops.dispatch.op import Op
 from td_core.ops.rotary import reference, torch_backend
 
 rotary = Op(

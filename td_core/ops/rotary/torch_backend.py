@@ -1,7 +1,7 @@
 import torch
 from torch import Tensor
 
-from td_core.ops.rotation import rotate_pairs
+from td_core.ops.common.rotation import rotate_pairs
 
 
 def run(projected: Tensor, rates: Tensor, H: int) -> tuple[Tensor, Tensor, Tensor]:

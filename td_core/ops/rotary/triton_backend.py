@@ -4,8 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import block, cdiv, launch, load, program, turned
+from td_core.ops.common.triton_support import block, cdiv, launch, load, program, turned
+from td_core.ops.dispatch.trial import Shapes
 
 # A head's channels stay in one program's registers.
 WIDEST_HEAD = 2048

@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
+from td_core.ops.dispatch.stand_in import StandIn
 from td_core.ops.linear import linear
 from td_core.ops.s4_block import reference, torch_backend
-from td_core.ops.stand_in import StandIn
 
 # A line must stay in cache through all stages.
 LONGEST_LINE = 256

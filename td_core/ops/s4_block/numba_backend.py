@@ -5,12 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from td_core.ops.cpu.kernels import floats, kernel, n_parts, run
+from td_core.ops.cpu.line_kernels import rows
+from td_core.ops.cpu.simd import LANES
+from td_core.ops.cpu.simd_matrices import spaced
 from td_core.ops.linear.numba_backend import BLOCK, multiply, multiply_backward
 from td_core.ops.long_conv.numba_backend import as_blocks, convolve, convolve_backward, from_blocks
-from td_core.ops.numba_inner import rows
-from td_core.ops.numba_support import floats, kernel, n_parts, run
-from td_core.ops.simd import LANES
-from td_core.ops.simd_matrices import spaced
 
 
 def forward(

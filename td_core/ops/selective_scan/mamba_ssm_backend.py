@@ -6,8 +6,8 @@ import torch
 from mamba_ssm.ops.selective_scan_interface import selective_scan_fn
 from torch import Tensor
 
-from td_core.ops.mamba_ssm_common import gradients
-from td_core.ops.trial import Shapes
+from td_core.ops.common.mamba_ssm_support import gradients
+from td_core.ops.dispatch.trial import Shapes
 
 MOST_STATES = 256
 

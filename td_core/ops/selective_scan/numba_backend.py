@@ -10,7 +10,7 @@ import numba
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import (
+from td_core.ops.cpu.kernels import (
     F2,
     F3,
     F4,
@@ -24,7 +24,7 @@ from td_core.ops.numba_support import (
     run,
     stage,
 )
-from td_core.ops.simd import (
+from td_core.ops.cpu.simd import (
     LANES,
     add_to,
     deinterleave,
@@ -35,7 +35,7 @@ from td_core.ops.simd import (
     store,
     store_whole,
 )
-from td_core.ops.simd_maths import LOG2_E, exp2_negative, sigmoid, silu_with_slope, softplus
+from td_core.ops.cpu.simd_maths import LOG2_E, exp2_negative, sigmoid, silu_with_slope, softplus
 
 # Backward recomputes the states of this many steps at a time, which stay in cache.
 SEGMENT = 32

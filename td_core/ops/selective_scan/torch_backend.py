@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.recurrence import linear_recurrence, recomputed
+from td_core.ops.common.recurrence import linear_recurrence, recomputed
 
 TILE_STEPS = 256
 # States alive at once. A CPU wants them in cache; a GPU wants few, large launches.

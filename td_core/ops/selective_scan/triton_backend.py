@@ -8,9 +8,9 @@ each program of the second joins the summaries that precede its own segment.
 import torch
 from torch import Tensor
 
+from td_core.ops.common.triton_support import BUSY_WARPS, block, cdiv, launch, partials
+from td_core.ops.dispatch.trial import Shapes
 from td_core.ops.selective_scan import triton_kernels as kernels
-from td_core.ops.trial import Shapes
-from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, partials
 
 # A channel's states stay in one program's registers.
 MOST_STATES = 256

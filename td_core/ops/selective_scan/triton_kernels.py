@@ -7,7 +7,7 @@ one line. Each line is cut into segments of ``span`` steps, which are numbered t
 import triton
 import triton.language as tl
 
-from td_core.ops.triton_common import load, program, sigmoid, silu, softplus
+from td_core.ops.common.triton_support import load, program, sigmoid, silu, softplus
 
 # Steps whose states backward holds in registers, where a fourth would spill. It saves the state
 # before each such run.

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from td_core.ops.op import Draw, Op
+from td_core.ops.dispatch.op import Draw, Op
 from td_core.ops.ssd import reference, torch_backend
 
 

@@ -10,7 +10,7 @@ import torch
 from mamba_ssm.ops.triton.ssd_combined import mamba_chunk_scan_combined
 from torch import Tensor
 
-from td_core.ops.mamba_ssm_common import gradients
+from td_core.ops.common.mamba_ssm_support import gradients
 
 CHUNK = 64
 # Its kernels put all lines' chunks on a grid dimension of this size.

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from td_core.ops.numba_support import (
+from td_core.ops.cpu.kernels import (
     F1,
     F2,
     F4,
@@ -25,8 +25,8 @@ from td_core.ops.numba_support import (
     scratch,
     stage,
 )
-from td_core.ops.simd import LANES, if_less, lane_numbers, load, splat, store, total, view
-from td_core.ops.simd_matrices import (
+from td_core.ops.cpu.simd import LANES, if_less, lane_numbers, load, splat, store, total, view
+from td_core.ops.cpu.simd_matrices import (
     FULL,
     LEFT_IS_LOWER,
     LEFT_IS_UPPER,

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from td_core.ops.recurrence import linear_recurrence
+from td_core.ops.common.recurrence import linear_recurrence
 
 LONGEST_CHUNK = 96
 

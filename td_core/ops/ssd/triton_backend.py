@@ -12,11 +12,11 @@ import triton.language as tl
 from torch import Tensor
 from torch.torch_version import TorchVersion
 
+from td_core.ops.common.triton_support import BUSY_WARPS, block, cdiv, launch, partials
+from td_core.ops.dispatch.trial import takes_tf32
 from td_core.ops.ssd import triton_kernels as kernels
 from td_core.ops.ssd import triton_states
 from td_core.ops.ssd.triton_tiles import Dims
-from td_core.ops.trial import takes_tf32
-from td_core.ops.triton_common import BUSY_WARPS, block, cdiv, launch, partials
 
 # No side of a product is longer. From 64 rows, Triton takes Hopper's wgmma or Blackwell's tcgen05,
 # and releases up to 3.7.1 miscompile some kernels that use them.

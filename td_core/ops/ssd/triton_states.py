@@ -6,6 +6,7 @@ Such a line's chunks have two tiles. A border lies between two chunks.
 import triton
 import triton.language as tl
 
+from td_core.ops.common.triton_support import program
 from td_core.ops.ssd.triton_tiles import (
     decays,
     dot,
@@ -22,7 +23,6 @@ from td_core.ops.ssd.triton_tiles import (
     tile_at,
     wide,
 )
-from td_core.ops.triton_common import program
 
 
 @triton.jit(do_not_specialize=["L"])

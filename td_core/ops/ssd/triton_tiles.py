@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from td_core.ops.triton_common import load, program
+from td_core.ops.common.triton_support import load, program
 
 
 class Dims(NamedTuple):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from td_core.ops.op import Draw, Op
+from td_core.ops.dispatch.op import Draw, Op
 from td_core.ops.ssm_taps import reference
 
 # The kernel takes one step at a time in float32. Longer taps come from tables of powers.

@@ -14,7 +14,7 @@ import torch
 from numba.types import Tuple, float64, intp
 from torch import Tensor
 
-from td_core.ops.numba_support import (
+from td_core.ops.cpu.kernels import (
     F1,
     F2,
     F3,
@@ -27,7 +27,7 @@ from td_core.ops.numba_support import (
     run,
     stage,
 )
-from td_core.ops.simd import LANES, load_whole, splat, store_whole, total
+from td_core.ops.cpu.simd import LANES, load_whole, splat, store_whole, total
 
 # The first rows of a table with a column for each mode. Each has two, for its two parts.
 E, B, U, V, H, C = range(0, 12, 2)

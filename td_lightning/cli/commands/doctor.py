@@ -39,8 +39,8 @@ def _report(name: str) -> Iterator[tuple[str, bool]]:
     """One line per op and backend, and whether all is well with it."""
     import torch
 
-    from td_core.ops.dispatch import OPS, SELF_CHECK_TOLERANCE
-    from td_core.ops.op import Op
+    from td_core.ops.dispatch.backends import OPS, SELF_CHECK_TOLERANCE
+    from td_core.ops.dispatch.op import Op
 
     device, width = torch.device(name), max(map(len, OPS)) + 1
     for label, op in sorted(OPS.items()):

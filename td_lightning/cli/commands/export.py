@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from td_core.checkpoint import load
-from td_core.heads.model import Model
+from td_core.pipeline.model import Model
 from td_lightning.cli import configs
 from td_lightning.cli.imports import import_modules
 from td_lightning.exporting.interface import Interface

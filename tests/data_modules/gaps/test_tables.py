@@ -6,7 +6,7 @@ import pytest
 
 from data_modules import SeriesDataModule, TableSource
 from tests.data_modules.gaps.panels import COLUMNS, panel, transactions
-from tests.data_modules.table.samples import advised, assert_refused
+from tests.data_modules.sources.table.samples import advised, assert_refused
 
 SUMMED = {"step": "day", "duplicates": "sum"}
 

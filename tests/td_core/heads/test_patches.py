@@ -5,7 +5,7 @@ import torch
 
 from td_core.heads.patches import Patches
 from td_core.lattice import Lattice
-from tests.td_core.heads.whole import SPARSE
+from tests.td_core.pipeline.whole import SPARSE
 
 
 @pytest.mark.parametrize("seed", range(12))

@@ -12,8 +12,8 @@ from scripts.benchmarks import traffic
 from td_core.compose import lines
 from td_core.ops.add_norm import add_norm
 from tests.td_core.ops.backbones import BACKBONES, RAGGED
+from tests.td_core.ops.cpu.test_kernels import poisoned_and_threaded  # noqa: F401
 from tests.td_core.ops.cuda.cases import assert_agree
-from tests.td_core.ops.test_cpu_backends import poisoned_and_threaded  # noqa: F401
 
 
 class Ordered(nn.Module):
@@ -61,26 +61,30 @@ def assert_fused_equals_plain(model, x, mask, calls):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("seed", range(40))
 def test_any_lattice_plan_and_stack(seed, calls):
-    dice = random.Random(seed)
+    sampler = random.Random(seed)
     torch.manual_seed(seed)
-    shape, time = [dice.randint(1, 4) for _ in range(dice.randint(1, 3))], dice.random() < 0.6
-    valid = torch.rand(shape) < 0.6 if dice.random() < 0.5 else None
+    shape, time = (
+        [sampler.randint(1, 4) for _ in range(sampler.randint(1, 3))],
+        sampler.random() < 0.6,
+    )
+    valid = torch.rand(shape) < 0.6 if sampler.random() < 0.5 else None
     if valid is not None:
         valid.view(-1)[0] = True
-    method = dice.choice([td.axial_scan, td.axial_scan, td.flatten])
-    periodic = ["dim0"] if method is td.axial_scan and dice.random() < 0.3 else []
+    method = sampler.choice([td.axial_scan, td.axial_scan, td.flatten])
+    periodic = ["dim0"] if method is td.axial_scan and sampler.random() < 0.3 else []
     lattice = td.Lattice(shape, valid=valid, time=time, periodic=periodic)
     plan = [
-        axis + dice.choice("+-") for axis in dice.sample(lattice.axes * 2, 2 * len(lattice.axes))
+        axis + sampler.choice("+-")
+        for axis in sampler.sample(lattice.axes * 2, 2 * len(lattice.axes))
     ]
-    options = dice.choice(
+    options = sampler.choice(
         [{}, {}, {"checkpoint": True}, {"dropout": 0.3}, {"memory": {"key_dim": 2}}]
     )
-    options |= {"absent": dice.choice(["zero", "skip"]), "mlp_ratio": dice.choice([0, 1])}
-    mixer = dice.choice([Ordered, "attention"])
+    options |= {"absent": sampler.choice(["zero", "skip"]), "mlp_ratio": sampler.choice([0, 1])}
+    mixer = sampler.choice([Ordered, "attention"])
     model = td.AxialScan(6, None, lattice, mixer=mixer, plan=plan, nd_method=method, **options)
     x = torch.randn(2, *[3] * time, *shape, 6)
-    mask = torch.rand(x.shape[:-1]) < 0.8 if dice.random() < 0.5 else None
+    mask = torch.rand(x.shape[:-1]) < 0.8 if sampler.random() < 0.5 else None
     assert_fused_equals_plain(model, x, mask, calls)
 
 

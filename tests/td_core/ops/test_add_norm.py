@@ -4,8 +4,8 @@ import torch.nn.functional as F
 
 from td_core.ops.add_norm import Inputs, add_norm
 from tests.td_core.ops.add_norm_cases import USES, check_add_norm, inputs_for
+from tests.td_core.ops.cpu.test_kernels import poisoned_and_threaded  # noqa: F401
 from tests.td_core.ops.cuda.cases import TOLERANCE, assert_agree, cast
-from tests.td_core.ops.test_cpu_backends import poisoned_and_threaded  # noqa: F401
 
 
 def test_the_reference_is_torchs_layer_norm_of_the_sum():

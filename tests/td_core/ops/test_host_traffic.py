@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves
 
 import td_core as td
 from td_core.compose import indices, lines
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch.backends import OPS
 from tests.td_core.ops.backbones import BACKBONES, RAGGED
 from tests.td_core.ops.cuda import cases
 from tests.td_core.ops.cuda.cases import depth_calls

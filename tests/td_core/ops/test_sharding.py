@@ -7,7 +7,7 @@ import torch
 from torch import distributed
 
 import td_core as td
-from td_core.ops import numba_support
+from td_core.ops.cpu import kernels
 from tests.td_core.ops.backbones import BACKBONES
 
 LATTICE = td.Lattice((2, 3), time=True)
@@ -29,10 +29,10 @@ def test_every_storage_can_still_be_resized(name):
 
 
 def test_a_plain_numpy_view_would_be_noticed(monkeypatch):
-    def viewing(x, convert=numba_support._as_arrays):
+    def viewing(x, convert=kernels._as_arrays):
         return x.detach().numpy() if torch.is_tensor(x) else convert(x)
 
-    monkeypatch.setattr(numba_support, "_as_arrays", viewing)
+    monkeypatch.setattr(kernels, "_as_arrays", viewing)
     assert any(name.endswith(".D") for name in pinned("mamba"))
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
-from td_lightning.training.launchers import layout
+from td_lightning.training.distributed.launchers import layout
 from tests.td_lightning.cli.support import BRIEF, FIRST, free_port, td
 
 FIT = f"fit --config sales.yaml {BRIEF}"

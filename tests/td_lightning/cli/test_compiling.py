@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from td_lightning.cli import configs
-from td_lightning.training import compiling
+from td_lightning.training.callbacks import compile
 from tests.td_lightning.cli.support import (
     FIRST,
     SECOND,
@@ -61,14 +61,14 @@ def test_blocks_are_left_alone_and_a_wrong_backend_is_refused():
     ],
 )
 def test_a_gpu_replays_steps_as_cuda_graphs_where_their_addresses_stay(flags, mode, monkeypatch):
-    asked, steps, can_replay = [], [], compiling.can_replay
+    asked, steps, can_replay = [], [], compile.can_replay
 
     def on_a_gpu(trainer):
         with monkeypatch.context() as patch:
             patch.setattr(type(trainer.strategy), "root_device", torch.device("cuda"))
             return can_replay(trainer)
 
-    monkeypatch.setattr(compiling, "can_replay", on_a_gpu)
+    monkeypatch.setattr(compile, "can_replay", on_a_gpu)
     monkeypatch.setattr(torch, "compile", lambda call, **options: asked.append(options) or call)
     monkeypatch.setattr(torch.compiler, "cudagraph_mark_step_begin", lambda: steps.append(1))
     td(f"{FIT} {flags} --test_after_fit false").ok()

@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch.backends import OPS
 from td_lightning.__main__ import main
 
 
@@ -28,7 +28,7 @@ def test_a_wrong_backend_fails_the_report(capsys, monkeypatch):
 def test_so_does_a_kernel_that_torch_has_replaced(capsys, monkeypatch, harm):
     op = OPS["glu"]
     kernel = op.module("numba").forward
-    monkeypatch.setattr("td_core.ops.dispatch.OPS", {"glu": op})
+    monkeypatch.setattr("td_core.ops.dispatch.backends.OPS", {"glu": op})
     monkeypatch.setattr(op, "_faults", {})
     monkeypatch.setattr(op, "_warned", set())
     monkeypatch.setattr(op.module("numba"), "forward", lambda *inputs: harm(kernel(*inputs)))

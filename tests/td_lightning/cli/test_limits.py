@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from td_lightning.training import sizes
+from td_lightning.training.resources import memory as sizes
 from tests.td_lightning.cli.support import BRIEF, td
 
 IMPUTER = "--model td_lightning.Imputer --data.horizon 0 --data.input_len 6"

@@ -70,7 +70,7 @@ class NoWaiting(Callback):
 
 @pytest.mark.gpu
 def test_steps_that_log_nothing_do_not_wait(monkeypatch):
-    monkeypatch.setattr("td_lightning.training.watchdog._SECONDS_APART", 1e5)
+    monkeypatch.setattr("td_lightning.training.callbacks.watchdog._SECONDS_APART", 1e5)
     try:
         td(f"{FIT} {MAMBA} --trainer.callbacks+={__name__}.NoWaiting").ok()
     finally:

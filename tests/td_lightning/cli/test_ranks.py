@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import td_core
-from td_lightning.training import ranks
+from td_lightning.training.distributed import ranks
 from tests.td_lightning.cli.support import (
     assert_same_weights,
     checkpoint,

@@ -12,8 +12,8 @@ from PIL import Image
 
 import td_core
 from td_lightning.cli import configs
+from tests.td_lightning import fields
 from tests.td_lightning.cli.support import BRIEF, FIRST, SECOND, scores, td, write_samples
-from tests.td_lightning.grids import fields
 
 
 def noise(*shape):

@@ -46,7 +46,7 @@ def fresh_wandb():
 
 def test_with_no_key_a_run_is_offline_says_so_and_holds_everything():
     modes = []
-    with mock.patch("td_lightning.training.tracking.Tracker.add_model") as add_model:
+    with mock.patch("td_lightning.training.loggers.wandb.Tracker.add_model") as add_model:
         # Seen from inside the run: offline must not have become the whole process's mode.
         add_model.side_effect = lambda path: modes.append(os.environ.get("WANDB_MODE"))
         outcome = td(f"{FIT} {AFTER} --seed_everything 7 --wandb.project shop").ok()

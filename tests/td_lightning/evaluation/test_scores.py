@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.scores import Ratio, pinball
-from td_lightning.evaluation.tally import Tally
 from td_lightning.tasks.losses import Loss
 
 
@@ -49,7 +49,7 @@ def test_a_loss_option_with_no_effect_is_refused(spec, quantiles, message):
 
 
 def test_means_weigh_batches_by_their_observed_targets():
-    tally = Tally({}, torch.device("cpu"))
+    tally = Accumulator({}, torch.device("cpu"))
     for x in (torch.tensor([1.0, 2, torch.nan]), torch.tensor([6.0])):
         tally.add({"mean": x, "root": Ratio(x, x / 4, root=True)}, x, torch.arange(len(x)))
     assert tally.finish(lambda x: x) == {"mean": 3, "root": 2} and tally.items == 4

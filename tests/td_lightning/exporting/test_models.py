@@ -5,11 +5,11 @@ import torch
 
 import td_core as td
 from td_core.builtin import load_builtin
-from td_core.heads.exporting import MOST_BLOCKS, exported_blocks
+from td_core.pipeline.exported_blocks import MOST_BLOCKS, exported_blocks
 from td_lightning.exporting.interface import Interface
 from td_lightning.exporting.writing import export
-from tests.td_core.heads.whole import COVARIATES, FORECAST, SPARSE, randomised, whole
 from tests.td_core.models.family import MEMBERS
+from tests.td_core.pipeline.whole import COVARIATES, FORECAST, SPARSE, randomised, whole
 
 SMALL = td.Lattice((2, 3), ("shop", "item"), [[1, 0, 1], [1, 1, 1]], True)
 BACKBONES = [

@@ -2,10 +2,10 @@ import pytest
 import torch
 
 import td_core as td
-from td_core.ops.recurrence import exported_recurrence, linear_recurrence
+from td_core.ops.common.recurrence import exported_recurrence, linear_recurrence
 from td_lightning.exporting import forms, writing
 from td_lightning.exporting.interface import Interface
-from tests.td_core.heads.whole import COVARIATES, FORECAST, whole
+from tests.td_core.pipeline.whole import COVARIATES, FORECAST, whole
 
 
 @pytest.mark.parametrize("length", [1, 2, 7, 8, 9])

@@ -5,7 +5,7 @@ from matplotlib.figure import Figure
 
 from data_modules import ArraySource, SampleDataModule, SeriesDataModule, TableSource
 from td_lightning.outputs.inspection import inspect
-from tests.data_modules.table.samples import SALES, sales
+from tests.data_modules.sources.table.samples import SALES, sales
 
 
 @pytest.fixture

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from td_core import registry
 from td_core.checkpoint import load, save
 from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
-from td_lightning.design.parts import DEFAULT_BACKBONE
+from td_lightning.factory.design import DEFAULT_BACKBONE
 from td_lightning.tasks.series import history_of
 from tests.td_lightning.tasks.small import (
     DATA,
@@ -151,7 +151,7 @@ def test_an_untrained_task_can_be_scored_and_then_trained_but_does_not_predict()
 
 
 def test_a_checkpoint_of_version_1_scores_as_it_did_and_resumes():
-    path = Path(__file__).parent / "forecaster_v1.ckpt"
+    path = Path(__file__).parents[1] / "stored/v1/task.ckpt"
     task = Forecaster.load_from_checkpoint(path, weights_only=True)
     assert scores(task, series())["test/mae"] == pytest.approx(4.115575, rel=1e-5)
     fitting = trainer(max_epochs=2)

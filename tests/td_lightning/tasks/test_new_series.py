@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import td_core
 from data_modules import SampleDataModule, SeriesDataModule, TableSource
 from data_modules.batching import windows
-from data_modules.batching.serving import Serving
+from data_modules.batching.spec import DataSpec
 from data_modules.reading import reader
 from td_core.data import TensorSource
 from td_lightning import Classifier, Forecaster, Imputer
@@ -254,7 +254,7 @@ def test_blocks_of_a_table_too_large_to_hold_are_the_same(missing_rows, aligned,
 
     frame = shops().sample(frac=0.8, random_state=0)
     signature = data(frame.query("item != 'i0'") if aligned else frame).signature()
-    serving = Serving(new_cells="keep", history=True, block_cells=6)
+    serving = DataSpec(new_cells="keep", history=True, block_cells=6)
     batches = []
     for limit in (reader.HELD_VALUES, 0):
         monkeypatch.setattr(reader, "HELD_VALUES", limit)

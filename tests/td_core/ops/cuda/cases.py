@@ -13,7 +13,7 @@ import torch
 import td_core  # noqa: F401  (registers the ops)
 from td_core.ops.add_norm import Inputs
 from td_core.ops.depth_window.deferred import Deferred
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch.backends import OPS
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE = torch.device("cpu") if INTERPRETED else torch.device("cuda", 0)

@@ -12,7 +12,7 @@ def quick_interpreter():
 
             set_up_once(patch)
             round_as_a_gpu(patch)
-            patch.setattr("td_core.ops.trial.LEAST_STEPS", 6)
+            patch.setattr("td_core.ops.dispatch.trial.LEAST_STEPS", 6)
         yield
 
 

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch.backends import OPS
 from tests.td_core.ops.cuda.cases import INTERPRETED, depth_calls, inputs_of, passes_of
 
 compiler = pytest.importorskip("tests.td_core.ops.cuda.compiler")

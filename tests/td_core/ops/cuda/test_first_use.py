@@ -9,9 +9,9 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 import td_core as td
-from td_core.ops import dispatch
-from td_core.ops.dispatch import OPS
-from td_core.ops.mamba_ssm_common import gradients
+from td_core.ops.common.mamba_ssm_support import gradients
+from td_core.ops.dispatch import backends
+from td_core.ops.dispatch.backends import OPS
 from td_core.ops.ssd import ssd
 from tests.td_core.ops.cuda.cases import both_passes, inputs_of, replace_launch, tensors
 
@@ -110,7 +110,7 @@ def test_the_depth_memory_is_tried_with_every_kernel_of_its_stack(depth, window,
     started = record_launches(monkeypatch)
     monkeypatch.setattr(op, "_faults", {})
     monkeypatch.setattr(op, "error", probe_only)
-    monkeypatch.setattr(dispatch, "_unusable", lambda *_: None)
+    monkeypatch.setattr(backends, "_unusable", lambda *_: None)
     memory = td.DepthMemory(key_dim=5, groups=3, window=window, rule=rule).build(12, depth)
     with td.use_backend("triton"):
         memory(torch.randn(99, 12, requires_grad=True), [torch.tanh] * depth).sum().backward()
@@ -131,7 +131,7 @@ def test_a_compiled_graph_asks_for_the_trial_of_its_own_window(monkeypatch):
 
     monkeypatch.setattr(op, "_faults", {})
     monkeypatch.setattr(op, "error", lambda *arguments: tried.append(arguments[3]) or 0.0)
-    monkeypatch.setattr(dispatch, "_unusable", lambda *_: None)
+    monkeypatch.setattr(backends, "_unusable", lambda *_: None)
     with td.use_backend("triton"):
         for window in (2, 3):
             compiled = torch.compile(
@@ -152,7 +152,7 @@ def test_a_right_backend_passes_the_trial_of_a_deep_stack():
 def unverified(monkeypatch):
     monkeypatch.setattr(ssd, "_faults", {})
     monkeypatch.setattr(ssd, "_warned", set())
-    monkeypatch.setattr(dispatch, "_unusable", lambda *_: None)
+    monkeypatch.setattr(backends, "_unusable", lambda *_: None)
 
 
 @pytest.mark.parametrize(

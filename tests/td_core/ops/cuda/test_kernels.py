@@ -5,7 +5,7 @@ import random
 import pytest
 import torch
 
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch.backends import OPS
 from tests.td_core.ops.add_norm_cases import check_add_norm
 from tests.td_core.ops.cuda import cases
 from tests.td_core.ops.cuda.cases import DEVICE, INTERPRETED, check, inputs_of, slow
@@ -82,7 +82,7 @@ def test_the_dispatcher_takes_it(name):
     ids=str,
 )
 def test_a_single_head_whose_gradient_cancels_is_no_false_alarm(name, sizes, monkeypatch):
-    monkeypatch.setattr("td_core.ops.trial.LEAST_STEPS", 96)
+    monkeypatch.setattr("td_core.ops.dispatch.trial.LEAST_STEPS", 96)
     assert declined(name, sizes, torch.bfloat16) is None
 
 

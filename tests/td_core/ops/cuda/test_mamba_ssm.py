@@ -7,8 +7,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from td_core.ops import dispatch
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch import backends as dispatch
+from td_core.ops.dispatch.backends import OPS
 from tests.td_core.ops.cuda.cases import check, inputs_of
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import td_core as td
-from td_core.ops.dispatch import OPS
+from td_core.ops.dispatch.backends import OPS
 from tests.td_core.ops.cuda import cases
 from tests.td_core.ops.cuda.cases import DEVICE, INTERPRETED, slow
 

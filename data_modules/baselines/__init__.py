@@ -1,0 +1,1 @@
+"""The forecasts that a model has to beat."""

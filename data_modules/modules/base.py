@@ -1,0 +1,276 @@
+"""What all data modules share: the lattice, scaling, alignment, and sharded loaders."""
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import LightningDataModule
+from lightning.pytorch.trainer.states import TrainerFn
+from torch import Tensor
+
+from data_modules.batching.loaders import Batch, Loader, Shards, TrainingLoader
+from data_modules.batching.spec import DataSpec
+from data_modules.batching.splits import SPLITS, Splits
+from data_modules.reading.alignment import signature_of
+from data_modules.reading.reader import Reader
+from data_modules.reading.scaling import SCALINGS, Scaling, ScalingHook, per_cell
+from data_modules.sources.info import SourceInfo
+from data_modules.utils import permutation
+from td_core.checks import one_of, positive
+from td_core.data import LatticeSource, TensorSource
+from td_core.lattice import Lattice
+
+ScalingChoice = Literal["cell", "feature", "none"] | ScalingHook
+NewCells = Literal["keep", "error", "drop"]
+_BATCH_SIZE = 16
+_STAGES = {
+    "fit": ("train", "val"),
+    "validate": ("val",),
+    "test": ("test",),
+    "predict": ("predict",),
+}
+
+
+class LatticeDataModule(LightningDataModule, ABC):
+    """The base of the data modules. Batches are dicts of packed tensors, in the data's units.
+
+    It shards by itself. Training follows an order seeded by ``seed_everything`` and the epoch;
+    evaluation serves each item once. A rank with no share of a batch gets a filler, which has
+    ``index == -1`` and no observed target.
+
+    Args:
+        batch_size: Items per batch on each device.
+        scaling: ``cell``, ``feature``, ``none``, or a function from the training rows to a
+            ``Scaling``.
+        new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
+            ``drop``. By default as in training, and ``keep`` where the model allows.
+        num_workers: Processes that read batches ahead. Data held in memory needs none.
+    """
+
+    def __init__(
+        self,
+        batch_size: int | None,
+        scaling: ScalingChoice | None,
+        new_cells: NewCells | None,
+        num_workers: int,
+    ) -> None:
+        super().__init__()
+        if batch_size is not None:
+            positive(batch_size=batch_size)
+        if not isinstance(num_workers, int) or num_workers < 0:
+            raise ValueError(f"num_workers must be 0 or more, not {num_workers!r}.")
+        one_of("new_cells", new_cells or "keep", ("keep", "error", "drop"))
+        if not callable(scaling):
+            one_of("scaling", scaling or "cell", SCALINGS)
+        self._batch_size, self.num_workers = batch_size, num_workers
+        self.scaling_choice, self.new_cells_choice = scaling, new_cells
+        self._scaling_hook = scaling if callable(scaling) else SCALINGS[scaling or "cell"]
+        self.serving = DataSpec()
+        self.cap_epochs: bool | None = None
+        self._signature: Mapping[str, Any] | None = None
+        self._reading: Splits | None = None
+        self._training: TrainingLoader | None = None
+        self._restored: dict[str, Any] = {}
+
+    @abstractmethod
+    def _read(self, signature: Mapping[str, Any] | None) -> Splits:
+        """Open the data, on the signature's lattice if there is one."""
+
+    @property
+    def _served(self) -> Splits:
+        if self._reading is None:
+            self._reading = self._read(self._signature)
+        return self._reading
+
+    def setup(self, stage: str | None = None) -> None:
+        """Open the data, and refuse it if it cannot serve ``stage``.
+
+        With no stage, a first call checks for ``fit``, unless the data is a checkpoint's.
+        """
+        if stage is None and self._reading is None and self._signature is None:
+            stage = "fit"
+        served = self._served
+        for split in _STAGES[stage] if stage else ():
+            served.check(split)
+
+    @property
+    def batch_size(self) -> int:
+        """Items per batch on each device."""
+        return self._batch_size or self.serving.batch_size or _BATCH_SIZE
+
+    @batch_size.setter
+    def batch_size(self, size: int | None) -> None:
+        self._batch_size = size
+
+    @property
+    def new_cells(self) -> str:
+        """What is done with cells that a checkpoint does not know."""
+        return self.new_cells_choice or self.serving.new_cells
+
+    @new_cells.setter
+    def new_cells(self, choice: NewCells | None) -> None:
+        self.new_cells_choice = choice
+
+    @property
+    def lattice(self) -> Lattice:
+        """The cells that batches hold, in packed order."""
+        return self._served.reader.lattice
+
+    def reader_of(self, split: str) -> Reader:
+        """What serves a split. Its ``lattice`` differs for a test set at another resolution."""
+        return self._served.reader_of(split)
+
+    @property
+    def info(self) -> SourceInfo:
+        """The features' names and roles, the timeline, and notes on the data."""
+        return self._served.reader.info
+
+    @property
+    def rows(self) -> LatticeSource:
+        """All the data as it is served: packed, float32, and aligned if it has been."""
+        return self._served.reader.rows
+
+    @property
+    def scaling(self) -> Scaling:
+        """``(n_valid, F)``: what a model that stores its scale should scale its inputs by."""
+        return self._served.scaling(self._scaling_hook)
+
+    @property
+    def z_scale(self) -> Scaling:
+        """The training split's z-scale per cell, whatever the hook: the scale of scores."""
+        return self._served.scaling(per_cell)
+
+    def size(self, split: str) -> int:
+        """The number of items in ``train``, ``val``, ``test`` or ``predict``, over all ranks."""
+        one_of("split", split, (*SPLITS, "predict"))
+        return self._served.size(split)
+
+    def batch(self, split: str, indices: Sequence[int] | Tensor) -> Batch:
+        """The given items of a split, whatever this process's rank."""
+        size, indices = self.size(split), torch.as_tensor(indices, dtype=torch.long)
+        if not len(indices) or indices.min() < -size or indices.max() >= size:
+            raise ValueError(f"Choose among the {size} items of {split}, not {indices.tolist()}.")
+        return self._served.batch(split, indices % size)
+
+    def describe(self) -> dict[str, str]:
+        """What was read and how it is split, as rows of text."""
+        lattice, info = self.lattice, self.info
+        axes = [
+            f"{name} ({size:,})" for name, size in zip(lattice.names, lattice.shape, strict=True)
+        ]
+        density = 100 * lattice.n_valid / lattice.n_cells
+        rows = {
+            "axes": " x ".join(axes) or "none",
+            "cells": f"{lattice.n_valid:,} of {lattice.n_cells:,} ({density:.3g}%)",
+            "grid": " x ".join(info.grid),
+            "periodic": ", ".join(lattice.periodic),
+            "targets" if lattice.time else "features": ", ".join(info.targets),
+            "past-only covariates": ", ".join(info.past),
+            "known-ahead covariates": ", ".join(info.known),
+            "static covariates": ", ".join(info.static),
+            **self._served.describe(),
+        }
+        return {name: text for name, text in rows.items() if text}
+
+    def signature(self) -> dict[str, Any]:
+        """The lattice, features, categories, classes and step, as plain values."""
+        return signature_of(self.lattice, self.info) | {"classes": None}
+
+    def align_to(self, signature: Mapping[str, Any], serving: DataSpec | None = None) -> None:
+        """Serve the data on a stored ``signature()``, matched by label, or refuse it by name.
+
+        A task also passes ``serving``, which says how its model needs the data.
+        """
+        serving = serving or self.serving
+        if self._reading is not None and (
+            signature == self.signature() or (signature, serving) == (self._signature, self.serving)
+        ):
+            self._serve(serving)
+            return
+        before = self._signature, self._reading, self.serving
+        self._signature, self._reading, self.serving = signature, None, serving
+        try:
+            self.setup()
+        except ValueError:
+            self._signature, self._reading, self.serving = before
+            raise
+
+    def _serve(self, serving: DataSpec) -> None:
+        """Change how the data that is already open is served."""
+        self.serving = serving
+
+    def n_items(self, split: str, fitting: bool = False) -> int:
+        """How many items a loader serves. A fit's epochs and validations may be capped."""
+        served = self._served
+        capped = self.serving.cap_epochs if self.cap_epochs is None else self.cap_epochs
+        size = served.n_items(split)
+        return min(size, served.cap(split)) if capped and fitting else size
+
+    def items(self, split: str, indices: Sequence[int] | Tensor) -> Batch:
+        """The given items of a split's loader: as ``batch`` gives them, or blocks of those."""
+        return self._served.items(split, torch.as_tensor(indices, dtype=torch.long))
+
+    def train_dataloader(self) -> TrainingLoader:
+        """Training batches, in a new order each epoch."""
+        seed = int(os.getenv("PL_GLOBAL_SEED", 0))
+        if self._training is not None and self.trainer and self._training.trainer is self.trainer:
+            # A run that reloads its loaders keeps its seed, which may be a checkpoint's.
+            seed = self._training.seed
+        plain = self._loader("train")
+        # A user's source may be tied to the thread that opened it; a copy in memory is not.
+        held, size = isinstance(self.rows, TensorSource), self.n_items("train")
+        loader = TrainingLoader(
+            plain.fetch, plain.shards, self.num_workers, seed, self.trainer, size, any_thread=held
+        )
+        if self._restored:
+            loader.load_state_dict(self._restored)
+        self._training, self._restored = loader, {}
+        return loader
+
+    def val_dataloader(self) -> Loader | list[Loader]:
+        """Validation batches, in order; no loader at all if the split asks for none."""
+        loader = self._loader("val")
+        return loader if len(loader) else []
+
+    def test_dataloader(self) -> Loader:
+        """Test batches, in order."""
+        return self._loader("test")
+
+    def predict_dataloader(self) -> Loader:
+        """Batches to predict for, in order."""
+        return self._loader("predict")
+
+    def validation_items(self) -> Tensor:
+        """The items of a fit's validations: the same whatever the seed, so that losses compare."""
+        return permutation(self.n_items("val"))[: self.n_items("val", True)].sort().values
+
+    def _loader(self, split: str) -> Loader:
+        served, trainer = self._served, self.trainer
+        served.check(split)
+        rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
+        if self.serving.tiling and not (split == "train" or validating):
+            # The model blends its tiles itself, and a large grid is scored one item at a time.
+            shards = Shards(served.size(split), 1, rank, world_size)
+            return Loader(partial(served.part, split, whole=True), shards, self.num_workers)
+        size = self.n_items(split, split == "train" or validating)
+        sample = self.validation_items() if validating else None
+        shards = Shards(size, self.batch_size, rank, world_size)
+        return Loader(partial(served.part, split, sample=sample), shards, self.num_workers)
+
+    def state_dict(self) -> dict[str, Any]:
+        """The place in the training order."""
+        if self._restored or self._training is None:
+            return self._restored
+        return self._training.state_dict()
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        """Make the next training loader continue from a ``state_dict()``."""
+        # Testing restores a checkpoint too, and that must not steer a later fit.
+        if not self.trainer or self.trainer.state.fn in (None, TrainerFn.FITTING):
+            self._restored = dict(state_dict)

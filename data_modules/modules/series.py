@@ -1,0 +1,321 @@
+"""Windows over time, for forecasting and for filling gaps."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, Literal, Self, cast
+
+import torch
+from torch import Tensor
+
+from data_modules.baselines.climatology import Climatology
+from data_modules.baselines.ridge import Ridge, fit_ridge
+from data_modules.batching.activity import Activity
+from data_modules.batching.loaders import Batch, TrainingLoader
+from data_modules.batching.origins import batch_at
+from data_modules.batching.spec import (
+    DEFAULT_SPLIT,
+    DataSpec,
+    check_horizon,
+    check_span,
+    default_split,
+    seasons_of,
+    window_for,
+)
+from data_modules.batching.splits import Splits, check_shares, unused
+from data_modules.batching.windows import Windows, bounds_of
+from data_modules.modules.base import LatticeDataModule, NewCells, ScalingChoice
+from data_modules.reading.alignment import gaps_of
+from data_modules.reading.reader import Reader
+from data_modules.reading.scaling import per_cell
+from data_modules.sources.info import Source, info_of
+from data_modules.timelines.timeline import Timeline
+from td_core.checks import one_of, plain_arguments, positive
+from td_core.data.window import check_window
+
+_FORMS = "three fractions that sum to 1, three step counts, or two dates"
+
+
+class SeriesDataModule(LatticeDataModule):
+    """Windows of ``input_len`` steps and the ``horizon`` steps after them.
+
+    A window belongs to the split that holds all its targets; its inputs may reach back. With
+    L inputs, h steps ahead, N cells, K targets and C covariates, a batch has ``values
+    (B, L, N, K)``, ``targets (B, h, N, K)``, ``times (B, L + h)``, ``start (B,)``, ``index (B,)``
+    and, if C > 0, ``covariates (B, L + h, N, C)``. Validation and test batches add the baselines
+    ``last_value`` and ``seasonal``, shaped like ``targets``.
+
+    Args:
+        source: A ``data_modules.TableSource`` or ``ArraySource``, or any object with ``lattice``,
+            ``__len__`` and ``__getitem__(slice)``.
+        input_len: Steps that the model sees. By default as in training; for a new fit it follows
+            from the season, the horizon and the length of the training split.
+        horizon: Steps to forecast; 0 gives plain windows, for filling gaps.
+        split: Three fractions, three step counts, or the dates on which validation and test begin.
+            On a short series the default gives each split a horizon, or leaves the split out.
+        season: Steps per season; by default it follows the time step.
+        batch_size: Windows per batch on each device: by default 16, or for the built-in forecaster
+            as many as hold about 32 series.
+        stride: Steps from one window to the next, in every split.
+        scaling: By default each series is scaled by its own history. Otherwise the model stores
+            a scale: ``cell``, ``feature``, ``none``, or a function from the training rows to a
+            ``Scaling``.
+        new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
+            ``drop``. By default as in training, and ``keep`` where the model allows.
+        num_workers: Processes that read batches ahead. Data held in memory needs none.
+        stopped_series: Whether to ``forecast`` or ``omit`` the series that have ended. By default
+            they are omitted, except on a grid.
+        cap_epochs: On large data, train each epoch on a part of the windows, and validate on a
+            fixed sample. By default as in training, and true for a new fit.
+    """
+
+    @plain_arguments("source")
+    def __init__(
+        self,
+        source: Source,
+        input_len: int | None = None,
+        horizon: int | None = None,
+        split: Sequence[int | float | str] = DEFAULT_SPLIT,
+        season: int | None = None,
+        batch_size: int | None = None,
+        stride: int = 1,
+        scaling: ScalingChoice | None = None,
+        new_cells: NewCells | None = None,
+        num_workers: int = 0,
+        *,
+        stopped_series: Literal["forecast", "omit"] | None = None,
+        cap_epochs: bool | None = None,
+    ) -> None:
+        super().__init__(batch_size, scaling, new_cells, num_workers)
+        if horizon is None:
+            raise ValueError("data.horizon is missing. Give the steps to forecast, or 0 to impute.")
+        check_window(1 if input_len is None else input_len, horizon, stride)
+        check_horizon(horizon, "data.horizon")
+        if season is not None:
+            positive(season=season)
+        if len(split) != 2 or any(isinstance(when, float) for when in split):
+            check_shares(split, 3, _FORMS)
+        self.source, self._input_len, self.horizon = source, input_len, horizon
+        self.split, self.stride, self._season = split, stride, season
+        one_of("stopped_series", stopped_series or "omit", ("forecast", "omit"))
+        self.stopped_series, self.cap_epochs = stopped_series, cap_epochs
+        self._most_scored: int | None = None
+
+    def _read(self, signature: Mapping[str, Any] | None) -> Splits:
+        source = self.source
+        if signature and hasattr(source, "read_as"):
+            source = source.read_as(gaps_of(signature))
+        info = info_of(source)
+        timeline = info.timeline or Timeline.steps()
+        reader = Reader(
+            source,
+            source.lattice.with_time(),
+            replace(info, timeline=timeline),
+            signature,
+            self.new_cells,
+            self.serving.grid,
+        )
+        if len(self.split) == 3:
+            reader.note(*unused(self.split, len(reader), "steps"))
+        return self._windows_of(reader)
+
+    def _windows_of(self, reader: Reader) -> Windows:
+        timeline, serving = cast(Timeline, reader.info.timeline), self.serving
+        season = self._season or serving.season or timeline.season
+        n, horizon, split = len(reader), self.leads, self.split
+        check_horizon(horizon, "data.horizon or model.unroll")
+        check_span(n, season=self._season, input_len=self._input_len)
+        if tuple(split) == DEFAULT_SPLIT:
+            split = default_split(n, season, horizon)
+        input_len = self._input_len or serving.input_len
+        if input_len is None:
+            steps = [stop - start for start, stop in bounds_of(split, timeline, n).values()]
+            input_len = window_for(season, horizon, steps[0] or n)
+            if not horizon:  # Such a window lies within its split.
+                input_len = min(input_len, *filter(None, steps))
+        sizes, most = (input_len, horizon, self.stride, season), None
+        if serving.caps is not None and self.cap_epochs is not False:
+            most = self._most_scored or serving.caps["test"]
+        activity = Activity(reader, timeline, self.stopped_series)
+        return Windows(reader, timeline, *sizes, split, serving, activity, most)
+
+    def train_dataloader(self) -> TrainingLoader:
+        """Training batches, in a new order each epoch."""
+        if self.horizon:
+            self.refuse_doubts()
+        return super().train_dataloader()
+
+    def refuse_doubts(self) -> None:
+        """Refuse data that could be read in several ways, each with another forecast."""
+        if self.info.doubts:
+            raise ValueError(self.info.doubts[0])
+
+    def score_at_most(self, pairs: int) -> None:
+        """Lower the built-in forecaster's cap on an evaluation, before the data is read."""
+        self._most_scored = pairs
+
+    def like(self, source: Source | None = None, split: Sequence[Any] | None = None) -> Self:
+        """A data module with these settings, on another source or with another split."""
+        other = copy.copy(self)
+        other.source = self.source if source is None else source
+        other.split, other.trainer = split or self.split, None
+        other._signature, other._reading, other._training, other._restored = None, None, None, {}
+        return other
+
+    def _serve(self, serving: DataSpec) -> None:
+        if serving != self.serving:
+            self.serving, before = serving, self._series
+            self._reading = self._windows_of(before.reader)
+            if self._reading.bounds == before.bounds:
+                self._reading.scalings = before.scalings
+
+    @property
+    def _series(self) -> Windows:
+        return cast(Windows, self._served)
+
+    @property
+    def leads(self) -> int:
+        """The steps in a window's targets: the horizon, times a forecaster's ``unroll``."""
+        return self.horizon * self.serving.unroll
+
+    @property
+    def input_len(self) -> int:
+        """Steps that the model sees."""
+        return self._input_len or self._series.input_len
+
+    @input_len.setter
+    def input_len(self, steps: int | None) -> None:
+        self._input_len = steps
+
+    @property
+    def input_len_choice(self) -> int | None:
+        """``input_len``, if the user gave it."""
+        return self._input_len
+
+    @property
+    def least_len(self) -> int:
+        """The fewest steps before an origin. A series with none observed in as many has stopped."""
+        return self._series.least_len
+
+    def stride_of(self, split: str) -> int:
+        """The steps from one window of ``train``, ``val`` or ``test`` to the next."""
+        return self._series.stride_of(split)
+
+    @property
+    def seasons(self) -> tuple[int, ...]:
+        """The season and any longer one, in steps, as in ``(24, 168)``; none if there is none."""
+        return seasons_of(self._series.timeline, self._season)
+
+    @property
+    def season(self) -> int:
+        """Steps per season."""
+        return self._series.season
+
+    @property
+    def bounds(self) -> dict[str, tuple[int, int]]:
+        """The ``(start, stop)`` steps of ``train``, ``val`` and ``test``."""
+        return dict(self._series.bounds)
+
+    def windows(self, split: str) -> int:
+        """The number of windows in ``train``, ``val``, ``test`` or ``predict``."""
+        return self.size(split)
+
+    def describe_batches(self) -> list[str]:
+        """Sentences on the sizes that were chosen, and on how large data is cut down."""
+        blocks, lines = self._series.blocks, []
+        if self._input_len is None:
+            lines.append(f"The model reads {self.input_len:,} steps (data.input_len).")
+        if tuple(self._series.split) != tuple(self.split):
+            train, val, test = (f"{n:,}" if n else "none" for n in self._series.split)
+            lines.append(
+                f"The series is short for its horizon, so of its {len(self.rows):,} steps {train} "
+                f"train, {val} validate and {test} test (data.split)."
+            )
+        if len(blocks) > 1 and self.serving.tiling:
+            size = " x ".join(map(str, self.serving.tiling["crop"].values()))
+            lines.append(
+                f"The grid is run in {len(blocks):,} crops of {size} (model.features.crop)."
+            )
+        elif len(blocks) > 1:
+            lines.append(
+                f"The {self.lattice.n_valid:,} series are run in {len(blocks):,} blocks of at most "
+                f"{max(map(len, blocks)):,} (model.features.block_cells)."
+            )
+        for split, what in (("train", "An epoch"), ("val", "Validation")):
+            some, every = self.n_items(split, fitting=True), self.n_items(split)
+            if some < every:
+                items = "windows" if len(blocks) == 1 else "windows of blocks"
+                lines.append(f"{what} takes {some:,} of the {every:,} {items} (data.cap_epochs).")
+        return lines
+
+    def silent_series(self) -> tuple[Tensor, Tensor]:
+        """``(N,)`` each: the cells with a target that has stopped, and with one never observed."""
+        stopped, unseen = self._silent_targets()
+        return stopped.any(1), unseen.any(1)
+
+    def _silent_targets(self) -> tuple[Tensor, Tensor]:
+        """``(N, K)`` each: no observation in the last window, but some before it; or none ever."""
+        series, k = self._series, len(self.info.targets)
+        first = series.starts["predict"][-1:] + series.input_len - series.least_len
+        first = first.clamp(0, len(series.reader))
+        empty = series.steps(int(first), len(series.reader))[..., :k].isnan().all(0)
+        if not empty.any():
+            return empty, empty
+        count = series.histories.before(first, self.rows, slice(None), training=False)[0, 0]
+        return empty & (count[:, :k] > 0), empty & (count[:, :k] == 0)
+
+    def omitted_series(self) -> Tensor:
+        """``(N,)``: those with no prediction, as they have ended or the data lacks them."""
+        activity = self._series.activity
+        if self.stopped_series != "omit":
+            return activity.omitted() if self.horizon else torch.zeros_like(activity.lacking)
+        stopped, unseen = self._silent_targets()
+        return activity.omitted() | (stopped.any(1) & (stopped | unseen).all(1))
+
+    def active_series(self, split: str) -> Tensor:
+        """``(windows, N)``: those that have begun at each origin of a split, and are forecast."""
+        return self._series.activity.active(self._series.starts[split] + self.input_len)
+
+    def lacks_known(self, n: int) -> str | None:
+        """What the ``n`` steps past the end lack of the covariates known ahead, in words."""
+        return self._series.lacks_known(n)
+
+    def at_origins(self, origins: Sequence[int] | Tensor, steps: int, block: int = -1) -> Batch:
+        """A batch like a test's, whose ``steps`` targets begin at each of ``origins``.
+
+        It covers the whole lattice, or one ``block``. Steps outside the data are unobserved.
+        """
+        return batch_at(self._series, torch.as_tensor(origins), steps, block)
+
+    def ridge(self, stop: int | None = None, steps: int | None = None) -> Ridge | None:
+        """The ridge baseline, or None if the data holds no window to fit it on.
+
+        Args:
+            stop: It is fitted on the steps before this; by default, on the training split.
+            steps: How many steps it forecasts; by default, those of a window's targets.
+        """
+        stop = self.bounds["train"][1] if stop is None else stop
+        if not stop:
+            return None
+        std = self._series.reader.scaling(per_cell, torch.arange(stop)).std
+        targets = len(self.info.targets)
+        return fit_ridge(self.rows, std[:, :targets], stop, self.input_len, steps or self.leads)
+
+    def climatology(self, stop: int | None = None) -> Climatology | None:
+        """That baseline, from the steps before ``stop`` or the training split; None if none."""
+        series, stop = self._series, self.bounds["train"][1] if stop is None else stop
+        if not stop:
+            return None
+        mean = series.reader.scaling(per_cell, torch.arange(stop)).mean[:, : series.n_targets]
+        return Climatology(self.rows, series.timeline, series.season, stop, mean)
+
+    def future(self, n: int) -> Batch:
+        """``times (n,)`` and, if any, ``covariates (n, N, C)`` of the steps past the end."""
+        positive(n=n)
+        reader = self._series.reader
+        future = {"times": self._series.timeline.seconds(len(reader), len(reader) + n)}
+        if self.info.past or self.info.known:
+            future["covariates"] = reader.ahead(n)[..., len(self.info.targets) :]
+        return future

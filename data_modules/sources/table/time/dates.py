@@ -1,0 +1,310 @@
+"""Dates as people spell them, to datetime64. Only distinct texts come here."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from data_modules.sources.table.raw_columns import NUMBERED, brief
+from data_modules.timelines.timeline import StampError
+from data_modules.timelines.units import DAY, HOUR, SECOND, WEEKS, week_starts
+
+_TIME_OF_DAY = (
+    r"(?i)^(?P<date>.*?)(?:(?:t|[\s,]+(?:at )?)"
+    r"(?P<clock>\d{1,2}:\d\d(?::\d\d(?:[.,]\d+)?)?(?:\s*[ap]\.?m\.?)?|\d{1,2}\s*[ap]m)"
+    r"\s*(?P<zone>z|utc|gmt|(?:utc|gmt)?[+-]\d\d?(?::?\d\d)?)?)?$"
+)
+_WEEKDAY = r"^(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?\b"
+# Spellings with one reading, once `_words` has put spaces for punctuation and cut month names.
+_PLAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
+_MONTHS = ("%Y %m", "%m %Y", "%b %Y", "%Y %b", "%b %y")
+_ORDERS = {"day first": "%d %m %Y", "month first": "%m %d %Y", "year first": "%y %m %d"}
+# Times as a count: its start, and its unit in milliseconds.
+_EPOCHS = {"unix": ("1970", 1000), "unix_ms": ("1970", 1), "excel": ("1899-12-30", 86_400_000)}
+_NAMES = "january|february|march|april|june|july|august|september|sept|october|november|december"
+
+
+@dataclass
+class Parsed:
+    """One stamp per text, datetime64 or integer, with what was decided about them.
+
+    Attributes:
+        stamps: As the texts give them, so in local time.
+        zoned: Whether they have time zones.
+        offsets: Each stamp's microseconds ahead of UTC.
+        prefix: As ``Timeline`` has it, and so has ``digits``.
+    """
+
+    stamps: np.ndarray
+    zoned: bool = False
+    notes: tuple[str, ...] = ()
+    offsets: np.ndarray | None = None
+    prefix: str = ""
+    digits: int = 0
+
+
+def parse_times(texts: pa.Array, date_format: str | None, weeks: str | None) -> Parsed:
+    """Read time stamps, or raise a ``StampError`` with the position of one that cannot be read."""
+    if date_format in _EPOCHS:
+        return _counted(texts, date_format)
+    if date_format is None:
+        whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
+        if whole.mean() >= 0.5:
+            _require(texts, whole, "is not a whole number, as the other times are. Correct it")
+            return _numbered(pc.replace_substring_regex(texts, r"^\+|\.0*$", ""), weeks)
+        if (prefixed := _prefixed(texts, weeks)) is not None:
+            return prefixed
+        try:
+            return Parsed(texts.cast(pa.timestamp("us")).to_numpy(zero_copy_only=False))
+        except pa.ArrowInvalid:
+            pass  # not all are plain ISO, which is only the quickest case of what follows
+    elif re.search("%[HI]", date_format):
+        return _clocked(texts.to_pandas(), date_format)
+
+    pieces = pc.extract_regex(pc.replace_substring(texts, "\n", " "), _TIME_OF_DAY)
+    date, clock, zone = (pieces.field(i).dictionary_encode() for i in range(3))
+    spelt, on_date = date.dictionary.to_pandas(), date.indices.to_numpy()
+    try:
+        days, notes = (_strptime(spelt, date_format), ()) if date_format else _days(spelt, weeks)
+    except StampError as error:
+        raise StampError(str(error), int(np.argmax(on_date == error.position))) from None
+    clocks = np.array([_clock(text) for text in clock.dictionary.to_pylist()])[clock.indices]
+    _require(texts, ~np.isnat(days[on_date]) & (clocks >= 0), _unfit(date_format))
+    local = days[on_date] + clocks.astype("timedelta64[us]")
+    zoned = np.asarray(pc.not_equal(pieces.field(2), ""))
+    if not zoned.any():
+        return Parsed(local, notes=notes)
+    _require(
+        texts,
+        zoned == (zoned.mean() >= 0.5),
+        "differs from the other times in having a time zone or none. Give a zone to all or none",
+    )
+    offsets = np.array([_offset(text) for text in zone.dictionary.to_pylist()])[zone.indices]
+    return Parsed(local, True, notes, offsets)
+
+
+def _clocked(texts: pd.Series, form: str) -> Parsed:
+    """Stamps under a ``date_format`` that has their time of day."""
+    stamps = _strptime(texts, form)
+    _require(pa.array(texts), ~np.isnat(stamps), _unfit(form))
+    if "%z" not in form.lower():
+        return Parsed(stamps)
+    # pandas keeps the local times of one zone only, so it is given the zones one by one.
+    zones = texts.str.findall(r"[+-]\d\d:?\d\d|[A-Za-z/_]+").str.join("")
+    offsets = np.zeros(len(texts), np.int64)
+    for _, group in texts.groupby(zones):
+        zoned = pd.to_datetime(group, format=form).dt
+        ahead = zoned.tz_localize(None) - zoned.tz_convert(None)
+        offsets[group.index] = ahead.to_numpy("timedelta64[us]").astype(np.int64)
+    return Parsed(stamps + offsets.astype("timedelta64[us]"), True, (), offsets)
+
+
+def _require(texts: pa.Array, good: np.ndarray, problem: str) -> None:
+    if not good.all():
+        position = int(good.argmin())
+        raise StampError(f"{brief(texts[position].as_py())} {problem}.", position)
+
+
+def _unfit(date_format: str | None) -> str:
+    if date_format:
+        return f"does not fit the date_format {date_format!r}. Correct the one or the other"
+    return (
+        "is not a date, or not in the others' spelling. Correct or remove the row, or give the "
+        'spelling as `date_format`, such as "%d.%m.%Y"'
+    )
+
+
+def _strptime(texts: pd.Series, form: str) -> np.ndarray:
+    if re.search("%[VWU]", form) and not re.search("%[uwaA]", form):
+        # A week stands for its first day.
+        texts, form = texts + (" 0" if "%U" in form else " 1"), form + " %w"
+    try:
+        stamps = pd.to_datetime(texts, format=form, errors="coerce", utc=True)
+    except (ValueError, re.error) as error:
+        raise ValueError(f"Correct the date_format {form!r}: {error}.") from None
+    # pandas takes the words "now" and "today" for dates, under any format.
+    stamps = stamps.where(texts.str.contains(r"\d"))
+    if "%y" in form:
+        stamps = _in_one_run(stamps)
+    return stamps.dt.tz_localize(None).to_numpy("datetime64[us]", copy=True)
+
+
+def _in_one_run(stamps: pd.Series) -> pd.Series:
+    """Two-digit years with the century that keeps them closest: strptime puts 68 after 99."""
+    years = np.unique(stamps.dt.year.dropna())
+    gaps = np.diff(years)
+    if not len(gaps) or gaps.max() <= years[0] + 100 - years[-1]:
+        return stamps
+    return stamps.mask(stamps.dt.year > years[gaps.argmax()], stamps - pd.DateOffset(years=100))
+
+
+def _numbered(texts: pa.Array, weeks: str | None) -> Parsed:
+    """Whole numbers are steps, unless nearly all spell dates, as 20240131 and 202401 do."""
+    numbers = texts.cast(pa.int64()).to_numpy()
+    # Once `weeks` is set, 202401 is a week and not a month.
+    for n_fields in range(3 if weeks else 2, 7):
+        form, size = "%Y%m%d%H%M%S"[: 2 * n_fields], 100 ** (n_fields - 1)
+        name = "YYYYMMDDhhmmss"[: 2 + 2 * n_fields]
+        if 1800 <= np.median(numbers) // size < 2200:
+            days = _strptime(texts.to_pandas(), form)
+            dated = ~np.isnat(days) & (numbers >= 1000 * size)
+            if dated.mean() >= 0.9:
+                _require(texts, dated, f"is not a date, as the others are ({name}). Correct it")
+                return Parsed(days, notes=(f"The time's numbers were read as dates, {name}.",))
+    if (periods := _periods(texts, numbers, weeks)) is not None:
+        return periods
+    for name, (start, unit) in _EPOCHS.items():
+        year = int(start[:4]) + np.median(numbers) * unit / (365.25 * 86_400_000)
+        if 1990 < year < 2050:
+            note = f"The times count as bare steps. If they are dates, set `date_format: {name}`."
+            return Parsed(numbers, notes=(note,))
+    return Parsed(numbers)
+
+
+def _periods(texts: pa.Array, numbers: np.ndarray, weeks: str | None) -> Parsed | None:
+    """Weeks such as 202352, or quarters such as 20234: as steps, each year would end in a gap."""
+    for size, last, name, letter in ((100, 53, "weeks", "w"), (10, 4, "quarters", "q")):
+        years, parts = np.divmod(numbers, size)
+        dated = years.min() >= 1800 and years.max() < 2200 and parts.max() <= last
+        if dated and (len(np.unique(parts)) >= 4 or (weeks and name == "weeks")):
+            spelt = pd.Series(years).astype(str) + letter + pd.Series(parts).astype(str)
+            days, _ = _days(spelt, weeks)
+            problem = f"is no date, and the others are {name}. Correct it, or give the dates"
+            _require(texts, ~np.isnat(days), problem)
+            return Parsed(days, notes=(f"The time's numbers were read as years and {name}.",))
+    return None
+
+
+def _prefixed(texts: pa.Array, weeks: str | None) -> Parsed | None:
+    """Numbered steps such as d_12, if most texts have the same word before a number."""
+    if not NUMBERED.match(texts[0].as_py()) and not NUMBERED.match(texts[-1].as_py()):
+        return None
+    found = texts.to_pandas().astype(object).str.extract(NUMBERED)
+    prefix = found[0].mode()[0]
+    alike = (found[0] == prefix).to_numpy()
+    if alike.mean() < 0.5:
+        return None
+    _require(texts, alike, f"is not {prefix!r} and a number, as the other times are. Correct it")
+    parsed = _numbered(pa.array(found[1], pa.large_string()), weeks)
+    if parsed.stamps.dtype.kind == "M":
+        return parsed
+    digits = int(found[1].str.len().min()) if found[1].str.match("0.").any() else 0
+    note = f"Times such as {texts[0].as_py()} were read as numbered steps, with no dates."
+    return Parsed(parsed.stamps, notes=(note,), prefix=prefix, digits=digits)
+
+
+def _weeks(words: pd.Series, weeks: str | None) -> np.ndarray:
+    """The first day of each week that is spelt as 2024 w 5, and NaT for other texts."""
+    days = np.full(len(words), "NaT", "datetime64[us]")
+    if weeks:  # then 2024-05 is no month
+        words = words.str.replace(r"^(\d{4}) (\d\d?)$", r"\1 w \2", regex=True)
+    spelt = np.flatnonzero(words.str.fullmatch(r"\d{4} w \d\d?").to_numpy(bool))
+    years, numbers = (words.iloc[spelt].str[part].to_numpy(np.int64) for part in np.s_[:4, 7:])
+    days[spelt] = week_starts(years, numbers, weeks or "iso")
+    if (absent := np.isnat(days[spelt])).any():
+        i = int(absent.argmax())
+        fit = [way for way in WEEKS if not np.isnat(week_starts(years, numbers, way)).any()]
+        problem = f"{years[i]} has no week {numbers[i]} in {(weeks or 'iso').upper()} weeks. "
+        if fit:
+            problem += f"Set `weeks: {fit[0]}`, or whichever of {', '.join(fit)} the data follows."
+        else:
+            problem += "Correct it, or give the weeks' dates."
+        raise StampError(problem, int(spelt[i]))
+    return days
+
+
+def _counted(texts: pa.Array, epoch: str) -> Parsed:
+    start, unit = _EPOCHS[epoch]
+    milliseconds = pd.to_numeric(texts.to_pandas(), errors="coerce").to_numpy(float) * unit
+    _require(texts, np.abs(milliseconds) < 1e15, _unfit(epoch))
+    # A fraction of a day has too few digits for anything finer than a second.
+    milliseconds = milliseconds.round(-3 if epoch == "excel" else 0).astype(np.int64)
+    return Parsed(np.datetime64(start, "ms") + milliseconds, zoned=epoch != "excel")
+
+
+def _words(dates: pd.Series) -> pd.Series:
+    """Dates in lower case, as numbers and short month names with one space between them."""
+    words = dates.str.lower()
+    for pattern, replacement in (
+        (_WEEKDAY, ""),
+        (r"(\d)(st|nd|rd|th)\b( of)?", r"\1"),
+        (rf"({_NAMES})", lambda found: found[1][:3]),
+        (r"^(\d{4})(\d\d)(\d\d)$", r"\1 \2 \3"),
+        (r"^(\d{4})m(\d\d?)$", r"\1 \2"),
+        (r"([a-z]+)", r" \1 "),
+        (r"[-/.,\s年月日]+", " "),
+    ):
+        words = words.str.replace(pattern, replacement, regex=True)
+    return words.str.strip()
+
+
+def _days(dates: pd.Series, weeks: str | None) -> tuple[np.ndarray, tuple[str, ...]]:
+    """Each date's midnight, NaT where it is no date, and what was decided."""
+    words = _words(dates)
+    words = words.str.replace(r"^q ([1-4]) (\d{4})$", r"\2 q \1", regex=True)
+    words = words.str.replace(r" q ([1-4])$", lambda q: f" {3 * int(q[1]) - 2}", regex=True)
+    # Jan-01, Jan-02 are more likely days without a year than the months of 2001 and 2002.
+    yearless = words.str.fullmatch(r"[a-z]{3} 0?1").any()
+    days = _weeks(words, weeks)
+    for form in _PLAIN + _MONTHS[: -1 if yearless else None]:
+        if (open_ := np.isnat(days)).any():
+            days[open_] = _strptime(words[open_], form)
+    numeric = words.str.fullmatch(r"\d\d? \d\d? (\d\d|\d{4})").to_numpy(bool)
+    if not numeric.any():
+        return days, ()
+
+    short = words[numeric].str.contains(r" \d\d$").to_numpy(bool)
+    forms = {k: f.replace("%Y", "%y") if short.all() else f for k, f in _ORDERS.items()}
+    readings = {order: _strptime(words[numeric], form) for order, form in forms.items()}
+    fewest = min(np.isnat(reading).sum() for reading in readings.values())
+    readings = {order: r for order, r in readings.items() if np.isnat(r).sum() == fewest}
+    if not fewest and "year first" in readings:
+        # With days taken for years, a few months of data would spread over decades.
+        spans = {order: np.ptp(reading).astype(np.int64) for order, reading in readings.items()}
+        others = max(spans.get("day first", 0), spans.get("month first", 0))
+        if others > 10 * max(spans["year first"], 366 * DAY):
+            readings = {"year first": readings["year first"]}
+        elif spans["year first"] > 3 * max(others, 366 * DAY) and others:
+            del readings["year first"]
+    (order, chosen), *rivals = readings.items()
+    for rival, other in rivals:
+        if not fewest and (differ := chosen != other).any():
+            i = int(differ.argmax())
+            position = int(np.flatnonzero(numeric)[i])
+            mark = re.findall(r"\d(\D+)\d", text := dates.iloc[position])[0]
+            ways = [
+                f'"{forms[way].replace(" ", mark)}" for {reading[i].astype("datetime64[D]")}'
+                for way, reading in ((order, chosen), (rival, other))
+            ]
+            raise StampError(
+                f"{text!r} can be read two ways, {order} or {rival}, and no other date settles "
+                f"it. Set `date_format` to {ways[0]}, or to {ways[1]}.",
+                position,
+            )
+    days[numeric] = chosen
+    return days, (f"Dates such as {dates[numeric].iloc[0]} were read {order}.",)
+
+
+def _clock(text: str) -> int:
+    """Microseconds past midnight, or -1 for an impossible time. 24:00 is the next midnight."""
+    numbers = re.findall(r"\d+(?:\.\d+)?", text.replace(",", "."))
+    hour, minute, second = map(float, [*numbers, 0, 0, 0][:3])
+    if half := re.search("[ap]", text.lower()):
+        if hour > 12:
+            return -1
+        hour = hour % 12 + 12 * (half[0] == "p")
+    ticks = round((hour * 3600 + minute * 60 + second) * SECOND)
+    return ticks if minute < 60 and second < 60 and ticks <= DAY else -1
+
+
+def _offset(zone: str) -> int:
+    """Microseconds ahead of UTC."""
+    found = re.search(r"([+-])(\d\d?):?(\d\d)?$", zone)
+    if not found:
+        return 0
+    return int(found[1] + "1") * (int(found[2]) * HOUR + int(found[3] or 0) * 60 * SECOND)

@@ -1,0 +1,1 @@
+"""Columns of numbers: their spelling, their marks, and the labels that are totals."""

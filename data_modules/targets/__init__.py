@@ -1,0 +1,1 @@
+"""The targets of independent samples: labels, masks and numbers per cell."""

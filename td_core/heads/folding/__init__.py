@@ -1,1 +1,0 @@
-"""The encoder and readout of the built-in forecaster, which folds a series into cycle x phase."""

@@ -1,0 +1,1 @@
+"""Arithmetic and helpers that several ops share."""

@@ -1,0 +1,1 @@
+"""Transforms, an encoder, a backbone and a readout as one ``Model``."""

@@ -1,1 +1,0 @@
-"""Which model a task builds, given its arguments and its data."""

@@ -1,0 +1,163 @@
+"""From a task's arguments and its data to a whole model."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from data_modules import LatticeDataModule, SampleDataModule, SeriesDataModule
+from td_core import registry, schema
+from td_core.checks import one_of
+from td_core.config import assemble
+from td_core.heads.series_readouts import Forecasting
+from td_core.lattice import TIME
+from td_core.models.backbone import Backbone
+from td_core.pipeline.model import Model
+from td_core.transforms.features import CYCLES, Features
+from td_lightning.factory.grids import default_crop, with_coordinates
+from td_lightning.factory.static import set_static, static_words
+from td_lightning.training.resources.memory import MAX_LAYERS
+
+Spec = dict[str, Any]
+# For a task that names no kind. The studies in docs/results.md chose it.
+DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
+FEATURE_OPTIONS = (
+    *("calendar", "fill", "centre", "minimum", "floor_at_zero"),
+    *("block_cells", "crop", "overlap"),
+)
+BLOCK_CELLS = 512  # A table with more series than this is run in blocks.
+# By the number of dimensions of a batch's targets.
+_SAMPLE_TARGETS = {
+    1: ("a class per sample", "Classifier"),
+    2: ("a class per cell", "Segmenter"),
+    3: ("numbers per cell", "CellRegressor"),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Design:
+    """The default encoder, readout and features, before the user's overrides."""
+
+    encoder: Spec
+    readout: Spec
+    features: Spec
+    backbone: Spec | None = None  # By default, `DEFAULT_BACKBONE` or the user's `kind`.
+
+    def build(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
+        """The model for ``data``, scaled for it, with the ``asked`` options laid over these."""
+        model = self.assemble(asked, data)
+        if model.features.scale == "stored":
+            model.scale.set(data.scaling.mean, data.scaling.std)
+        set_static(model, data.info.static)
+        return model
+
+    def assemble(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
+        """The same model, not yet scaled."""
+        encoder = asked["encoder"]
+        if "size" in encoder:
+            encoder = {"kind": "patch", **encoder}
+        if encoder.get("kind", self.encoder["kind"]) == self.encoder["kind"]:
+            encoder = self.encoder | encoder
+        encoder = with_coordinates(encoder, data)
+        readout = self.readout | asked["readout"]
+        if readout["kind"] == "linear" and "season" not in asked["readout"]:
+            readout.pop("season", None)  # The plain head starts from no seasonal forecast.
+        self._check_readout(readout)
+        for key in asked["features"]:
+            one_of("key in features", key, FEATURE_OPTIONS)
+        static = data.info.static
+        words = {**self.features.get("categories", {}), **static_words(static)}
+        options = self.features | {"static": list(static), "categories": words}
+        if isinstance(size := encoder.get("size"), Mapping) and set(size) - {TIME}:
+            options["block_cells"] = None  # Blocks would cut through the patches.
+        per_cell = getattr(schema.split("readout", readout, "")[0], "answers", None) != "sample"
+        if asked["features"].get("crop"):
+            options["block_cells"] = None
+        elif per_cell and not (options | asked["features"]).get("block_cells"):
+            options["crop"] = default_crop(data, encoder.get("size"))
+        features = schema.parse(Features, options | asked["features"], "features")
+        backbone = _backbone((self.backbone or {}) | asked["backbone"], data)
+        return assemble(backbone, encoder, readout, features, "backbone")
+
+    def serves(self, readout: Spec | str) -> bool:
+        """Whether ``readout`` gives the kind of answer that the default one does."""
+        own: Any = schema.split("readout", self.readout, "readout")[0]
+        part = schema.split("readout", readout, "readout")[0]
+        if own.answers == "values":
+            base = Forecasting if issubclass(own, Forecasting) else own
+            return isinstance(part, type) and issubclass(part, base)
+        return getattr(part, "answers", None) == own.answers
+
+    def _check_readout(self, spec: Spec) -> None:
+        if not self.serves(spec):
+            fitting = filter(self.serves, registry.kinds("readout"))
+            raise ValueError(
+                f"model.readout {spec['kind']!r} does not serve this task. Choose from: "
+                f"{', '.join(fitting)}."
+            )
+
+
+def _backbone(asked: Spec, data: LatticeDataModule) -> Spec:
+    """The ``model`` block: what was asked, with a depth and an ``absent`` that suit the data."""
+    for key in asked.keys() & {"lattice", "dim", "time"}:
+        raise ValueError(f"backbone.{key} follows from the data; remove it.")
+    for key in ("n_layers", "layers"):
+        if isinstance(asked.get(key), int) and asked[key] > MAX_LAYERS:
+            raise ValueError(
+                f"model.backbone.{key} is {asked[key]:,}, and the limit is {MAX_LAYERS:,}. "
+                "Most data needs 4 to 8."
+            )
+    spec = dict(asked) if "kind" in asked else DEFAULT_BACKBONE | asked
+    model, options = schema.split("model", spec, "backbone")
+    if isinstance(model, type) and issubclass(model, Backbone):
+        if data.info.categorical_axes and "absent" not in spec and model.can_skip(options):
+            spec["absent"] = "skip"
+        if schema.has_fields(model) and model.n_layers is None and "layers" not in spec:
+            spec.setdefault("n_layers", "auto")
+    return spec | {"lattice": data.lattice}
+
+
+def plain_spec(name: str, spec: Mapping[str, Any] | str | None) -> Spec:
+    """A task's argument as a dict of plain values. A bare name is a ``kind``."""
+    if isinstance(spec, str):
+        return {"kind": spec}
+    if not isinstance(spec, Mapping | None):
+        raise ValueError(
+            f"{name} must be a mapping of options, as td_core.build takes, and not a "
+            f"{type(spec).__name__}. Register a part of your own, and name it by its kind."
+        )
+    return schema.dump(spec or {})
+
+
+def check_targets(data: SampleDataModule, ndim: int) -> None:
+    """Refuse samples whose batched targets, if they have any, are not of ``ndim`` dimensions."""
+    targets = data.batch("train" if data.size("train") else "predict", [0]).get("targets")
+    if targets is not None and targets.ndim != ndim:
+        (found, task), needed = _SAMPLE_TARGETS[targets.ndim], _SAMPLE_TARGETS[ndim][0]
+        raise ValueError(
+            f"This task needs {needed}, and the data has {found}: use td_lightning.{task}."
+        )
+
+
+def series_features(data: SeriesDataModule) -> Spec:
+    """The columns of a series, centred per window, with the calendar that training can learn."""
+    info = data.info
+    return {
+        "values": info.targets,
+        "past": info.past,
+        "known": info.known,
+        "categories": info.categories,
+        "calendar": _calendar(data),
+        "centre": True,
+        "scale": "history" if data.scaling_choice is None else "stored",
+        "block_cells": BLOCK_CELLS if info.categorical_axes else None,
+    }
+
+
+def _calendar(data: SeriesDataModule) -> list[str]:
+    """The cycles that are longer than a step, and that the training split goes through twice."""
+    timeline = data.info.timeline
+    if timeline is None or not timeline.dated:
+        return []
+    steps = (data.windows("train") - 1) * data.stride + data.least_len + data.horizon
+    span = int(timeline.seconds(steps, steps + 1) - timeline.seconds(0, 1))
+    return [name for name, (period, _) in CYCLES.items() if 2 * span / steps <= period <= span / 2]

@@ -1,0 +1,52 @@
+"""Fitting the built-in forecaster, or one that was pretrained like it, to a table."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from data_modules import SeriesDataModule
+from data_modules.baselines.ridge import steps_read
+from data_modules.batching.spec import DataSpec, long_window, window_for
+from td_core.heads.seasonal.readout import FoldReadout
+from td_core.pipeline.resizing import BLOCK_CELLS
+from td_lightning.factory.design import Design
+
+# All in pairs of a series and a window. An epoch is short, so the first steps are validated often.
+_BATCH = 32
+_EPOCH_PER_HORIZON, _SHORTEST_EPOCH, _LONGEST_EPOCH = 16, 512, 8192
+_LEAST_VALIDATED = 1024
+_MOST_TESTED = 2**16
+
+
+def is_folding(model: nn.Module | None) -> bool:
+    """Whether ``model`` has the built-in forecaster's parts."""
+    return isinstance(getattr(model, "readout", None), FoldReadout)
+
+
+def serving_for(data: SeriesDataModule, block_cells: int | None = BLOCK_CELLS) -> DataSpec:
+    """Long windows, small batches and short epochs: a window costs this model far more."""
+    n, horizon, train = len(data.rows), data.horizon, data.bounds["train"][1]
+    window = data.input_len_choice or min(n, long_window(data.seasons, horizon))
+    least = data.input_len_choice or min(window, window_for(data.season, horizon, train or n))
+    epoch = min(max(_EPOCH_PER_HORIZON * train // horizon, _SHORTEST_EPOCH), _LONGEST_EPOCH)
+    cells = min(data.lattice.n_valid, block_cells or data.lattice.n_valid) * len(data.info.targets)
+    return DataSpec(
+        input_len=window,
+        least_len=least,
+        season=data.season,
+        batch_size=max(1, round(_BATCH / cells)),
+        caps={"train": epoch, "val": max(epoch // 2, _LEAST_VALIDATED), "test": _MOST_TESTED},
+    )
+
+
+def folding_design(usual: Design, data: SeriesDataModule) -> Design:
+    """The usual design's columns, window and outputs, for the ``fold`` encoder and readout."""
+    readout: dict[str, Any] = {k: v for k, v in usual.readout.items() if k != "season"}
+    linear = max(0, steps_read(data.bounds["train"][1], data.input_len, data.horizon))
+    return replace(
+        usual,
+        encoder={"kind": "fold", "seasons": list(data.seasons), "columns": True},
+        readout=readout | {"kind": "fold", "linear_steps": linear},
+        features=usual.features | {"centre": False, "block_cells": BLOCK_CELLS},
+    )

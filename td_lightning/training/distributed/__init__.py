@@ -1,0 +1,1 @@
+"""Several processes: starting them, sharding weights, and ending together."""

@@ -1,0 +1,1 @@
+"""The optimiser's step: its schedule, its precision and the mean loss."""
