@@ -7,7 +7,6 @@ import ctypes
 import json
 import os
 import pickle
-import uuid
 import zipfile
 import zlib
 from collections.abc import Mapping
@@ -17,7 +16,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor, nn
 
+from td_core import internals
 from td_core.config import build, to_config
+from td_core.files import replacing
 
 VERSION = 2  # The layout of version 1, with a config of version 2.
 _HEADER, _CRC = "td_core", "td_core_crc32"
@@ -33,7 +34,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     ``path`` keeps its old contents until the new ones are complete.
     """
     path = _checked_path(path)
-    model = getattr(model, "_orig_mod", model)  # torch.compile's wrapper
+    model = internals.uncompiled(model)
     config = to_config(model)
     _check_rebuilds(model, config)
 
@@ -50,16 +51,8 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
         tensors[_CELLS] = torch.as_tensor(lattice.pop("cells"))
     header = json.dumps({"version": VERSION, "config": config, "tied": tied})
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex}.tmp")
-    try:
-        with partial.open("wb") as file:
-            _write(file, path.suffix, header, tensors)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+    with replacing(path) as partial, partial.open("wb") as file:
+        _write(file, path.suffix, header, tensors)
 
 
 def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:

@@ -4,7 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from td_lightning.forecasting.table_forecaster import TableForecaster
+    from td_lightning.factory.design import Design
+    from td_lightning.frames.table_forecaster import TableForecaster
     from td_lightning.pretraining.task import Pretrainer
     from td_lightning.tasks import (
         CellRegressor,
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 __all__ = [
     "CellRegressor",
     "Classifier",
+    "Design",
     "Forecaster",
     "Imputer",
     "LanguageModel",
@@ -33,10 +35,11 @@ __all__ = [
 ]
 
 _MODULES = dict.fromkeys(__all__, "tasks") | {
+    "Design": "factory.design",
     "Pretrainer": "pretraining.task",
     "Run": "training.run",
     "ShardedStrategy": "training.distributed.fsdp",
-    "TableForecaster": "forecasting.table_forecaster",
+    "TableForecaster": "frames.table_forecaster",
 }
 
 

@@ -8,12 +8,7 @@ from torch import Tensor
 from data_modules.utils import chunk_rows
 from td_core.data import LatticeSource
 from td_core.data.source import read, runs
-
-
-def fill_forward(values: Tensor) -> Tensor:
-    """Each NaN of ``(T, N, K)`` takes the latest value before it, if there is one."""
-    steps = torch.arange(len(values), device=values.device)[:, None, None]
-    return values.gather(0, torch.where(values.isnan(), 0, steps).cummax(0).values)
+from td_core.transforms.imputation import fill_forward
 
 
 class Baselines:
@@ -49,7 +44,7 @@ class Baselines:
         steps = [self._latest_before(first)[None]]
         if stop > first:
             steps.append(self._targets(first, stop))
-        return fill_forward(torch.cat(steps))[1 + start - first :]
+        return fill_forward(torch.cat(steps)[None])[0, 1 + start - first :]
 
     def _latest_before(self, step: int) -> Tensor:
         mark = max(at for at in self._marks if at <= step)
@@ -57,7 +52,7 @@ class Baselines:
         stop, size = step, 1
         while stop > mark and latest.isnan().any():
             start = max(mark, stop - size)
-            earlier = fill_forward(self._targets(start, stop))[-1]
+            earlier = fill_forward(self._targets(start, stop)[None])[0, -1]
             latest = torch.where(latest.isnan(), earlier, latest)
             stop, size = start, min(4 * size, chunk_rows(latest.numel()))
         latest = torch.where(latest.isnan(), self._marks[mark], latest)

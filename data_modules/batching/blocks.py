@@ -17,10 +17,10 @@ from td_core.lattice import Lattice
 from td_core.lattice.partition import cut_into_blocks, cut_into_tiles
 
 
-def blocks_of(lattice: Lattice, serving: DataSpec) -> list[Tensor]:
+def blocks_of(lattice: Lattice, spec: DataSpec) -> list[Tensor]:
     """The packed cells of each block or crop, as the model cuts them."""
-    tiles = cut_into_tiles(lattice, **serving.tiling) if serving.tiling else []
-    return [tile.cells for tile in tiles] or cut_into_blocks(lattice, serving.block_cells)
+    tiles = cut_into_tiles(lattice, **spec.tiling) if spec.tiling else []
+    return [tile.cells for tile in tiles] or cut_into_blocks(lattice, spec.block_cells)
 
 
 class SomeCells:

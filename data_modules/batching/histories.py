@@ -62,3 +62,8 @@ class Histories:
             values = take(rows, steps.clamp(max=len(rows) - 1))
             summary = summary.then(History.of(values.where(earlier[..., None, None], torch.nan)))
         return torch.stack(summary, 1)
+
+
+def history_of(parts: Tensor | None) -> History | None:
+    """A batch's ``history`` as a model takes it."""
+    return None if parts is None else History(*parts.unbind(1))

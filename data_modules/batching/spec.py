@@ -18,7 +18,9 @@ _WEEK_AND_YEAR = {"day": (7, 364), "business day": (5, 260)}
 
 @dataclass(frozen=True, kw_only=True)
 class DataSpec:
-    """A task sets these, and its checkpoints store them. The defaults suit a model of your own.
+    """How a model needs its data. It is made with the model, and its checkpoints store it.
+
+    The defaults suit a model of your own.
 
     Args:
         new_cells: What the data module's ``new_cells`` means if the user left it unset.
@@ -49,6 +51,11 @@ class DataSpec:
     grid: tuple[str, ...] = ()
     tiling: dict[str, Any] | None = None
     unroll: int = 1
+
+    @property
+    def is_capped(self) -> bool:
+        """Whether the window, the batches and the epochs were sized together, for ``caps``."""
+        return self.caps is not None
 
 
 def check_horizon(steps: int, setting: str) -> None:

@@ -57,7 +57,7 @@ class Windows(Splits):
     stride: int
     season: int
     split: Sequence[Any]
-    serving: DataSpec
+    spec: DataSpec
     activity: Activity
     most_scored: int | None = None  # pairs of a series and a window, in val and in test
     # Those of the block in use, or under -1 of the whole lattice. Each remembers recent steps.
@@ -79,13 +79,13 @@ class Windows(Splits):
         # each step lies near the middle of one.
         last = len(self.reader) + self.n_empty - length
         earlier = range(0) if self.horizon else range(0, last, max(1, length // 2))
-        possible = last >= 0 or self.serving.least_len is not None
+        possible = last >= 0 or self.spec.least_len is not None
         return starts | {"predict": torch.tensor([*earlier, last] if possible else []).long()}
 
     @property
     def least_len(self) -> int:
         """The steps that lie before the first origin."""
-        return min(self.serving.least_len or self.input_len, self.input_len)
+        return min(self.spec.least_len or self.input_len, self.input_len)
 
     def stride_of(self, split: str) -> int:
         """The steps between two windows. Thinned ones still begin at every phase of the season."""
@@ -103,7 +103,7 @@ class Windows(Splits):
 
     @cached_property
     def blocks(self) -> list[Tensor]:
-        return blocks.blocks_of(self.reader.lattice, self.serving)
+        return blocks.blocks_of(self.reader.lattice, self.spec)
 
     @cached_property
     def histories(self) -> Histories:
@@ -134,8 +134,8 @@ class Windows(Splits):
 
     def cap(self, split: str) -> int:
         cells = self.reader.lattice.n_valid / len(self.blocks)
-        if self.serving.caps is not None:
-            return math.ceil(self.serving.caps[split] / (cells * self.n_targets))
+        if self.spec.caps is not None:
+            return math.ceil(self.spec.caps[split] / (cells * self.n_targets))
         return max(_FEWEST_ITEMS, int(CAPS[split] / cells))
 
     def training_rows(self) -> Tensor:
@@ -158,7 +158,7 @@ class Windows(Splits):
         start, stop = self.bounds[split]
         if not self.size(split):
             reach = max(0, self.least_len - start) if self.horizon else self.input_len
-            unroll = self.serving.unroll
+            unroll = self.spec.unroll
             unrolled = f" with unroll={unroll}" * (unroll > 1)
             raise ValueError(
                 f"The series is too short for its windows: split {list(self.split)} gives "
@@ -195,40 +195,54 @@ class Windows(Splits):
         return blocks.SomeCells(self.reader.rows, self.blocks[block]), self.blocks[block]
 
     def _batch(self, split: str, indices: Tensor, block: int) -> Batch:
-        """Some windows of one block, or with -1 of the whole lattice."""
+        """Some windows of a split."""
+        origins = self.starts[split][indices] + self.input_len
+        batch = self.at(origins, self.horizon, block, split) | {"index": indices}
+        if split == "predict" and not self.horizon:
+            batch["ends"] = self.ends[indices]
+        if self.horizon and split in ("val", "test"):
+            left_out = self.activity.left_out(origins, self.rows_of(block)[1])
+            batch["targets"] = batch["targets"].masked_fill(left_out[:, None, :, None], torch.nan)
+        return batch
+
+    def at(self, origins: Tensor, steps: int, block: int, use: str) -> Batch:
+        """The windows whose ``steps`` targets begin at ``origins``. Every window is cut here.
+
+        Args:
+            block: Its number, or -1 for the whole lattice.
+            use: A split's name. Only ``predict`` reads past the data's end, and only ``val`` and
+                ``test`` have baselines.
+        """
         info, length, k = self.reader.info, self.input_len, self.n_targets
-        rows, cells = self.rows_of(block)
-        start = self.starts[split][indices]
-        steps = start[:, None] + torch.arange(length + self.horizon)
-        if split == "predict":
+        (rows, cells), start = self.rows_of(block), origins - length
+        wanted, times = origins[:, None] + torch.arange(-length, steps), self.times
+        if use == "predict":
             seen = torch.stack([self.steps(first, first + length) for first in start.tolist()])
-            later = self.reader.ahead(self.horizon).expand(len(indices), -1, -1, -1)
+            later = self.reader.ahead(steps).expand(len(origins), -1, -1, -1)
         else:
-            cut = take(rows, steps.clamp(min=0))
-            if self.least_len < length:
-                cut = cut.masked_fill((steps < 0)[..., None, None], torch.nan)
-            seen, later = cut.split([length, self.horizon], 1)
+            inside = wanted.clamp(0, len(rows) - 1)
+            cut = take(rows, inside)
+            if (outside := inside != wanted).any():
+                cut = cut.masked_fill(outside[..., None, None], torch.nan)
+            seen, later = cut.split([length, steps], 1)
+        if (stop := int(origins.max()) + steps) + length > len(times):
+            times = self.timeline.seconds(-length, stop)
         batch = {
             "values": seen[..., :k].contiguous(),
             "targets": later[..., :k].contiguous(),
-            "times": self.times[steps + length],
+            "times": times[wanted + length],
             "start": start,
-            "index": indices,
         }
         if info.past or info.known:
             batch["covariates"] = torch.cat([seen[..., k:], later[..., k:]], 1)
             batch["covariates"][:, length:, :, : len(info.past)] = torch.nan
-        if self.serving.history:
+        if self.spec.history:
             before = start.clamp(max=len(rows))
-            batch["history"] = self.histories.before(before, rows, cells, split == "train")
-        if split == "predict" and not self.horizon:
-            batch["ends"] = self.ends[indices]
-        if self.horizon and split in ("val", "test"):
+            batch["history"] = self.histories.before(before, rows, cells, use == "train")
+        if steps and use in ("val", "test"):
             if block not in self._baselines:
                 self._baselines = {block: Baselines(rows, self.season, self.fallback[cells])}
-            batch |= self._baselines[block](start + length, self.horizon)
-            left_out = self.activity.left_out(start + length, cells)[:, None, :, None]
-            batch["targets"] = batch["targets"].masked_fill(left_out, torch.nan)
+            batch |= self._baselines[block](origins, steps)
         return batch
 
     @cached_property

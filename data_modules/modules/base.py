@@ -70,7 +70,7 @@ class LatticeDataModule(LightningDataModule, ABC):
         self._batch_size, self.num_workers = batch_size, num_workers
         self.scaling_choice, self.new_cells_choice = scaling, new_cells
         self._scaling_hook = scaling if callable(scaling) else SCALINGS[scaling or "cell"]
-        self.serving = DataSpec()
+        self.spec = DataSpec()
         self.cap_epochs: bool | None = None
         self._signature: Mapping[str, Any] | None = None
         self._reading: Splits | None = None
@@ -101,7 +101,7 @@ class LatticeDataModule(LightningDataModule, ABC):
     @property
     def batch_size(self) -> int:
         """Items per batch on each device."""
-        return self._batch_size or self.serving.batch_size or _BATCH_SIZE
+        return self._batch_size or self.spec.batch_size or _BATCH_SIZE
 
     @batch_size.setter
     def batch_size(self, size: int | None) -> None:
@@ -110,7 +110,7 @@ class LatticeDataModule(LightningDataModule, ABC):
     @property
     def new_cells(self) -> str:
         """What is done with cells that a checkpoint does not know."""
-        return self.new_cells_choice or self.serving.new_cells
+        return self.new_cells_choice or self.spec.new_cells
 
     @new_cells.setter
     def new_cells(self, choice: NewCells | None) -> None:
@@ -181,33 +181,33 @@ class LatticeDataModule(LightningDataModule, ABC):
         """The lattice, features, categories, classes and step, as plain values."""
         return signature_of(self.lattice, self.info) | {"classes": None}
 
-    def align_to(self, signature: Mapping[str, Any], serving: DataSpec | None = None) -> None:
+    def align_to(self, signature: Mapping[str, Any], spec: DataSpec | None = None) -> None:
         """Serve the data on a stored ``signature()``, matched by label, or refuse it by name.
 
-        A task also passes ``serving``, which says how its model needs the data.
+        A task also passes ``spec``, which says how its model needs the data.
         """
-        serving = serving or self.serving
+        spec = spec or self.spec
         if self._reading is not None and (
-            signature == self.signature() or (signature, serving) == (self._signature, self.serving)
+            signature == self.signature() or (signature, spec) == (self._signature, self.spec)
         ):
-            self._serve(serving)
+            self.serve(spec)
             return
-        before = self._signature, self._reading, self.serving
-        self._signature, self._reading, self.serving = signature, None, serving
+        before = self._signature, self._reading, self.spec
+        self._signature, self._reading, self.spec = signature, None, spec
         try:
             self.setup()
         except ValueError:
-            self._signature, self._reading, self.serving = before
+            self._signature, self._reading, self.spec = before
             raise
 
-    def _serve(self, serving: DataSpec) -> None:
-        """Change how the data that is already open is served."""
-        self.serving = serving
+    def serve(self, spec: DataSpec) -> None:
+        """Serve the data, on the lattice that it has, as ``spec`` says."""
+        self.spec = spec
 
     def n_items(self, split: str, fitting: bool = False) -> int:
         """How many items a loader serves. A fit's epochs and validations may be capped."""
         served = self._served
-        capped = self.serving.cap_epochs if self.cap_epochs is None else self.cap_epochs
+        capped = self.spec.cap_epochs if self.cap_epochs is None else self.cap_epochs
         size = served.n_items(split)
         return min(size, served.cap(split)) if capped and fitting else size
 
@@ -254,7 +254,7 @@ class LatticeDataModule(LightningDataModule, ABC):
         served.check(split)
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
-        if self.serving.tiling and not (split == "train" or validating):
+        if self.spec.tiling and not (split == "train" or validating):
             # The model blends its tiles itself, and a large grid is scored one item at a time.
             shards = Shards(served.size(split), 1, rank, world_size)
             return Loader(partial(served.part, split, whole=True), shards, self.num_workers)

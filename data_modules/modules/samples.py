@@ -114,13 +114,13 @@ class SampleDataModule(LatticeDataModule):
         kind = self._kind
         if signature and (signature["classes"] or signature.get("target_names")):
             kind = "classes" if signature["classes"] else "numbers"
-        sets = [self._open(self.source, self.targets, signature, kind, self.serving.grid)]
+        sets = [self._open(self.source, self.targets, signature, kind, self.spec.grid)]
         reader = sets[0].inputs
         if self.test_source is not None:
             try:
                 cells = signature_of(reader.lattice, reader.info)
                 # A model that cannot change resolution says so itself, once there is one.
-                grid = self.serving.grid or reader.info.grid
+                grid = self.spec.grid or reader.info.grid
                 sets.append(self._open(self.test_source, None, cells, kind, grid))
             except ValueError as error:
                 raise ValueError(f"In test_source: {error}") from None
@@ -144,14 +144,14 @@ class SampleDataModule(LatticeDataModule):
         # A model that was trained on an unstratified split must not be tested on its own samples.
         by_class = signature.get("stratified", False) if signature else True
         served = _Samples(reader, sets[0], sets[-1], shared, self.split, self.shuffle, by_class)
-        served.blocks = blocks_of(reader.lattice, self.serving)
+        served.blocks = blocks_of(reader.lattice, self.spec)
         for warning in served.lacking_classes():
             reader.warn(warning)
         return served
 
-    def _serve(self, serving: DataSpec) -> None:
-        if serving != self.serving:
-            self.serving, self._samples.blocks = serving, blocks_of(self.lattice, serving)
+    def serve(self, spec: DataSpec) -> None:
+        if spec != self.spec:
+            self.spec, self._samples.blocks = spec, blocks_of(self.lattice, spec)
 
     def _open(
         self,

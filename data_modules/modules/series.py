@@ -14,7 +14,6 @@ from data_modules.baselines.climatology import Climatology
 from data_modules.baselines.ridge import Ridge, fit_ridge
 from data_modules.batching.activity import Activity
 from data_modules.batching.loaders import Batch, TrainingLoader
-from data_modules.batching.origins import batch_at
 from data_modules.batching.spec import (
     DEFAULT_SPLIT,
     DataSpec,
@@ -115,31 +114,31 @@ class SeriesDataModule(LatticeDataModule):
             replace(info, timeline=timeline),
             signature,
             self.new_cells,
-            self.serving.grid,
+            self.spec.grid,
         )
         if len(self.split) == 3:
             reader.note(*unused(self.split, len(reader), "steps"))
         return self._windows_of(reader)
 
     def _windows_of(self, reader: Reader) -> Windows:
-        timeline, serving = cast(Timeline, reader.info.timeline), self.serving
-        season = self._season or serving.season or timeline.season
+        timeline, spec = cast(Timeline, reader.info.timeline), self.spec
+        season = self._season or spec.season or timeline.season
         n, horizon, split = len(reader), self.leads, self.split
         check_horizon(horizon, "data.horizon or model.unroll")
         check_span(n, season=self._season, input_len=self._input_len)
         if tuple(split) == DEFAULT_SPLIT:
             split = default_split(n, season, horizon)
-        input_len = self._input_len or serving.input_len
+        input_len = self._input_len or spec.input_len
         if input_len is None:
             steps = [stop - start for start, stop in bounds_of(split, timeline, n).values()]
             input_len = window_for(season, horizon, steps[0] or n)
             if not horizon:  # Such a window lies within its split.
                 input_len = min(input_len, *filter(None, steps))
         sizes, most = (input_len, horizon, self.stride, season), None
-        if serving.caps is not None and self.cap_epochs is not False:
-            most = self._most_scored or serving.caps["test"]
+        if spec.caps is not None and self.cap_epochs is not False:
+            most = self._most_scored or spec.caps["test"]
         activity = Activity(reader, timeline, self.stopped_series)
-        return Windows(reader, timeline, *sizes, split, serving, activity, most)
+        return Windows(reader, timeline, *sizes, split, spec, activity, most)
 
     def train_dataloader(self) -> TrainingLoader:
         """Training batches, in a new order each epoch."""
@@ -164,9 +163,9 @@ class SeriesDataModule(LatticeDataModule):
         other._signature, other._reading, other._training, other._restored = None, None, None, {}
         return other
 
-    def _serve(self, serving: DataSpec) -> None:
-        if serving != self.serving:
-            self.serving, before = serving, self._series
+    def serve(self, spec: DataSpec) -> None:
+        if spec != self.spec:
+            self.spec, before = spec, self._series
             self._reading = self._windows_of(before.reader)
             if self._reading.bounds == before.bounds:
                 self._reading.scalings = before.scalings
@@ -178,7 +177,7 @@ class SeriesDataModule(LatticeDataModule):
     @property
     def leads(self) -> int:
         """The steps in a window's targets: the horizon, times a forecaster's ``unroll``."""
-        return self.horizon * self.serving.unroll
+        return self.horizon * self.spec.unroll
 
     @property
     def input_len(self) -> int:
@@ -233,8 +232,8 @@ class SeriesDataModule(LatticeDataModule):
                 f"The series is short for its horizon, so of its {len(self.rows):,} steps {train} "
                 f"train, {val} validate and {test} test (data.split)."
             )
-        if len(blocks) > 1 and self.serving.tiling:
-            size = " x ".join(map(str, self.serving.tiling["crop"].values()))
+        if len(blocks) > 1 and self.spec.tiling:
+            size = " x ".join(map(str, self.spec.tiling["crop"].values()))
             lines.append(
                 f"The grid is run in {len(blocks):,} crops of {size} (model.features.crop)."
             )
@@ -287,7 +286,7 @@ class SeriesDataModule(LatticeDataModule):
 
         It covers the whole lattice, or one ``block``. Steps outside the data are unobserved.
         """
-        return batch_at(self._series, torch.as_tensor(origins), steps, block)
+        return self._series.at(torch.as_tensor(origins), steps, block, "test")
 
     def ridge(self, stop: int | None = None, steps: int | None = None) -> Ridge | None:
         """The ridge baseline, or None if the data holds no window to fit it on.

@@ -105,11 +105,11 @@ class TokenDataModule(LatticeDataModule):
         """The lattice, the kind of tokens and their number, as plain values."""
         return super().signature() | {"n_tokens": self.n_tokens}
 
-    def align_to(self, signature: Mapping[str, Any], serving: Any = None) -> None:
+    def align_to(self, signature: Mapping[str, Any], spec: Any = None) -> None:
         """Serve the data with a stored ``signature()``'s lattice and vocabulary."""
         if "n_tokens" not in signature:
             raise ValueError("The checkpoint was not trained on a TokenDataModule's data.")
-        super().align_to(signature, serving)
+        super().align_to(signature, spec)
 
 
 def _largest_id(reader: Reader) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,11 +13,10 @@ from data_modules.gaps import Gaps
 from data_modules.reading.growing import grown
 from data_modules.reading.regridding import other_spacing, regridded
 from data_modules.sources.info import SourceInfo
-from data_modules.sources.table.raw_columns import as_whole
 from data_modules.timelines.calendars import CalendarTimeline
 from data_modules.utils import listed, some_cells
 from td_core.lattice import Label, Lattice
-from td_core.lattice.matching import find_cells
+from td_core.lattice.matching import find_cells, match_labels
 
 # A signature is of version 1 unless it has a key that a reader of that version would ignore:
 # for version 2 `static`, or for samples `stratified` and `colours`; for version 3 `gaps`.
@@ -210,13 +208,13 @@ class Alignment:
 
     def _match_words(self, name: str, given: Sequence[str], stored: Sequence[str]) -> Tensor:
         """Each given word's stored index or NaN, and a last NaN for "no word"."""
-        codes = {word: float(i) for word, i in _by_spelling(stored, given).items()}
-        if unknown := [word for word in given if word not in codes]:
+        codes = torch.tensor([*match_labels(stored, given), -1.0])
+        if unknown := [word for word, code in zip(given, codes, strict=False) if code < 0]:
             self.notes.append(
                 f"Covariate {name!r} has words that the model never saw ({listed(unknown)}). "
                 "They count as unobserved."
             )
-        return torch.tensor([*(codes.get(word, torch.nan) for word in given), torch.nan])
+        return codes.masked_fill(codes < 0, torch.nan)
 
 
 def check_same(what: str, given: Sequence[Label], stored: Sequence[Label]) -> None:
@@ -242,23 +240,11 @@ def _check_step(given: str | None, stored: str | None) -> None:
         )
 
 
-def _by_spelling(stored: Sequence[Label], given: Sequence[Label]) -> dict[str, int]:
-    """The stored labels' positions by text. A stored 2e+10 or 7.0 also answers to its digits."""
-    index, texts = {str(label): i for i, label in enumerate(stored)}, set(map(str, given))
-    return {as_whole(text): i for text, i in index.items() if text not in texts} | index
-
-
 def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, list[Label]]:
     """Each given position's stored position or -1, and the labels that have none."""
     labels, known = given.labels.get(name), stored.labels.get(name)
     if labels is not None and known is not None:
-        # As text, since one file format gives the label 7 as a number and another does not.
-        index = _by_spelling(known, labels)
-        exact = {label: i for i, label in enumerate(known)}
-        positions = [exact.get(label, index.get(str(label), -1)) for label in labels]
-        if -1 in positions:
-            nearest = _same_coordinates(labels, known)
-            positions = [at if at >= 0 else nearest.get(i, -1) for i, at in enumerate(positions)]
+        positions = match_labels(known, labels)
         unknown = [label for label, at in zip(labels, positions, strict=True) if at < 0]
         return torch.tensor(positions), unknown
     if labels is not None or known is not None:
@@ -274,19 +260,3 @@ def _match_axis(name: str, given: Lattice, stored: Lattice) -> tuple[Tensor, lis
             "labels to match its entries by. Give data of the trained size, or train a new model."
         )
     return torch.arange(size), []
-
-
-def _same_coordinates(labels: Sequence[Label], known: Sequence[Label]) -> dict[int, int]:
-    """The stored position of each given number that differs from it only by float32's rounding."""
-    if any(isinstance(label, str) for label in (*labels, *known)):
-        return {}
-    given, stored = np.array(labels, np.float64), np.array(known, np.float64)
-    # A grid that was computed in float32 is off by a few roundings of its largest coordinate.
-    reach = 4 * np.finfo(np.float32).eps * np.abs(stored).max()
-    # Well inside the finest spacing, no two numbers can claim one position.
-    spacing = min(np.diff(np.sort(axis)).min(initial=np.inf) for axis in (given, stored))
-    order = stored.argsort()
-    nearest = order[np.searchsorted((stored[order][1:] + stored[order][:-1]) / 2, given)]
-    close = np.abs(given - stored[nearest]) <= min(reach, spacing / 4)
-    close &= (given % 1 != 0) | (stored[nearest] % 1 != 0)  # two whole numbers are two names
-    return {i: int(nearest[i]) for i in np.flatnonzero(close).tolist()}

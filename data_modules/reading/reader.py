@@ -7,12 +7,13 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
 import torch
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
+from data_modules.float32 import count_changes, too_many_spoilt
 from data_modules.reading.alignment import Alignment, check_version, signature_of
-from data_modules.reading.precision import is_wider_than_float32, spoilt_by_float32
 from data_modules.reading.scaling import Scaling, ScalingHook, fit_scaling
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table import TableSource
@@ -120,12 +121,18 @@ class Reader:
     def _check_precision(self, lattice: Lattice, info: SourceInfo) -> None:
         """Name the series that float32 spoils, judged by the data's start, middle and end."""
         stored = getattr(self.source, "rows_as_stored", self.source.__getitem__)
-        if not is_wider_than_float32(as_tensor(stored(slice(0, 1))).dtype):
+        dtype = as_tensor(stored(slice(0, 1))).dtype
+        if dtype.itemsize < 4 or dtype == torch.float32:
             return
         size = min(max(4, chunk_rows(self.row_values)), len(self))
         starts = {0, (len(self) - size) // 2, len(self) - size}
-        stretches = (as_tensor(stored(slice(at, at + size))).detach().cpu() for at in starts)
-        spoilt = spoilt_by_float32(packed(rows.double(), lattice) for rows in stretches)
+        counts = np.zeros((2, lattice.n_valid * len(info.features)))
+        for at in starts:
+            rows = packed(as_tensor(stored(slice(at, at + size))).detach().cpu().double(), lattice)
+            series = rows.flatten(1).T.numpy()
+            seen = ~np.isnan(series)
+            counts += count_changes(seen.nonzero()[0], series[seen], len(series))
+        spoilt = torch.from_numpy(too_many_spoilt(counts)).view(lattice.n_valid, -1)
         for name, cells in zip(info.features, spoilt.T, strict=False):
             if cells.any():
                 where = f" in {some_cells(lattice, cells)}" if lattice.rank else ""

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from data_modules.gaps.sentinels import BLATANT, NEAREST
 from data_modules.sources.info import SourceInfo
+from data_modules.sources.paths import absolute
 from data_modules.utils import chunk_rows
 from td_core.data.source import as_tensor, open_npy, packed
 from td_core.lattice import Label, Lattice
@@ -35,7 +36,7 @@ class NpyRows:
         """The rows of the file that ``array`` names, or ``array`` itself if it is no path."""
         if not isinstance(array, str | os.PathLike):
             return array
-        return cls(Path(array).expanduser().absolute())
+        return cls(absolute(array))
 
     @property
     def shape(self) -> tuple[int, ...]:

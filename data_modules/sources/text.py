@@ -20,39 +20,34 @@ from torch import Tensor
 
 from data_modules.sources.grids import names_of
 from data_modules.sources.info import SourceInfo
+from data_modules.sources.paths import absolute, expand
 from td_core.lattice import Lattice
 
 BYTE = "byte"  # The feature's name, by which a trained model says that its tokens are bytes.
 _UNPACKERS: dict[str, Any] = {".gz": gzip, ".bz2": bz2, ".xz": lzma}
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_WIDE_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _HEAD = 2**16  # The bytes of each file that are looked at on opening it.
 
 
 class TextSource:
     """Text files, end to end, with one token for each byte of their UTF-8.
 
-    A plain file is memory-mapped. One that is compressed, or in UTF-16, is held in memory.
+    A plain file is memory-mapped. A compressed one, or one not in UTF-8, is held in memory.
 
     Args:
         path: A file, a folder or a glob, or a list of those. Names may end in .gz, .bz2 or .xz.
+        encoding: That of the files.
     """
 
     n_tokens = 256
     lattice = Lattice((), time=True)
 
-    def __init__(self, path: str | Path | list[str]) -> None:
-        self.path = path
+    def __init__(self, path: str | Path | list[str], encoding: str = "utf-8") -> None:
+        self.path, self.encoding = path, encoding
 
     @cached_property
     def _files(self) -> list[_File]:
         names = names_of(os.fspath(self.path) if isinstance(self.path, Path) else self.path)
-        files = [_File.open(path) for name in names for path in _paths(name)]
+        files = [_File.open(path, self.encoding) for name in names for path in _paths(name)]
         if not any(file.size for file in files):
             raise ValueError(f"There is no text in {self.path}. Check the path.")
         return [file for file in files if file.size]
@@ -63,9 +58,10 @@ class TextSource:
 
     @cached_property
     def info(self) -> SourceInfo:
-        """One feature, and a note on the first file that has each peculiarity."""
-        first = {note: file.path for file in reversed(self._files) for note in file.notes}
-        return SourceInfo(targets=(BYTE,), notes=tuple(f"{p} {n}" for n, p in first.items()))
+        """One feature, and a note on the first file whose lines end as on Windows."""
+        odd = [file.path for file in self._files if file.has_returns][:1]
+        notes = (f"{path} ends its lines with \\r\\n, so prompts should too." for path in odd)
+        return SourceInfo(targets=(BYTE,), notes=tuple(notes))
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -91,28 +87,26 @@ class _File:
     offset: int
     size: int
     held: bytes | None
-    notes: list[str]
+    has_returns: bool
 
     @classmethod
-    def open(cls, path: Path) -> _File:
+    def open(cls, path: Path, encoding: str) -> _File:
+        unpacker, held = _UNPACKERS.get(path.suffix.lower()), None
         try:
-            held = _unpacked(path)
-        except (OSError, EOFError, UnicodeError, lzma.LZMAError, zlib.error) as error:
-            raise ValueError(f"Could not read {path}: {error}.") from None
-        with path.open("rb") as file:
-            head = file.read(_HEAD) if held is None else held[:_HEAD]
-        if b"\0" in head:
-            raise ValueError(f"{path} is not text: it has zero bytes. Save it as UTF-8 text.")
-        notes = []
-        if b"\r\n" in head:
-            notes.append("ends its lines with \\r\\n, so prompts should too.")
-        try:
+            with open(path, "rb") if unpacker is None else unpacker.open(path) as file:
+                if unpacker or codecs.lookup(encoding).name != "utf-8":
+                    held = file.read().decode(encoding).encode()
+                head = file.read(_HEAD) if held is None else held[:_HEAD]
             codecs.getincrementaldecoder("utf-8")().decode(head)
-        except UnicodeError:
-            notes.append("is not UTF-8, as prompts and continuations are. Save it as UTF-8.")
+        except (UnicodeError, LookupError) as error:
+            raise ValueError(f"Could not read {path}: {error}. Set `encoding`.") from None
+        except (OSError, EOFError, lzma.LZMAError, zlib.error) as error:
+            raise ValueError(f"Could not read {path}: {error}.") from None
+        if b"\0" in head:
+            raise ValueError(f"{path} has zero bytes. If it is text, set `encoding`, as to utf-16.")
         offset = len(codecs.BOM_UTF8) * head.startswith(codecs.BOM_UTF8)
         size = path.stat().st_size if held is None else len(held)
-        return cls(path, offset, size - offset, held, notes)
+        return cls(path, offset, size - offset, held, b"\r\n" in head)
 
     @property
     def bytes(self) -> np.ndarray:
@@ -122,24 +116,11 @@ class _File:
         return np.memmap(self.path, np.uint8, "r", self.offset, (self.size,))
 
 
-def _unpacked(path: Path) -> bytes | None:
-    """The text as UTF-8, or None if the file can be mapped as it is."""
-    unpacker = _UNPACKERS.get(path.suffix.lower())
-    with open(path, "rb") if unpacker is None else unpacker.open(path) as file:
-        start = file.read(4)
-        wide = next((name for mark, name in _WIDE_MARKS.items() if start.startswith(mark)), None)
-        if wide is not None:
-            return (start + file.read()).decode(wide).encode()
-        return None if unpacker is None else start + file.read()
-
-
 def _paths(name: str) -> list[Path]:
     """The files that ``name`` stands for, sorted. A folder's hidden files are left out."""
-    path = Path(name).expanduser().absolute()
-    if path.is_file():
-        return [path]
-    pattern = os.path.join(glob.escape(str(path)), "**") if path.is_dir() else str(path)
-    found = sorted(Path(p) for p in glob.glob(pattern, recursive=True) if os.path.isfile(p))
+    path = absolute(name)
+    found = expand(path, lambda folder: expand(os.path.join(glob.escape(str(folder)), "**")))
+    found = sorted(filter(Path.is_file, found))
     if not found:
         raise FileNotFoundError(f"There is no text file at {path}. Check the path.")
     return found

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from td_core import schema
+from td_core import internals, schema
 from td_core.checks import positive
 from td_core.heads.patches import Patches
 from td_core.lattice import Lattice
@@ -93,7 +93,7 @@ class LinearEncoder(nn.Module):
     def keep_positions(self, whole: "LinearEncoder", cells: Tensor) -> None:
         """Take the positions that this encoder's cells have in ``whole``, at ``cells``."""
         tokens = whole.patches.tokens_of(cells, self.patches)
-        for name in {"rows", "phases"} & whole._buffers.keys():
+        for name in {"rows", "phases"} & internals.buffers_of(whole).keys():
             held = getattr(whole, name)
             setattr(self, name, held[tokens.to(held.device, non_blocking=True)])
 

@@ -1,4 +1,4 @@
-"""numba's cache of compiled kernels, made to work anywhere and to say when it must compile.
+"""numba's cache of compiled kernels, made to survive damage and to say when it must compile.
 
 Every private name of numba that the package uses is here.
 """
@@ -7,19 +7,19 @@ import ast
 import functools
 import hashlib
 import logging
-import os
-import stat
-import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from llvmlite import binding, ir
-from numba.core import caching
+from numba.core import caching, cgutils
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.dispatcher import Dispatcher
+from numba.core.imputils import impl_ret_borrowed
 from numba.core.runtime import rtsys
+
+__all__ = ["cached", "cgutils", "impl_ret_borrowed", "only_for"]
 
 _CORE = Path(__file__).parents[1]
 _OF_KERNELS = ("td_core.ops", "td_core.internals")
@@ -85,33 +85,6 @@ def _ready_callees(function: Any) -> None:
             _ready_callees(callee.py_func)
 
 
-class _InTemporaryFolder(caching._SourceFileBackedLocatorMixin, caching._CacheLocator):
-    """The last resort, where neither the package's folder nor the home folder can be written."""
-
-    def __init__(self, function: Callable[..., Any], file: str) -> None:
-        self._py_file, self._lineno = file, function.__code__.co_firstlineno
-
-    def get_cache_path(self) -> str:
-        root = _private_folder()
-        return str(root / self.get_suitable_cache_subpath(self._py_file))
-
-
-def _private_folder() -> Path:
-    """A cached kernel is code, so no other user may be able to put one there."""
-    user = os.getuid() if hasattr(os, "getuid") else 0
-    folder = Path(tempfile.gettempdir(), f"td-kernels-{user}")
-    folder.mkdir(0o700, exist_ok=True)
-    found = folder.lstat()
-    is_private = found.st_uid == user and (os.name == "nt" or not found.st_mode & 0o077)
-    if not (is_private and stat.S_ISDIR(found.st_mode)):
-        raise PermissionError(f"{folder} is not this user's alone")
-    return folder
-
-
-class _Files(caching.CompileResultCacheImpl):
-    _locator_classes = (*caching.CompileResultCacheImpl._locator_classes, _InTemporaryFolder)
-
-
 class _Cache(caching.NullCache):
     """A file that cannot be read or written costs a compilation, and never the kernel."""
 
@@ -155,8 +128,6 @@ _ADVICE = "Set NUMBA_CACHE_DIR to a folder that can, or each run will compile ag
 
 
 class _OnDisk(caching.FunctionCache):
-    _impl_class = _Files
-
     def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
         """numba notices a change to the kernel's own file only, and not to what that calls."""
         file = Path(self._py_func.__code__.co_filename)

@@ -7,10 +7,11 @@ from typing import Any
 import torch.utils.checkpoint
 from torch import Tensor, nn
 
+from td_core import internals
 from td_core.ops.dispatch.backends import requested_backend, use_backend
 from td_core.pipeline.validation import Inputs
 
-_Held = list[tuple[nn.Module, dict[str, Any]]]
+_Held = list[tuple[nn.Module, dict[str, Any], dict[str, Any]]]
 
 
 def recomputed(model: nn.Module, answer: Callable[[Inputs], Tensor], inputs: Inputs) -> Tensor:
@@ -37,10 +38,11 @@ def _held(model: nn.Module) -> _Held:
     held: _Held = []
     for part in model.modules():
         hidden = {key: value for key, value in vars(part).items() if key == "hidden_labels"}
-        held.append((part, {"_buffers": dict(part._buffers), **hidden}))
+        held.append((part, dict(internals.buffers_of(part)), hidden))
     return held
 
 
 def _put_back(held: _Held) -> None:
-    for part, state in held:
-        vars(part).update(state)
+    for part, buffers, hidden in held:
+        internals.buffers_of(part).update(buffers)
+        vars(part).update(hidden)

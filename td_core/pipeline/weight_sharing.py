@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor, nn
 
+from td_core import internals
 from td_core.heads.encoders import LinearEncoder
 from td_core.lattice import Lattice
 from td_core.lattice.coordinates import spacing_ratio
@@ -73,7 +74,7 @@ def share_weights(own: nn.Module, twin: nn.Module) -> None:
                     f"The shape of {name}.{key} depends on the lattice, so this model cannot "
                     "move to another."
                 )
-        theirs._parameters = ours._parameters
+        internals.share_parameters(ours, theirs)
         # Sharding wraps a module's calls, and an export fixes a convolution's taps.
         for key in {"wrappers", "taps"} & vars(ours).keys():
             setattr(theirs, key, getattr(ours, key))
@@ -86,16 +87,14 @@ def follow(own: nn.Module, twin: nn.Module, cells: Tensor) -> None:
     """
     for _, ours, theirs in _pairs(own, twin):
         theirs.training = ours.training
-        for key, stored in ours._buffers.items():
-            if stored is None or key in ours._non_persistent_buffers_set:
-                continue
+        for key, stored in internals.stored_buffers(ours).items():
             if isinstance(ours, CellValues):
                 rows = cells.to(stored.device, non_blocking=True)
                 stored = stored[rows].masked_fill((rows < 0)[:, None], torch.nan)
-            elif isinstance(ours, Scale) and len(theirs._buffers[key]) == len(cells):  # type: ignore[arg-type]
+            elif isinstance(ours, Scale) and len(getattr(theirs, key)) == len(cells):
                 stored = stored[
                     cells.clamp(0, len(stored) - 1).to(stored.device, non_blocking=True)
                 ]
-            theirs._buffers[key] = stored
+            internals.buffers_of(theirs)[key] = stored
         if isinstance(ours, LinearEncoder):
             theirs.hidden_labels = ours.hidden_labels  # type: ignore[assignment]

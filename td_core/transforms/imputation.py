@@ -29,6 +29,12 @@ def last_observed(x: Tensor, observed: Tensor) -> tuple[Tensor, Tensor]:
     return torch.where(latest >= 0, x.gather(1, latest.clamp(0)), 0), latest
 
 
+def fill_forward(x: Tensor) -> Tensor:
+    """Each NaN takes the latest value before it, if there is one."""
+    filled, steps = last_observed(x, ~x.isnan())
+    return filled.masked_fill(steps < 0, torch.nan)
+
+
 def neighbours(x: Tensor, observed: Tensor) -> Neighbours:
     """The observations on either side of each step of ``x``."""
     steps = torch.arange(x.shape[1], device=x.device).view(-1, *[1] * (x.ndim - 2))

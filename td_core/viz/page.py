@@ -14,6 +14,7 @@ from typing import Any
 
 from torch import nn
 
+from td_core import internals
 from td_core.checkpoint import BUILTIN, load, rebuild
 from td_core.config import read_yaml
 from td_core.viz.scene import describe
@@ -77,7 +78,7 @@ def _model_of(target: Target) -> object:
     if isinstance(target, Mapping):
         return rebuild(target)
     if not isinstance(target, str | os.PathLike):
-        return getattr(target, "_orig_mod", target)  # torch.compile's wrapper
+        return internals.uncompiled(target)
     if isinstance(target, str) and target in BUILTIN:
         return load(target)
     path = Path(target).expanduser()

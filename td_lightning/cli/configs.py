@@ -5,7 +5,7 @@ from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
-from td_lightning.outputs.config_file import FORMAT_VERSION
+from td_lightning.outputs.config_file import FORMAT_VERSION, migrated
 
 
 def shipped() -> dict[str, Path]:
@@ -47,7 +47,7 @@ def read(path: Path) -> dict[str, Any]:
             f"{path} has format_version {config['format_version']!r}, and this td-lightning reads "
             f"version {FORMAT_VERSION}. Upgrade td-lightning."
         )
-    return config
+    return migrated(config)
 
 
 def imports_of(config: Mapping[str, Any]) -> list[str]:

@@ -12,7 +12,7 @@ from importlib.metadata import PackageNotFoundError, version
 
 from td_lightning.cli.imports import import_modules
 from td_lightning.cli.summaries import COMMANDS
-from td_lightning.outputs.console import complain, quiet
+from td_lightning.outputs.console import log, quiet
 from td_lightning.training.resources.quota import keep_to_quota
 from td_lightning.training.stopping import RankLost, Stop
 
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RankLost as error:
         if options.traceback:
             raise
-        complain(f"error: {error}")
+        log.error(f"error: {error}")
         return 1
     except (ValueError, OSError) as error:
         if options.traceback:
@@ -46,7 +46,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             # Usually every rank meets the same mistake. The machine's first rank reports it, and
             # its exit ends the others; a rank that is still here after this has its own to report.
             time.sleep(10)
-        complain(f"error: {error}")
+        log.error(f"error: {error}")
         return 2
 
 

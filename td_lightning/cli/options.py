@@ -12,9 +12,10 @@ from jsonargparse import ActionConfigFile, Namespace, get_loader
 from jsonargparse.typing import PositiveFloat, PositiveInt
 from lightning.pytorch.cli import LightningArgumentParser
 
+from td_core.config import read_yaml
 from td_lightning import internals
 from td_lightning.cli import configs
-from td_lightning.outputs.config_file import FORMAT_VERSION
+from td_lightning.outputs.config_file import FORMAT_VERSION, as_yaml
 from td_lightning.training.loggers.wandb import WandbSettings
 
 # These hold for one command. Stored in its config, they would surprise the next.
@@ -211,4 +212,7 @@ class NamedConfig(ActionConfigFile):
     """``--config``, which also takes a shipped config's name."""
 
     def __call__(self, parser: Any, cfg: Any, values: Any, option_string: Any = None) -> None:
-        super().__call__(parser, cfg, str(configs.locate(values)), option_string)
+        path = configs.locate(values)
+        config = configs.read(path)
+        given = str(path) if config == read_yaml(path) else as_yaml(config)
+        super().__call__(parser, cfg, given, option_string)

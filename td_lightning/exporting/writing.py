@@ -13,10 +13,10 @@ import torch.fx.config
 from torch import Tensor, nn
 from torch.export import Dim, ExportedProgram
 
+from td_core.files import replacing
 from td_core.ops.dispatch.backends import not_collecting, use_backend
 from td_lightning.exporting.forms import OnnxForms, finish, with_fixed_taps
 from td_lightning.exporting.interface import Interface
-from td_lightning.outputs.folder import replacing
 
 TOLERANCE = 1e-3  # of how much the answers vary
 _TRACED_BATCH, _TRIED_BATCHES = 2, (1, 3)

@@ -35,12 +35,19 @@ _SAMPLE_TARGETS = {
 
 @dataclass(frozen=True, kw_only=True)
 class Design:
-    """The default encoder, readout and features, before the user's overrides."""
+    """A task's default parts, over which the user's options are laid.
+
+    Args:
+        encoder: As in a config of ``td_core.build``, with its ``kind``.
+        readout: The same.
+        features: The ``features`` block, which names the columns that go in and come out.
+        backbone: The ``model`` block. By default a small ``MambaND``, or the user's ``kind``.
+    """
 
     encoder: Spec
     readout: Spec
     features: Spec
-    backbone: Spec | None = None  # By default, `DEFAULT_BACKBONE` or the user's `kind`.
+    backbone: Spec | None = None
 
     def build(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
         """The model for ``data``, scaled for it, with the ``asked`` options laid over these."""

@@ -24,7 +24,7 @@ def is_folding(model: nn.Module | None) -> bool:
     return isinstance(getattr(model, "readout", None), FoldReadout)
 
 
-def serving_for(data: SeriesDataModule, block_cells: int | None = BLOCK_CELLS) -> DataSpec:
+def folding_spec(data: SeriesDataModule, block_cells: int | None) -> DataSpec:
     """Long windows, small batches and short epochs: a window costs this model far more."""
     n, horizon, train = len(data.rows), data.horizon, data.bounds["train"][1]
     window = data.input_len_choice or min(n, long_window(data.seasons, horizon))

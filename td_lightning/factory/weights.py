@@ -22,11 +22,11 @@ from td_core.pipeline.weight_transfer import Fate, transfer
 from td_core.transforms.features import CYCLES
 from td_lightning.factory.design import Design, Spec
 from td_lightning.factory.grids import covers_same_ground
+from td_lightning.factory.model_state import ModelState
 from td_lightning.factory.pretrained import is_folding
 from td_lightning.outputs import folder
 from td_lightning.training.callbacks.checkpoints import read_checkpoint
 
-RECORD_KEY = "td_task"  # Where a checkpoint holds all that it takes to build its model.
 # The backbone's options that no weight depends on.
 _FREE = ("dropout", "checkpoint", "absent")
 # The backbone's options that a config may abbreviate, as in `plan: paired`.
@@ -54,9 +54,7 @@ def read_weights(given: str) -> nn.Module:
     if path.suffix != ".ckpt":
         return load(path)
     checkpoint = read_checkpoint(path)
-    if RECORD_KEY not in checkpoint:
-        raise ValueError(f"model.weights: {path} was not written by a td_lightning task.")
-    model = rebuild(checkpoint[RECORD_KEY]["config"])
+    model = rebuild(ModelState.of(checkpoint).config)
     state = checkpoint["state_dict"].items()
     model.load_state_dict({k.removeprefix("model."): v for k, v in state if k.startswith("model.")})
     return model

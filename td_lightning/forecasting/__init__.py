@@ -1,1 +1,1 @@
-"""A forecaster's whole job, on the tasks and the ``Run`` of `td fit`: refits and backtests."""
+"""The forecast: the recipe of a fit, the predictor that it gives, and backtests of that."""

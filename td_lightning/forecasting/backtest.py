@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import pandas as pd
@@ -13,6 +13,7 @@ from torch import Tensor
 from data_modules import SeriesDataModule
 from data_modules.batching.splits import are_fractions
 from data_modules.reading.summands import summands
+from data_modules.reading.weights import cell_weights
 from data_modules.sources.as_of import AsOf
 from data_modules.timelines.timeline import Timeline
 from td_core.checks import positive
@@ -20,14 +21,20 @@ from td_core.lattice.matching import find_cells
 from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
 from td_lightning.evaluation.scores import Comparison, measure
-from td_lightning.forecasting.fitting import NewRun, fit, forecast_of
+from td_lightning.forecasting import outputs
+from td_lightning.forecasting.predictor import Predictor
+from td_lightning.forecasting.recipe import NewRun, fit
 from td_lightning.outputs import fingerprint
 from td_lightning.outputs.breakdown import Breakdown
-from td_lightning.outputs.console import not_yet_shown, say, score_report
+from td_lightning.outputs.console import log, not_yet_shown, score_report
 from td_lightning.outputs.folder import scratch
 from td_lightning.outputs.tables import frame_of, series_table
-from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.training.distributed import launchers
+from td_lightning.training.resources.cores import sharing_cores
+from td_lightning.training.trainer import device_of
+
+if TYPE_CHECKING:
+    from td_lightning.tasks.forecaster import Forecaster
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -78,7 +85,7 @@ def backtest(
     """
     positive(origins=origins, spacing=1 if spacing is None else spacing)
     run = new_run(None)
-    if not (isinstance(run.task, Forecaster) and isinstance(run.data, SeriesDataModule)):
+    if not (run.task.kind == "forecaster" and isinstance(run.data, SeriesDataModule)):
         raise ValueError(f"A backtest needs a Forecaster, not a {type(run.task).__name__}.")
     require_one_device(run.arguments)
     whole = run.data
@@ -95,12 +102,14 @@ def backtest(
             + (f"Lower origins to {most}, or lower spacing." if most else "Lower horizon.")
         )
     for note in not_yet_shown(whole.info.notes):
-        say(f"Note: {note}")
+        log.info(f"Note: {note}")
     trains = fitted or refit_each_origin or not run.task.needs_no_fit
     if not trains:
-        say("The weights are scored as they are, with no fit. To train, set refit_each_origin.")
+        log.info(
+            "The weights are scored as they are, with no fit. To train, set refit_each_origin."
+        )
     made = list(_forecasts(new_run, whole, starts, trains, refit_each_origin, refit))
-    return _scored(whole, starts, spacing, made)
+    return _scored(run.task, whole, starts, spacing, made)
 
 
 def require_one_device(arguments: dict[str, Any]) -> None:
@@ -119,7 +128,7 @@ def require_one_device(arguments: dict[str, Any]) -> None:
 class _Made:
     """One origin's forecast on the whole data's lattice, NaN for the series that have none."""
 
-    task: Forecaster
+    predictor: Predictor
     answer: Tensor
     lacking: Tensor
     sums: Mapping[str, Sequence[str]]
@@ -133,14 +142,14 @@ def _forecasts(
     anew: bool,
     refit: bool,
 ) -> Iterator[_Made]:
-    task, timeline = None, cast(Timeline, whole.info.timeline)
+    predictor, timeline = None, cast(Timeline, whole.info.timeline)
     for number, origin in enumerate(starts, 1):
-        say(f"Origin {number} of {len(starts)}: {timeline.label(origin)}")
+        log.info(f"Origin {number} of {len(starts)}: {timeline.label(origin)}")
         data = whole.like(AsOf(whole.source, origin), _split_before(whole, origin))
         if not trains:
             run = new_run(None)
-            task, arguments = run.task, run.arguments
-        elif task is None or anew:
+            predictor = placed(without_fit(run.task, data), run.arguments)
+        elif predictor is None or anew:
             try:
                 data.setup("fit")
                 data.refuse_doubts()
@@ -149,17 +158,30 @@ def _forecasts(
                 raise ValueError(f"Before {when}: {error} Or use fewer origins.") from None
             with scratch() as root, new_run(root) as run:
                 run.data = data
-                task, arguments = fit(run, new_run, refit), run.arguments
+                predictor = placed(fit(run, new_run, refit), run.arguments)
         elif not data.new_cells_choice or data.new_cells == "error":
             # A series that began since the model was trained is no mistake in the data.
-            data.new_cells = "keep" if task.model.scale.is_shared else "drop"
-        own = forecast_of(task, data, arguments)
+            data.new_cells = "keep" if predictor.model.scale.is_shared else "drop"
+        with sharing_cores():
+            own = predictor.forecast(data, run.task.predict_horizon)
         kept = ~data.omitted_series()
         cells = find_cells(whole.lattice, data.lattice)[kept]
         answer = own.new_full((len(own), whole.lattice.n_valid, *own.shape[2:]), torch.nan)
         answer[:, cells] = own[:, kept]
         lacking = torch.ones(whole.lattice.n_valid, dtype=torch.bool).index_fill(0, cells, False)
-        yield _Made(task, answer, lacking, data.info.sums)
+        yield _Made(predictor, answer, lacking, data.info.sums)
+
+
+def without_fit(task: "Forecaster", data: SeriesDataModule) -> "Forecaster":
+    """``task``, with the model that its weights give for ``data``."""
+    data.setup("predict")
+    task.build(data)
+    return task
+
+
+def placed(task: "Forecaster", arguments: Mapping[str, Any]) -> Predictor:
+    """The task's predictor, on the device and in the precision of a trainer's ``arguments``."""
+    return task.to_predictor().to(device_of(arguments), arguments.get("precision"))
 
 
 def _split_before(whole: SeriesDataModule, origin: int) -> Sequence[Any]:
@@ -171,10 +193,11 @@ def _split_before(whole: SeriesDataModule, origin: int) -> Sequence[Any]:
 
 
 def _scored(
-    whole: SeriesDataModule, starts: list[int], spacing: int, made: list[_Made]
+    task: "Forecaster", whole: SeriesDataModule, starts: list[int], spacing: int, made: list[_Made]
 ) -> Backtest:
-    task, steps, cpu = made[-1].task, len(made[0].answer), torch.device("cpu")
-    weights = task.weights_of_cells(whole.reader_of("test"))
+    steps, cpu, weights = len(made[0].answer), torch.device("cpu"), None
+    if task.cell_weights:
+        weights = cell_weights(whole.reader_of("test"), task.cell_weights)[:, None]
     members = [
         torch.stack([~each.lacking & summands(whole.lattice, each.sums, kept) for each in made])
         for kept in task.totals
@@ -190,14 +213,14 @@ def _scored(
         batch = with_climatology(batch, usual, torch.tensor([origin]))
         unscored += int((batch["targets"][0][:, each.lacking].nan_to_num() != 0).sum())
         targets = batch["targets"].masked_fill(each.lacking[:, None], torch.nan)
-        forecast = Forecast.of(each.answer[None], each.task.readout)
+        forecast = Forecast.of(each.answer[None], each.predictor.readout)
         baselines = {name: batch[name] for name in task.baselines if name in batch}
         card.add(forecast, baselines, targets, index)
         for name, guess in ({"": forecast.point} | baselines).items():
             plain.add(measure(("mae", "mse"), Comparison(guess, targets), name), targets, index)
         tables.append(_table(whole, origin, each, targets[0]))
     if unscored:
-        say(
+        log.info(
             f"Note: {unscored:,} values are not scored, as their series had no forecast: they had "
             "not begun at the origin, or were left out."
         )
@@ -212,15 +235,15 @@ def _scored(
         parts.by_series,
         fingerprint.of_steps(whole, starts[0], starts[-1] + steps, steps, spacing)
         | ({"cell weights": task.cell_weights} if task.cell_weights else {}),
-        _picture=task.worst_picture(whole, parts, answers),
+        _picture=outputs.worst_picture(made[-1].predictor.readout, whole, parts, answers),
     )
 
 
 def _table(whole: SeriesDataModule, origin: int, made: _Made, actual: Tensor) -> pd.DataFrame:
-    steps, task = len(actual), made.task
-    parts = task.columns_of(made.answer) | {"_actual": actual}
+    steps, predictor = len(actual), made.predictor
+    parts = outputs.columns(predictor.readout, made.answer) | {"_actual": actual}
     ahead = origin + torch.arange(steps)
-    table = series_table(whole, ahead, parts, made.lacking, task.totals, made.sums)
+    table = series_table(whole, ahead, parts, made.lacking, predictor.totals, made.sums)
     timeline = cast(Timeline, whole.info.timeline)
     stamps = list(timeline.columns(np.full(len(table), origin)).values())
     when = stamps[0] if len(stamps) == 1 else timeline.stamps(np.full(len(table), origin))

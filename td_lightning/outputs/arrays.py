@@ -18,7 +18,7 @@ from data_modules import SampleDataModule, SeriesDataModule
 from data_modules.reading.reader import Reader
 from data_modules.sources.arrays.layout import Layout
 from data_modules.timelines.timeline import Timeline
-from td_lightning.outputs.folder import replacing
+from td_core.files import replacing
 
 if TYPE_CHECKING:
     from xarray import Dataset

@@ -1,17 +1,23 @@
-"""A run's config.yaml: writing it, and comparing two."""
+"""A run's config.yaml: writing it, reading an earlier release's, and comparing two."""
 
 import inspect
 import pkgutil
 import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from td_lightning.outputs.folder import replacing
-
 FORMAT_VERSION = 1
+_OUR_PATH = re.compile(r"(data_modules|td_lightning)(\.\w+)+\.(\w+)")
+# Besides the two packages, the modules whose classes and functions a config can name.
+_NAMED_IN_CONFIGS = (
+    "data_modules.reading.scaling",
+    *(f"td_lightning.training.callbacks.{name}" for name in ("progress", "resume")),
+)
 
 
 class _Dumper(yaml.SafeDumper):
@@ -30,8 +36,24 @@ def as_yaml(config: Mapping[str, Any]) -> str:
 
 def store(config: Mapping[str, Any], run: Path) -> None:
     """Write ``run``'s config.yaml."""
+    from td_core.files import replacing  # Listing the configs needs no torch.
+
     with replacing(run / "config.yaml") as partial:
         partial.write_text(as_yaml(config), encoding="utf-8")
+
+
+def migrated(value: Any) -> Any:
+    """A config of any release, with today's import paths for our classes and functions."""
+    if isinstance(value, dict):
+        return {key: migrated(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(migrated, value))
+    if isinstance(value, str) and (path := _OUR_PATH.fullmatch(value)):
+        for module in (value.rpartition(".")[0], path[1], *_NAMED_IN_CONFIGS):
+            with suppress(ImportError):
+                if hasattr(import_module(module), path[3]):
+                    return f"{module}.{path[3]}"
+    return value
 
 
 def flatten(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
@@ -50,7 +72,7 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tu
 
     A key that a later release added to the command or to one of our classes is not a change.
     """
-    old, new = dict(flatten(before)), dict(flatten(after))
+    old, new = dict(flatten(migrated(before))), dict(flatten(after))
     added = {k for k in new.keys() - old.keys() if "." not in k or new[k] == _default(k, new)}
     return {
         key: (old.get(key), new.get(key))

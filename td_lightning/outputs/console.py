@@ -1,38 +1,40 @@
-"""What the command prints. Users' text is printed as it is, never as markup."""
+"""The package's logger, and what it prints. Users' text is printed as it is, never as markup."""
 
 import logging
 import math
-import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 _warned: set[str] = set()  # The warnings shown since `quiet` began.
-_omitted: list[str] = []
+SCRATCH = "td-scratch-"  # begins the name of a folder that will not be kept
 # The errors by which a baseline can win, the most telling first.
 _ERRORS = {"mase": "MASE", "wape": "WAPE", "mae": "MAE", "mse": "MSE"}
 
 
-def say(text: str) -> None:
-    """Print ``text`` at once, as a cluster's log file is otherwise buffered for minutes."""
-    if not any(part in text for part in _omitted):
-        print(text, flush=True)
+class _Console(logging.Handler):
+    """Prints at once, as a cluster's log file is otherwise buffered for minutes.
+
+    Progress goes to standard output, from the first rank alone, unless it names a file that will
+    not be kept. The core warns only that it is compiling, which here is progress.
+    """
+
+    shows_progress = True
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text, ranks = record.getMessage(), sys.modules.get("torch.distributed")
+        rank = ranks.get_rank() if ranks and ranks.is_available() and ranks.is_initialized() else 0
+        if record.levelno >= logging.WARNING and record.name == log.name:
+            print(text, file=sys.stderr, flush=True)
+        elif self.shows_progress and not rank and SCRATCH not in text:
+            print(text, flush=True)
 
 
-@contextmanager
-def omitting(part: str) -> Iterator[None]:
-    """Do not ``say`` what has ``part`` in it, such as the name of a temporary folder."""
-    _omitted.append(part)
-    try:
-        yield
-    finally:
-        _omitted.pop()
-
-
-def complain(text: str) -> None:
-    """Print ``text`` to standard error."""
-    print(text, file=sys.stderr, flush=True)
+log, _console = logging.getLogger("td_lightning"), _Console()
+log.addHandler(_console)
+log.setLevel(logging.INFO)
+log.propagate = False
 
 
 def not_yet_shown(notes: Iterable[str]) -> list[str]:
@@ -42,7 +44,7 @@ def not_yet_shown(notes: Iterable[str]) -> list[str]:
 
 def _show_warning(message: object, *_: object) -> None:
     _warned.add(str(message))
-    complain(f"warning: {message}")
+    log.warning(f"warning: {message}")
 
 
 def score_table(scores: Mapping[str, float]) -> str:
@@ -92,32 +94,11 @@ def figure(value: float) -> str:
     return f"{value:,.0f}" if whole else f"{value:.4f}"
 
 
-def _say_instead(record: logging.LogRecord) -> bool:
-    if not int(os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", 0))):
-        say(record.getMessage())
-    return False
-
-
 @contextmanager
-def _saying_what_compiles() -> Iterator[None]:
-    """The core logs that it is compiling. Here that is progress, for one rank to print."""
-    loggers = [
-        logging.getLogger(name)
-        for name in ("td_core.internals.numba_cache", "td_core.ops.dispatch.backends")
-    ]
-    loggers = [logger for logger in loggers if _say_instead not in logger.filters]
-    for logger in loggers:
-        logger.addFilter(_say_instead)
-    try:
-        yield
-    finally:
-        for logger in loggers:
-            logger.removeFilter(_say_instead)
-
-
-@contextmanager
-def quiet() -> Iterator[None]:
+def quiet(progress: bool = True) -> Iterator[None]:
     """Hide Lightning's banners and tips, and show any other warning as one line."""
+    core = logging.getLogger("td_core")
+    earlier = core.handlers, core.propagate, _console.shows_progress
     levels = {
         "lightning.pytorch": logging.WARNING,
         "lightning.fabric": logging.WARNING,
@@ -126,7 +107,7 @@ def quiet() -> Iterator[None]:
         "lightning.fabric.strategies.launchers.subprocess_script": logging.INFO,
     }
     before = {name: logging.getLogger(name).level for name in levels}
-    with warnings.catch_warnings(), _saying_what_compiles():
+    with warnings.catch_warnings():
         for advice in (
             ".*does not have many workers",
             ".*is smaller than the logging interval",
@@ -141,10 +122,13 @@ def quiet() -> Iterator[None]:
             warnings.filterwarnings("ignore", message=advice)
         warnings.showwarning = _show_warning  # type: ignore[assignment]
         try:
+            core.handlers, core.propagate = [_console], False
+            _console.shows_progress &= progress
             for name, level in levels.items():
                 logging.getLogger(name).setLevel(level)
             yield
         finally:
             _warned.clear()
+            core.handlers, core.propagate, _console.shows_progress = earlier
             for name, level in before.items():
                 logging.getLogger(name).setLevel(level)

@@ -1,17 +1,15 @@
-"""Run folders, ``<root>/version_N``, and writing into them safely."""
+"""Run folders, ``<root>/version_N``, and the files in them."""
 
-import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from td_lightning.outputs.console import omitting
+from td_lightning.outputs.console import SCRATCH
 
 MODEL = "model.safetensors"
 _NAME = re.compile(r"version_(\d+)")
-_SCRATCH = "td-scratch-"
 
 
 def runs(root: Path) -> dict[int, Path]:
@@ -68,13 +66,13 @@ def files_of_test(run: Path) -> list[Path]:
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A root for runs that are not kept. No message names a file in it."""
-    with TemporaryDirectory(prefix=_SCRATCH) as root, omitting(root):
+    with TemporaryDirectory(prefix=SCRATCH) as root:
         yield Path(root)
 
 
 def is_kept(path: Path) -> bool:
     """Whether ``path`` lies outside any ``scratch``."""
-    return not any(parent.name.startswith(_SCRATCH) for parent in path.parents)
+    return not any(parent.name.startswith(SCRATCH) for parent in path.parents)
 
 
 def belongs_to_a_run(path: Path) -> bool:
@@ -83,20 +81,3 @@ def belongs_to_a_run(path: Path) -> bool:
         _NAME.fullmatch(parent.name) and (parent / "config.yaml").is_file()
         for parent in path.resolve().parents
     )
-
-
-@contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A file to write, which takes the place of ``path`` only once it is whole and on disk.
-
-    It is a sibling because a rename is atomic only within one filesystem.
-    """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
-    try:
-        yield partial
-        with partial.open("rb+") as file:
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from td_lightning.outputs import folder
+from td_core.files import replacing
 from td_lightning.outputs.arrays import write_dataset
-from td_lightning.outputs.console import say, score_report
+from td_lightning.outputs.console import log, score_report
 from td_lightning.outputs.spreadsheet import write_table
 
 if TYPE_CHECKING:
@@ -22,14 +22,14 @@ def report_scores(run: Path, split: str, scores: Mapping[str, float]) -> None:
     # JSON has no NaN.
     stored = {key: value if math.isfinite(value) else None for key, value in scores.items()}
     (run / f"{split}_metrics.json").write_text(json.dumps(stored, indent=2) + "\n")
-    say(f"\n{score_report(scores)}\n")
+    log.info(f"\n{score_report(scores)}\n")
 
 
 def report_breakdown(run: Path, split: str, tables: Any) -> None:
     """Write the ``by_lead``, ``by_label`` and ``by_series`` of ``tables`` to the run folder."""
     for name in ("by_lead", "by_label", "by_series"):
         write_table(getattr(tables, name), run / f"{split}_{name}.csv")
-    say(f"Scores by lead, label and series: {run / split}_by_*.csv")
+    log.info(f"Scores by lead, label and series: {run / split}_by_*.csv")
 
 
 def report_table(title: str, table: "DataFrame", path: Path, output: Path | None) -> None:
@@ -38,9 +38,9 @@ def report_table(title: str, table: "DataFrame", path: Path, output: Path | None
         path = path.with_suffix(".csv.gz" if output.suffix == ".gz" else output.suffix)
     write_table(table, path)
     if output is not None:
-        with folder.replacing(output) as partial:
+        with replacing(output) as partial:
             shutil.copyfile(path, partial)
-    say(f"{title}: {output or path} ({len(table):,} rows)")
+    log.info(f"{title}: {output or path} ({len(table):,} rows)")
 
 
 def report_dataset(title: str, dataset: "Dataset", path: Path, output: Path | None) -> None:
@@ -49,4 +49,6 @@ def report_dataset(title: str, dataset: "Dataset", path: Path, output: Path | No
     for each in filter(None, (path, output)):
         write_dataset(dataset, each)
     sizes = next(iter(dataset.data_vars.values())).sizes
-    say(f"{title}: {output or path} ({' x '.join(f'{n:,} {dim}' for dim, n in sizes.items())})")
+    log.info(
+        f"{title}: {output or path} ({' x '.join(f'{n:,} {dim}' for dim, n in sizes.items())})"
+    )

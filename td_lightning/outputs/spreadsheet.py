@@ -7,7 +7,7 @@ from typing import Any, BinaryIO
 
 import pandas as pd
 
-from td_lightning.outputs.folder import replacing
+from td_core.files import replacing
 
 SUFFIXES = (".csv", ".tsv", ".csv.gz", ".parquet", ".xlsx")
 _SHEET_ROWS = 2**20 - 1  # below the header

@@ -124,7 +124,7 @@ class Pretrainer(Task[SyntheticDataModule]):
         examples, levels = [], [LEVELS.index(level) for level in (0.1, 0.5, 0.9)]
         for number in range(min(_PANELS, datamodule.size("test"))):
             batch = datamodule.batch("test", [number])
-            with self._evaluating(), torch.no_grad():
+            with self.evaluating(), torch.no_grad():
                 answer = self.answer(move_data_to_device(batch, self.device)).float().cpu()
             truth = torch.cat([batch["values"], batch["targets"]], 1)
             examples.append((truth[0, :, 0, 0], answer[0, :, 0, 0][:, levels]))

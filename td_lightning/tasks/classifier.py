@@ -13,8 +13,7 @@ from td_lightning.evaluation.scores import Comparison, Statistic, class_metric, 
 from td_lightning.factory.design import Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table, words
-from td_lightning.tasks.base import Batch, Task
-from td_lightning.tasks.holder import Freeze
+from td_lightning.tasks.base import Batch, Freeze, Task
 from td_lightning.tasks.losses import LossSpec, OwnLoss
 from td_lightning.tasks.user_code import MetricsSpec
 

@@ -1,59 +1,64 @@
 """Forecasting the next steps of every series."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import torch
-from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from data_modules import SeriesDataModule
 from data_modules.baselines.climatology import Climatology
 from data_modules.baselines.ridge import Ridge
-from data_modules.batching.spec import check_horizon
+from data_modules.batching.histories import history_of
+from data_modules.batching.spec import DataSpec, check_horizon
 from data_modules.reading.summands import summands
 from data_modules.timelines.timeline import Timeline
-from data_modules.utils import chunk_rows, some_cells
+from data_modules.utils import chunk_rows
 from td_core import schema
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value, positive
+from td_core.heads.seasonal.readout import FoldReadout
+from td_core.heads.series_readouts import Forecasting
+from td_core.pipeline.model import Model
 from td_core.pipeline.postprocess import Calibration
+from td_core.pipeline.resizing import BLOCK_CELLS
 from td_core.transforms.channels import whole_history
 from td_core.transforms.scalers import History, nonzero
 from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.masking import errors
 from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
 from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
-from td_lightning.evaluation.totals import checked_totals, totals_of
+from td_lightning.evaluation.totals import checked_totals
 from td_lightning.factory.design import Design, Spec, series_features
-from td_lightning.factory.weights import RECORD_KEY
+from td_lightning.factory.model_state import ModelState, Refit
+from td_lightning.factory.pretrained import folding_design, folding_spec, is_folding
+from td_lightning.factory.weights import read_weights
+from td_lightning.forecasting import calibration, predictor, recipe
+from td_lightning.forecasting import outputs as shown
+from td_lightning.forecasting.predictor import Predictor
 from td_lightning.internals import trainer_of
 from td_lightning.outputs.breakdown import Breakdown
-from td_lightning.outputs.console import say
-from td_lightning.tasks.base import Batch, of_cells
-from td_lightning.tasks.forecast_outputs import ForecastOutputs, rounded_levels
-from td_lightning.tasks.held_out import calibration_on, can_calibrate
-from td_lightning.tasks.holder import Freeze
+from td_lightning.outputs.console import log
+from td_lightning.tasks.base import Batch, Freeze, of_cells
 from td_lightning.tasks.losses import Loss, LossSpec
-from td_lightning.tasks.pretrained import PretrainedStart
-from td_lightning.tasks.refit import Refit
-from td_lightning.tasks.series import history_of
-from td_lightning.tasks.unrolling import Unrolling
+from td_lightning.tasks.series import SeriesTask
 from td_lightning.tasks.user_code import MetricsSpec
-from td_lightning.training.callbacks.checkpoints import amend_checkpoint
-from td_lightning.training.resources.memory import memory_limit, require_room
 
-_LONGEST_PATCH = 12
-_BYTES_PER_ROW = 40  # of a forecast's table: its tensor, labels, stamp and value, at the least
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from xarray import Dataset
+
+_LONGEST_PATCH, _ORIGINS_DRAWN = 12, 4
 # The mean is trained on squared errors, in each series' spread. This weight makes that loss a
 # fraction of the other, and an error past this size counts linearly, so that it cannot swamp it.
 _MEAN_WEIGHT, _MEAN_DELTA = 0.2, 20.0
 
 
-class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
+class Forecaster(SeriesTask):
     """Forecasts ``horizon`` steps, and is scored beside the last value, last season and ridge.
 
     Args:
@@ -127,7 +132,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         self._has_own_model = any(part is not None for part in shared[:4]) or (unroll or 1) > 1
         if "quantiles" in self._asked["readout"]:
             raise ValueError("Give quantiles to the Forecaster itself, not to its readout.")
-        self.quantiles = rounded_levels(quantiles)
+        self.quantiles = _rounded(quantiles)
         if self.quantiles:
             self._asked["readout"]["quantiles"] = self.quantiles
         self.totals, self._calibrates = checked_totals(totals), calibrate
@@ -161,23 +166,74 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         own = own or self._weights is not None or data.scaling_choice is not None
         return data.info.categorical_axes and not own
 
+    def _design_for(self, source: nn.Module | None, data: SeriesDataModule) -> Design:
+        """The windows are chosen first, as the design follows from them."""
+        self._check_can_unroll(source)
+        plain = (
+            DataSpec() if data.spec.is_capped else data.spec
+        )  # It may have served another model.
+        if not is_folding(source):
+            data.serve(replace(plain, unroll=self.unroll or 1))
+            return self.design(data)
+        data.serve(plain)
+        data.serve(folding_spec(data, self._asked["features"].get("block_cells", BLOCK_CELLS)))
+        return folding_design(self.design(data), data)
+
+    def _check_can_unroll(self, model: nn.Module | None) -> None:
+        if is_folding(model) and (self.unroll or 1) > 1:
+            raise ValueError(
+                "A pretrained forecaster is not trained on rollouts. Remove model.unroll and raise "
+                "data.horizon, or train from scratch with no model.weights."
+            )
+
+    @property
+    def data_spec(self) -> DataSpec:
+        """How the model needs its data. A checkpoint may be scored on rollouts of any length."""
+        return replace(self.model_state.spec, unroll=self.unroll or self.model_state.spec.unroll)
+
+    @property
+    def readout(self) -> Forecasting:
+        """The model's readout, which takes its answers apart."""
+        return cast(Forecasting, self.model.readout)
+
+    @property
+    def needs_no_fit(self) -> bool:
+        """Whether ``weights`` is the built-in forecaster, or one pretrained like it."""
+        return self._weights is not None and is_folding(read_weights(self._weights))
+
+    @property
+    def is_pretrained(self) -> bool:
+        """Whether the model started as such a forecaster."""
+        return is_folding(self.model) and bool(self.model_state.kept)
+
     @property
     def must_beat_its_start(self) -> bool:
         """Whether training counts only if validation shows it to help."""
         return self.is_pretrained and self.refit is None
 
-    def _restore(self, stored: dict[str, Any]) -> None:
-        if self._wants_mean and not stored["config"]["readout"].get("mean"):
+    @property
+    def ridge_share(self) -> float:
+        """How much of the ridge baseline the model blends in."""
+        return float(getattr(self.readout, "share", 0.0))
+
+    def to_predictor(self) -> Predictor:
+        """What forecasts with this model, and needs no trainer."""
+        parts = self.model, self.model_state, self.data_spec, self.totals
+        return Predictor(*parts, self._through)
+
+    def _restore(self, state: ModelState) -> None:
+        if self._wants_mean and not state.config["readout"].get("mean"):
             raise ValueError(
                 "model.totals and model.mean need a forecast of the mean, and this checkpoint was "
                 "trained without one. Train again with either set."
             )
-        asked = stored["asked"]["readout"].get("quantiles", [])
-        if self.quantiles and self.quantiles == rounded_levels(asked):  # It may not have rounded.
+        asked = state.asked["readout"].get("quantiles", [])
+        if self.quantiles and self.quantiles == _rounded(asked):  # It may not have rounded.
             self.quantiles = self._asked["readout"]["quantiles"] = asked
-        super()._restore(stored)
-        self.refit = Refit(**stored["refit"]) if "refit" in stored else None
-        self._set_calibration(stored.get("calibration"))
+        super()._restore(state)
+        self._check_can_unroll(self.model)
+        self.refit = state.refit
+        self._set_calibration(state.calibration)
         if not self.quantiles and self.readout.quantiles:  # Unset, they are the checkpoint's.
             self.quantiles = list(self.readout.quantiles)
             self.hparams["quantiles"] = self.quantiles
@@ -188,48 +244,41 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         self.loss = Loss(self._loss_spec, self.quantiles, median=self.is_pretrained)
         self._own_loss = self.loss.own
 
-    @property
-    def stored_calibration(self) -> dict[str, Any] | None:
-        """The model's calibration, as plain values."""
-        return self._record.get("calibration")
-
     def _set_calibration(self, plain: dict[str, Any] | None) -> None:
-        # It lies beside the model's config, so that a change of it rebuilds no model.
-        self._record = self._record | {"calibration": plain}
+        self.model_state = replace(self.model_state, calibration=plain)
         self.model.calibration = schema.parse(Calibration | None, plain, "calibration")
-        self._aligned.pop("made for", None)
+
+    def can_calibrate(self, data: SeriesDataModule) -> bool:
+        """Whether a calibration is wanted, and has anything to mend."""
+        return self._calibrates and calibration.can_calibrate(self.readout, data)
 
     def calibrate(self, data: SeriesDataModule, start: int, stop: int) -> None:
         """Make the quantiles and mean hold on the held-out steps from ``start`` to ``stop``."""
-        if not (self._calibrates and can_calibrate(self.readout, data)):
-            return
-        self._set_calibration(None)
-        self._align(data)
-        with self._evaluating():
-            self._set_calibration(schema.dump(calibration_on(self._running, data, start, stop)))
+        if self.can_calibrate(data):
+            self._set_calibration(None)
+            found = calibration.calibration_on(self.to_predictor(), data, start, stop)
+            self._set_calibration(schema.dump(found))
 
     def after_fit(self, data: SeriesDataModule, checkpoint: Path | None) -> None:
         """Blend and calibrate on the validation split, and store that in the ``checkpoint``."""
-        if self.is_pretrained:
-            self._blend(data, checkpoint, self.refit.ridge_share if self.refit else None)
-        if self.refit or not (self._calibrates and can_calibrate(self.readout, data)):
-            return
-        if not data.size("val"):
-            say("There is no validation split, so the forecast is not calibrated.")
-            return
-        self.calibrate(data, *data.bounds["val"])
-        if checkpoint is not None:
-            amend_checkpoint(checkpoint, {RECORD_KEY: self._record})
+        recipe.finish(self, data, checkpoint)
+
+    def configure_optimizers(self) -> torch.optim.Optimizer:
+        """AdamW. Pretrained weights learn more slowly than those that are new."""
+        gently = self.model_state.kept if self.is_pretrained else ()
+        return self.optimisation.optimiser(self.model, gently)
 
     def on_fit_start(self) -> None:
-        """Drop a calibration that further training outdates. A refit notes where its data ends."""
+        """Drop the blend and calibration, which training outdates. A refit notes its last step."""
         super().on_fit_start()
+        if self.ridge_share:
+            cast(FoldReadout, self.readout).share.zero_()
         if self.refit is None:
             self._set_calibration(None)
             return
         end = cast(Timeline, self.data.info.timeline).label(self.data.bounds["train"][1])
         self.refit = replace(self.refit, trained_before=end)
-        self._record = self._record | {"refit": asdict(self.refit)}
+        self.model_state = replace(self.model_state, refit=self.refit)
 
     def design(self, data: SeriesDataModule) -> Design:
         """Time patches, and a head that starts from the seasonal forecast."""
@@ -250,26 +299,11 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
 
     def check(self, data: SeriesDataModule) -> None:
         """Refuse windows with no horizon, or of other lengths than the model's."""
-        if not data.horizon:
-            raise ValueError("A Forecaster needs a horizon of at least 1 in its data module.")
-        data.refuse_doubts()
-        totals_of(self.totals, data.lattice, data.info.targets_axis)
-        rows = (self.predict_horizon or data.horizon) * data.lattice.n_valid
-        require_room(
-            rows * _BYTES_PER_ROW,
-            memory_limit(torch.device("cpu")),
-            f"A forecast of {rows:,} rows",
-            f"Lower --horizon or model.predict_horizon; the trained horizon is {data.horizon}.",
-        )
-        if not hasattr(self, "model"):
-            return
-        for name in ("input_len", "horizon"):
-            given, trained = getattr(data, name), getattr(self.readout, name)
-            if given != trained:
-                raise ValueError(
-                    f"The data module's {name} is {given}, and the model's is {trained}. Set it "
-                    "back. To predict further ahead, set the Forecaster's predict_horizon."
-                )
+        readout = self.readout if hasattr(self, "model") else None
+        predictor.check_data(data, readout, self.predict_horizon, self.totals)
+
+    def _answer(self, model: Model, batch: Batch) -> Tensor:
+        return predictor.answer(model, batch, self._through)
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, in units of each series' spread, and the mean's squared error."""
@@ -309,7 +343,7 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
         if self.trainer.state.fn != "fit":
             stops = torch.full((data.size(split),), max(data.bounds[split][0], data.least_len))
             if (stride := data.stride_of(split)) != data.stride:
-                rank_zero_only(say)(
+                log.info(
                     f"The {split} split is large, so its origins are {stride:,} steps apart. "
                     "For all of them, set data.cap_epochs: false."
                 )
@@ -353,45 +387,42 @@ class Forecaster(Unrolling, PretrainedStart, ForecastOutputs):
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start`` and ``prediction``, ``(B, steps, N, F, [quantiles])``."""
         self.check_prediction(self.data)
-        self._warn_of_silent_series()
+        predictor.warn_of_silent_series(self.model, self.data)
         if self.predict_horizon is None:
             return {**super().predict_step(batch), "start": batch["start"]}
-        length = self.readout.input_len
-        context = {
-            key: torch.cat([batch[key][:, :length], later[None].to(batch[key])], 1)
-            for key, later in self.data.future(self.predict_horizon).items()
-        }
-        history = history_of(batch.get("history"))
-        forecast = self._running.rollout(
-            batch["values"], self.predict_horizon, **context, history=history
-        )
+        forecast = predictor.rolled_out(self._running, batch, self.data, self.predict_horizon)
         return {"index": batch["index"], "start": batch["start"], "prediction": forecast}
 
     def check_prediction(self, data: SeriesDataModule) -> None:
         """Refuse data that lacks a known covariate in the steps to forecast."""
-        if lacking := data.lacks_known(self.predict_horizon or data.leads):
-            if self._record["version"] >= 3:
-                raise ValueError(f"{lacking} If it is not known ahead, list it in `covariates`.")
-            rank_zero_warn(f"{lacking} Until then it counts as unobserved.")
+        predictor.check_ahead(self.model_state, data, self.predict_horizon)
 
-    def _warn_of_silent_series(self) -> None:
-        data = self.data
-        if (omitted := data.omitted_series()).any():
-            rank_zero_warn(
-                f"Left out of the forecast and of any total: {some_cells(data.lattice, omitted)} "
-                "that have ended, or have no value in the data. To forecast those that it has, "
-                "set data.stopped_series: forecast."
-            )
-        stopped, unseen = (cells & ~omitted for cells in data.silent_series())
-        if stopped.any():
-            start = "last observations" if self._by_history else "mean in training"
-            which = "One or more targets had no value" if len(data.info.targets) > 1 else None
-            rank_zero_warn(
-                f"{which or 'Nothing was observed'} in the last {data.least_len} steps for "
-                f"{some_cells(data.lattice, stopped)}. They are forecast from their {start}. "
-                "To leave out the cells that have stopped, set data.stopped_series: omit."
-            )
-        self._warn_of_unseen_series(unseen)
+    def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
+        """A row per cell and future step. Quantiles follow their target, as ``units_q0.9``."""
+        return shown.table(self.readout, outputs["prediction"][-1], datamodule, self.totals)
+
+    def predictions_dataset(self, outputs: Batch, datamodule: SeriesDataModule) -> "Dataset":
+        """A variable per target, with a ``quantile`` dimension if there are any, and its mean."""
+        return shown.dataset(self.readout, outputs["prediction"][-1], datamodule)
+
+    def picture(self, datamodule: SeriesDataModule) -> "Figure":
+        """The last test window: maps of a grid, or else the series that vary most in it."""
+        split, batch, forecast = self.examples(datamodule, 1)
+        return shown.window_picture(self.readout, datamodule, split, batch, forecast[0])
+
+    def worst_picture(self, data: SeriesDataModule, breakdown: Breakdown) -> "Figure":
+        """The series with the highest MASE, and their forecasts of the test split's end."""
+        start, stop = data.bounds["test"]
+        origins = torch.arange(stop - data.leads, start - 1, -data.leads)
+        origins = origins[: 1 if self.model.tiles else _ORIGINS_DRAWN]
+        answers = self.to_predictor().at(data, origins, data.leads)[0]
+        forecasts = dict(zip(origins.tolist(), answers, strict=True))
+        return shown.worst_picture(self.readout, data, breakdown, forecasts)
+
+
+def _rounded(levels: Sequence[float]) -> list[float]:
+    """Quantile levels in order and with the median, less the noise of computing them."""
+    return sorted({0.5, *(round(level, 10) for level in levels)}) if levels else []
 
 
 def _has_negatives(data: SeriesDataModule) -> bool:

@@ -12,10 +12,10 @@ from td_core.transforms.imputation import last_observed, neighbours
 from td_lightning.evaluation.masking import observed
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
 from td_lightning.factory.design import Design, Spec, series_features
+from td_lightning.forecasting.predictor import warn_of_unseen_series
 from td_lightning.outputs.arrays import Field, series_dataset
 from td_lightning.outputs.tables import series_table
-from td_lightning.tasks.base import Batch, of_cells
-from td_lightning.tasks.holder import Freeze
+from td_lightning.tasks.base import Batch, Freeze, of_cells
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.series import SeriesTask
 from td_lightning.tasks.user_code import MetricsSpec
@@ -152,7 +152,7 @@ class Imputer(SeriesTask):
     def on_predict_start(self) -> None:
         """Name the series that have no observation to fill their gaps from."""
         super().on_predict_start()
-        self._warn_of_unseen_series(self.data.silent_series()[1])
+        warn_of_unseen_series(self.model, self.data, self.data.silent_series()[1])
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, ``start``, the filled window as ``prediction``, and what was ``imputed``."""

@@ -16,8 +16,7 @@ from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.scores import Comparison, Statistic, measure
 from td_lightning.factory.design import Design, Spec
 from td_lightning.outputs import continuations
-from td_lightning.tasks.base import Batch, Task
-from td_lightning.tasks.holder import Freeze
+from td_lightning.tasks.base import Batch, Freeze, Task
 from td_lightning.tasks.user_code import MetricsSpec
 
 if TYPE_CHECKING:

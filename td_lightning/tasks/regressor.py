@@ -9,8 +9,7 @@ from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measur
 from td_lightning.factory.design import Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table
-from td_lightning.tasks.base import Batch, Task, of_cells
-from td_lightning.tasks.holder import Freeze
+from td_lightning.tasks.base import Batch, Freeze, Task, of_cells
 from td_lightning.tasks.losses import Loss, LossSpec
 from td_lightning.tasks.user_code import MetricsSpec
 

@@ -2,23 +2,23 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
-from lightning.pytorch.utilities import rank_zero_only, rank_zero_warn
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.batching.histories import history_of
 from data_modules.batching.spec import DataSpec
-from data_modules.utils import some_cells
 from td_core.heads.encoders import LinearEncoder
 from td_core.lattice.matching import find_cells
 from td_core.pipeline.model import Model
 from td_core.transforms.channels import whole_history
 from td_core.transforms.scalers import History, nonzero
-from td_lightning.outputs.console import say
+from td_lightning.factory.build import series_spec
+from td_lightning.outputs.console import log
 from td_lightning.tasks.base import Batch, Task, of_cells
 from td_lightning.tasks.losses import Loss
 
@@ -33,41 +33,31 @@ class SeriesTask(Task[SeriesDataModule]):
     data_class = SeriesDataModule
     loss: Loss
 
-    def _serving(self, model: Model, data: SeriesDataModule) -> DataSpec:
-        return replace(
-            super()._serving(model, data),
-            input_len=data.input_len,
-            season=data.season,
-            batch_size=data.batch_size,
-            least_len=data.serving.least_len,
-            caps=data.serving.caps,
-            cap_epochs=data.cap_epochs is not False,
-            history=model.features.scale == "history",
-            block_cells=model.features.block_cells,
-            unroll=data.serving.unroll,
-        )
+    def _new_spec(self, model: Model, data: SeriesDataModule) -> DataSpec:
+        return series_spec(model, data)
 
     def _align(self, data: SeriesDataModule) -> None:
         super()._align(data)
-        if "z_std" not in self._aligned:
-            # A cell that the model was not trained on takes its scale from today's training split.
-            z_std, cells = self._record["z_std"], find_cells(self.model.lattice, data.lattice)
-            z_std = z_std[cells]
+        # A cell that the model was not trained on takes its scale from today's training split.
+        cells = find_cells(self.model.lattice, data.lattice)
+        with torch.inference_mode(False):  # A fit may follow an evaluation.
+            self._stds = z_std = cast(Tensor, self.model_state.z_std).cpu()[cells]
             if (cells < 0).any():
                 z_std[cells < 0] = data.z_scale.std[cells < 0, : z_std.shape[1]]
-            self._aligned |= {"z_std": z_std, "categorical": data.info.categorical_axes}
 
     def on_train_start(self) -> None:
         """Say how large data is cut down."""
         for line in self.data.describe_batches():
-            rank_zero_only(say)(line)
+            log.info(line)
 
     @property
     def _z_std(self) -> Tensor:
         """``(N, targets)``: a series' spread in the split that the model was first trained on."""
-        held = self._aligned if "z_std" in self._aligned else dict(self._record)
-        held["z_std"] = held["z_std"].to(self.device)
-        return held["z_std"]
+        if self._aligned is None:
+            return cast(Tensor, self.model_state.z_std).to(self.device)
+        with torch.inference_mode(False):
+            self._stds = self._stds.to(self.device)
+        return self._stds
 
     def answer(self, batch: Batch) -> Tensor:
         """The model's answer to a batch, whose items may be blocks of the lattice."""
@@ -81,7 +71,8 @@ class SeriesTask(Task[SeriesDataModule]):
     def _hiding_labels(self) -> Iterator[None]:
         """Which labels are hidden depends on the step alone, never on the batch or rank."""
         encoder = self._running.encoder
-        teaches = self.training and self._aligned.get("categorical") and self._by_history
+        labelled = self._aligned and self._aligned.reader.info.categorical_axes
+        teaches = self.training and labelled and self._by_history
         if not (teaches and isinstance(encoder, LinearEncoder) and encoder.positions is not None):
             yield
             return
@@ -112,15 +103,6 @@ class SeriesTask(Task[SeriesDataModule]):
         hidden = hidden & (History.of(batch["values"]).std > 0).all(-1, keepdim=True)[:, None]
         return batch | {"history": history.masked_fill(hidden, 0)}
 
-    def _warn_of_unseen_series(self, unseen: Tensor) -> None:
-        """Name the cells with a target that was never observed, which ``unseen`` marks."""
-        if unseen.any() and self._by_history:
-            which = "one or more targets of " if len(self.data.info.targets) > 1 else ""
-            rank_zero_warn(
-                f"There is no history at all for {which}{some_cells(self.data.lattice, unseen)}. "
-                "Their values are estimated from their neighbours on the lattice."
-            )
-
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, in units of each series' spread."""
         model, targets, weights = self._running, batch["targets"], self._cell_weights(batch)
@@ -135,8 +117,3 @@ class SeriesTask(Task[SeriesDataModule]):
         # Its targets are hidden too, as a user's loss may return a mean over all targets.
         targets = torch.where(spread > 0, targets, torch.nan)
         return torch.where(spread > 0, self.loss(prediction, targets, spread, unit, weights), 0)
-
-
-def history_of(parts: Tensor | None) -> History | None:
-    """A batch's ``history`` as a model takes it."""
-    return None if parts is None else History(*parts.unbind(1))

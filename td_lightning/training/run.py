@@ -16,10 +16,10 @@ from lightning.pytorch import Callback, LightningModule, Trainer
 from data_modules import LatticeDataModule
 from td_core.checkpoint import save
 from td_core.checks import plain_arguments
+from td_core.files import replacing
 from td_lightning.outputs import fingerprint, reports
 from td_lightning.outputs.arrays import check_array_path, is_array_path
-from td_lightning.outputs.console import complain, quiet, say
-from td_lightning.outputs.folder import replacing
+from td_lightning.outputs.console import log, quiet
 from td_lightning.training import MONITOR
 from td_lightning.training.callbacks.checkpoints import Checkpoints
 from td_lightning.training.callbacks.compile import Compiling
@@ -88,6 +88,7 @@ class Run:
         )
         self._trainer: Trainer | None = None
         self._best: Path | None = None  # The fit's best checkpoint, which later stages use.
+        self.final_task: Any = task  # After a fit, on the first rank: `best_task`, finished.
 
     @property
     def folder(self) -> Path:
@@ -129,6 +130,7 @@ class Run:
 
     def adopt(self, other: "Run") -> None:
         """Take the best checkpoint and the model file of ``other`` in place of this run's."""
+        self.final_task = other.final_task
         if self.trainer.is_global_zero:
             for name in ("checkpoints/best.ckpt", "model.safetensors"):
                 with replacing(self.folder / name) as partial_file:
@@ -197,7 +199,7 @@ class Run:
                 return None
             table = self.task.predictions_table(outputs, self.data)
             if hasattr(self.task, "preview") and (preview := self.task.preview(table)):
-                say(preview)
+                log.info(preview)
             path = self.folder / self.task.predictions_name
             reports.report_table("Predictions", table, path, Path(output) if output else None)
             if self._folder.tracker:
@@ -239,7 +241,7 @@ class Run:
     def _say_what_is_predicted(self) -> None:
         data = self.data
         if not data.lattice.time and data.size("predict") == data.size("test") < len(data.rows):
-            say(f"They cover the test split, {data.size('test'):,} samples.")
+            log.info(f"They cover the test split, {data.size('test'):,} samples.")
 
     def __enter__(self) -> Self:
         return self
@@ -252,7 +254,7 @@ class Run:
         if not agreed:
             ranks.abandon()
         elif error is not None and trainer.is_global_zero:
-            complain(str(error))
+            log.error(str(error))
         if self._folder.tracker:
             self._folder.tracker.finish(getattr(error, "status", 0) if agreed else 1)
         if agreed:
@@ -281,12 +283,13 @@ class Run:
         }
 
     def _export(self) -> None:
-        task = self.best_task()
+        self.final_task = task = self.best_task()
         if hasattr(task, "after_fit"):
             task.to(self.trainer.strategy.root_device).after_fit(self.data, self._best)
+            task.cpu()
         path = self.folder / "model.safetensors"
         save(task.model, path)
-        say(f"Model: {path}")
+        log.info(f"Model: {path}")
         if self._folder.tracker:
             self._folder.tracker.add_model(path)
 
@@ -307,12 +310,12 @@ class Run:
     def _draw(self) -> None:
         path = self.folder / Path(self.task.predictions_name).with_suffix(".png")
         self.task.picture(self.data).savefig(path)
-        say(f"Picture: {path}")
+        log.info(f"Picture: {path}")
         if self._folder.tracker:
             self._folder.tracker.add_picture("test/picture", path)
         if breakdown := getattr(self.task, "breakdown", None):
             self.task.worst_picture(self.data, breakdown).savefig(path := self.folder / "worst.png")
-            say(f"Worst series: {path}")
+            log.info(f"Worst series: {path}")
 
 
 class _CheckData(Callback):
@@ -332,16 +335,16 @@ class _CheckData(Callback):
 def _say_how_it_ended(trainer: Trainer, kept: Checkpoints | None, resumed_step: int | None) -> None:
     for stopper in trainer.early_stopping_callbacks:
         if stopper.wait_count >= stopper.patience:
-            say(f"Stopped early: no better {stopper.monitor} in {stopper.wait_count} checks.")
+            log.info(f"Stopped early: no better {stopper.monitor} in {stopper.wait_count} checks.")
     if trainer.global_step == resumed_step:
-        say(
+        log.info(
             "The run had already ended. To go on, raise the limit that it met: patience, "
             "or trainer.max_epochs, max_steps or max_time."
         )
     if kept is not None and math.isfinite(kept.best_score):
-        say(f"Best {MONITOR}: {kept.best_score:.4f}, at step {kept.best_step}.")
+        log.info(f"Best {MONITOR}: {kept.best_score:.4f}, at step {kept.best_step}.")
     elif kept is not None and trainer.limit_val_batches and trainer.global_step:
-        say("Training ended before any validation, so the last weights serve as the best.")
+        log.info("Training ended before any validation, so the last weights serve as the best.")
 
 
 def _on_cpu(task: LightningModule, checkpoint: Path) -> Any:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
+import torch
+from lightning.fabric import Fabric
 from lightning.pytorch import Callback, Trainer
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.plugins.io import CheckpointIO
@@ -80,6 +82,11 @@ def build_trainer(
     quota.share_among(trainer.num_devices)
     ranks.remember(trainer)
     return trainer
+
+
+def device_of(arguments: Mapping[str, Any]) -> torch.device:
+    """The first device of the accelerator that the trainer's ``arguments`` name."""
+    return Fabric(accelerator=arguments.get("accelerator") or "auto", devices=1).device
 
 
 def has_length(arguments: Mapping[str, Any]) -> bool:

@@ -1,6 +1,5 @@
 """The private names that we use still exist, and are used in one file only."""
 
-import ast
 from datetime import timedelta
 from pathlib import Path
 
@@ -10,6 +9,7 @@ from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch.strategies import DDPStrategy
 
 from td_lightning import Forecaster, internals
+from tests.private_names import foreign_private_names
 from tests.td_lightning.tasks.small import DATA, GRU, fitted, trainer
 
 ROOT = Path(__file__).parents[2]
@@ -49,23 +49,6 @@ def test_each_private_name_still_does_its_job():
     assert internals.parse_incomplete(parser, []).a.b is None
     with pytest.raises(ArgumentError):
         parser.parse_args([])
-
-
-def foreign_private_names(files):
-    """The private names that ``files`` use or import, and that none of them defines."""
-    nodes = [node for file in files for node in ast.walk(ast.parse(file.read_text()))]
-    defined, used = set(), set()
-    for node in nodes:
-        if isinstance(node, ast.FunctionDef | ast.ClassDef):
-            defined.add(node.name)
-        elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            defined.add(node.id)
-        elif isinstance(node, ast.Attribute):
-            own = isinstance(node.ctx, ast.Store) and getattr(node.value, "id", "") == "self"
-            (defined if own else used).add(node.attr)
-        elif isinstance(node, ast.alias | ast.keyword):
-            used.add(getattr(node, "name", None) or node.arg or "")
-    return {name for name in used - defined if name[:1] == "_" and name[:2] != "__"}
 
 
 def test_no_other_file_uses_one():

@@ -12,6 +12,7 @@ import numpy as np
 
 from data_modules.sources.arrays.files import masked, require, settle_fill
 from data_modules.sources.grids import NpyRows, Rows
+from data_modules.sources.paths import absolute
 from td_core.lattice import TIME
 
 _CODING = ("scale_factor", "add_offset", "missing_value", "valid_range", "valid_min", "valid_max")
@@ -20,7 +21,7 @@ _CODING = ("scale_factor", "add_offset", "missing_value", "valid_range", "valid_
 def rows_of(array: Any) -> Any:
     """The rows of a zarr array or of the file that ``array`` names, or else ``array`` itself."""
     if isinstance(array, str | os.PathLike):
-        path = Path(array).expanduser().absolute()
+        path = absolute(array)
         if not ZarrRows.is_at(path):
             return NpyRows(path)
         import zarr

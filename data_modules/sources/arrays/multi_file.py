@@ -13,6 +13,7 @@ import numpy as np
 
 from data_modules.sources.arrays.files import File
 from data_modules.sources.grids import Rows
+from data_modules.sources.paths import expand
 from td_core.data.table import natural_key
 
 
@@ -21,10 +22,10 @@ def paths_of(path: Any) -> list[Path] | None:
     if isinstance(path, Path):
         if path.exists() or not glob.has_magic(str(path)):
             return None
-        found = sorted(glob.glob(str(path), recursive=True), key=natural_key)
+        found = sorted(expand(path), key=lambda file: natural_key(str(file)))
         if not found:
             raise FileNotFoundError(f"No file matches {path}. Check the path.")
-        return list(map(Path, found))
+        return found
     if not (is_list_of_paths(path) and path):
         return None
     return [file for each in map(Path, path) for file in paths_of(each) or [each]]

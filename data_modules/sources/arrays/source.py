@@ -17,6 +17,7 @@ from data_modules.sources.arrays.layout import Layout
 from data_modules.sources.arrays.multi_file import Files, OneRow, is_list_of_paths, paths_of
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.info import SourceInfo, numbered
+from data_modules.sources.paths import absolute
 from data_modules.timelines.calendars import timeline_of
 from data_modules.timelines.timeline import Timeline
 from data_modules.utils import listed
@@ -222,7 +223,7 @@ class ArraySource(GridSource):
 
 
 def _absolute(path: Any) -> Any:
-    return Path(path).expanduser().absolute() if isinstance(path, str | os.PathLike) else path
+    return absolute(path) if isinstance(path, str | os.PathLike) else path
 
 
 def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:

@@ -12,9 +12,10 @@ import pandas as pd
 import pyarrow as pa
 
 from data_modules.sources.table.options import MAX_WORDS, Options, flow_list
-from data_modules.sources.table.raw_columns import GUARD, Part, as_whole, brief, refuse
+from data_modules.sources.table.raw_columns import GUARD, Part, brief, refuse
 from td_core.data.table import natural_key
 from td_core.lattice import Lattice
+from td_core.lattice.matching import as_whole
 
 _TOTAL = re.compile(r"(grand |sub[ -]?)?totals?:?", re.IGNORECASE)
 _NO_WORD = ("", "NA", "NaN", "nan", "N/A", "#N/A", "NULL", "null")

@@ -7,7 +7,6 @@ import unicodedata
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from decimal import Decimal
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +14,7 @@ import pyarrow.compute as pc
 
 from data_modules.sources.table.options import Options
 from td_core.checks import nearest
+from td_core.lattice.matching import as_whole
 
 HEADER_ROWS = 100  # how far down a header is looked for
 # A CSV file that we wrote guards a text such as =1+1 with an apostrophe.
@@ -27,7 +27,6 @@ NUMBERED = re.compile(
     re.IGNORECASE,
 )
 # How programs print a float that is a whole number: 7.0, 2e+10, 2.0000000001e+10.
-_WHOLE_FLOAT = r"^-?\d+(\.0+|(\.\d+)?e\+?\d\d?)$"
 
 
 @dataclass(kw_only=True)
@@ -128,13 +127,6 @@ def refuse(parts: Sequence[Part], row: int, column: str | None, problem: str) ->
 def brief(text: str, limit: int = 60) -> str:
     """A user's text, quoted and cut short for a message."""
     return repr(text[:limit]) + "..." * (len(text) > limit)
-
-
-def as_whole(text: str) -> str:
-    """A float's text as an integer's, if it is a whole number. Any other text stays as it is."""
-    if re.match(_WHOLE_FLOAT, text) and (number := Decimal(text)) == int(number):
-        return str(int(number))
-    return text
 
 
 def floats(array: pa.Array) -> np.ndarray:

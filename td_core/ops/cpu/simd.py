@@ -11,9 +11,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.imputils import impl_ret_borrowed
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from td_core.internals.numba_cache import cgutils, impl_ret_borrowed
 
 LANES = 16
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)

@@ -4,9 +4,9 @@ from typing import Any
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 from numba.extending import intrinsic
 
+from td_core.internals.numba_cache import cgutils
 from td_core.ops.cpu.simd import (
     LANES,
     ZIPPED,

@@ -12,9 +12,11 @@ from contextlib import contextmanager
 
 import torch
 
+from td_core import internals
+
 _Callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
 # Looked up through torch's own library, so that it is the runtime that torch is linked to.
-_parallel = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+_parallel = getattr(ctypes.CDLL(internals.LIBRARY), "GOMP_parallel", None)
 _importer = os.getpid()
 
 

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from td_core import internals
 from td_core.ops.common.precision import no_autocast
 from td_core.ops.depth_window.deferred import Deferred
 from td_core.ops.depth_window.library import (
@@ -73,7 +74,7 @@ def step_grad(
 ) -> list[Tensor]:
     """The backend's ``step_backward``, where ``inputs`` is ``[dy, u, κ, q]``."""
     # At a compiled graph's edge, a relay that never arrived is zeros instead of None.
-    torch._assert_async(seal, NOT_FROM_THE_END)
+    internals.assert_on_device(seal, NOT_FROM_THE_END)
     tensors = [t.contiguous() for t in inputs]
     with no_autocast(seal):
         run = kernels(backend, inputs[0]).step_backward

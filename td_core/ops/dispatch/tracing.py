@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
-from torch.nn.modules.module import _has_any_global_hook
+
+from td_core import internals
 
 _ORDINARY = (Tensor, nn.Parameter)
 
@@ -14,15 +14,15 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
     """Whether a compiler, a subclass or ``torch.func`` needs torch's own ops on these."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if internals.is_differentiating_by_function():
         return True
     # A batch of gradients has no storage.
-    return not all(type(x) in _ORDINARY and torch._C._has_storage(x) for x in tensors)
+    return not all(type(x) in _ORDINARY and internals.has_storage(x) for x in tensors)
 
 
 def is_watched(tensors: Sequence[Tensor]) -> bool:
     """Whether something records the ops on these, and would miss one that is not registered."""
-    return is_transformed(tensors) or torch._C._len_torch_dispatch_stack() > 0
+    return is_transformed(tensors) or internals.has_dispatch_mode()
 
 
 def are_plain(tensors: Sequence[Tensor]) -> bool:
@@ -36,13 +36,15 @@ def are_plain(tensors: Sequence[Tensor]) -> bool:
 
 def is_bare(module: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether ``module`` is just a ``kind``: an adapter or a pruning hook needs the call."""
-    hooked = module._forward_hooks or module._forward_pre_hooks
-    hooked = hooked or module._backward_hooks or module._backward_pre_hooks
-    return type(module) is kind and not hooked and "forward" not in module.__dict__
+    return (
+        type(module) is kind
+        and not internals.has_hooks(module)
+        and "forward" not in module.__dict__
+    )
 
 
 def may_skip_call(module: nn.Module, kind: type[nn.Module]) -> bool:
     """``is_bare``, with no compiler at work and no hook on all modules."""
     if torch.compiler.is_compiling():
         return False
-    return is_bare(module, kind) and not _has_any_global_hook()
+    return is_bare(module, kind) and not internals.has_global_hooks()

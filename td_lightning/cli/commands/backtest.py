@@ -7,7 +7,7 @@ from td_lightning.cli.parser import Parsed
 from td_lightning.cli.running import checked_output, fresh_run
 from td_lightning.forecasting.backtest import backtest
 from td_lightning.outputs import config_file, fingerprint, folder, reports
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
@@ -23,11 +23,11 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
 
     run = folder.new_run(parsed.root)
     config_file.store(stored, run)
-    say(f"Run folder: {run}")
+    log.info(f"Run folder: {run}")
     reports.report_scores(run, "backtest", {f"backtest/{k}": x for k, x in result.scores.items()})
     fingerprint.store(result.fingerprint, run, "backtest")
     reports.report_breakdown(run, "backtest", result)
     result.plot().savefig(run / "worst.png")
-    say(f"Worst series: {run / 'worst.png'}")
+    log.info(f"Worst series: {run / 'worst.png'}")
     reports.report_table("Forecasts", result.forecasts, run / "backtest.csv", output)
     return 0

@@ -16,7 +16,7 @@ from td_lightning.cli import configs
 from td_lightning.cli.options import option_defaults
 from td_lightning.cli.summaries import COMMANDS
 from td_lightning.outputs.config_file import flatten
-from td_lightning.outputs.console import aligned, complain, figure, say
+from td_lightning.outputs.console import aligned, figure, log
 from td_lightning.training.trainer import TRAINER_DEFAULTS
 
 _KINDS = ("backtest", "test", "val")
@@ -49,14 +49,14 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
                 columns[baseline.replace("_", " ")] = found[0]
     names = dict.fromkeys(name for column in columns.values() for name in column)
     rows = [[n, *(figure(c[n]) if n in c else "" for c in columns.values())] for n in names]
-    say(aligned([["", *columns], *rows]))
+    log.info(aligned([["", *columns], *rows]))
 
     if differing := _differing(_settings(runs)):
-        say(f"\n{aligned([['Settings that differ', *runs], *differing])}")
+        log.info(f"\n{aligned([['Settings that differ', *runs], *differing])}")
     elif len(runs) > 1:
-        say("\nNo setting differs.")
+        log.info("\nNo setting differs.")
     if differences:
-        complain(
+        log.error(
             "\nwarning: These runs were scored on different data, so their scores do not compare.\n"
             + aligned([["", *runs], *differences])
         )

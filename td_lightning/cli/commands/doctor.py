@@ -5,7 +5,7 @@ import platform
 import warnings
 from collections.abc import Iterator, Sequence
 
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
@@ -18,8 +18,10 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     import torch
 
     threads = torch.get_num_threads()
-    say(f"Python {platform.python_version()}, torch {torch.__version__}, {threads} CPU threads")
-    say("Kernels compile on first use, so the first report can take a minute.")
+    log.info(
+        f"Python {platform.python_version()}, torch {torch.__version__}, {threads} CPU threads"
+    )
+    log.info("Kernels compile on first use, so the first report can take a minute.")
     devices = {"cpu": platform.machine()}
     devices |= {
         f"cuda:{i}": torch.cuda.get_device_name(i) for i in range(torch.cuda.device_count())
@@ -28,9 +30,9 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
         devices["mps"] = "Apple GPU"
     healthy = True
     for device, description in devices.items():
-        say(f"\n{device} ({description})")
+        log.info(f"\n{device} ({description})")
         for line, sound in _report(device):
-            say(line)
+            log.info(line)
             healthy &= sound
     return 0 if healthy else 1
 

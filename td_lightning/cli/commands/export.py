@@ -11,7 +11,7 @@ from td_lightning.cli.imports import import_modules
 from td_lightning.exporting.interface import Interface
 from td_lightning.exporting.writing import check_path, export
 from td_lightning.outputs import folder
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
@@ -24,15 +24,17 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     interface = Interface(model, steps, options.packed, options.history)
     output = Path(options.output).expanduser()
     check_path(output)
-    say("Tracing the model, which can take a few minutes.")
+    log.info("Tracing the model, which can take a few minutes.")
     error = export(interface, output)
-    say(f"Wrote {output}. On made-up inputs it differs from torch by {error:.1e} of the range.")
+    log.info(
+        f"Wrote {output}. On made-up inputs it differs from torch by {error:.1e} of the range."
+    )
     for name, x in interface.example(1).items():
         free = ["batch", "any"] if name == "history" else ["batch"]
         sizes = ", ".join(map(str, [*free, *x.shape[len(free) :]]))
-        say(f"  {name}: {str(x.dtype).removeprefix('torch.')} ({sizes})")
+        log.info(f"  {name}: {str(x.dtype).removeprefix('torch.')} ({sizes})")
     if model.features.scale == "history" and not options.history:
-        say(
+        log.info(
             "Note: The file scales each series by its window alone, and `td predict` by all of its "
             "past. With --history the file takes the older steps too, and then the two agree."
         )

@@ -7,9 +7,9 @@ from lightning.pytorch.utilities import rank_zero_only
 
 from td_lightning.cli.parser import Parsed
 from td_lightning.cli.running import checked_output, fresh_run, make_run
-from td_lightning.forecasting.fitting import fit
+from td_lightning.forecasting.recipe import fit
 from td_lightning.outputs.arrays import is_array_path
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 from td_lightning.tasks import Forecaster
 
 
@@ -26,7 +26,7 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
             run.check_arrays(output)
         if config.ckpt_path == "last" and checkpoint is None:
             afresh = f"No run under {parsed.root} has a last.ckpt, so training starts afresh."
-            rank_zero_only(say)(afresh)
+            rank_zero_only(log.info)(afresh)
         if isinstance(run.task, Forecaster):
             fit(run, partial(fresh_run, parsed), config.refit, checkpoint, then)
         elif config.refit:

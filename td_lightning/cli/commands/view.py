@@ -13,7 +13,7 @@ from td_core.config import read_yaml
 from td_lightning.cli import configs
 from td_lightning.cli.imports import import_modules
 from td_lightning.outputs import folder
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 
 _MODEL_FILES = (".safetensors", ".pt", ".pth")
 
@@ -52,7 +52,7 @@ def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
     page = viz.show(
         target, options.output, open=not options.no_open, shape=options.shape, n_steps=options.steps
     )
-    say(f"Wrote {page}")
+    log.info(f"Wrote {page}")
     return 0
 
 

@@ -15,6 +15,7 @@ from lightning.pytorch.callbacks import Checkpoint
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 
 from td_core.checkpoint import require_intact
+from td_core.files import replacing
 from td_lightning.outputs import folder
 from td_lightning.training import MONITOR
 from td_lightning.training.distributed.shards import local
@@ -32,7 +33,7 @@ class AtomicCheckpointIO(TorchCheckpointIO):
         # Written straight to a full disk, torch reports a RuntimeError about zip offsets.
         buffer = io.BytesIO()
         torch.save(checkpoint, buffer)
-        with folder.replacing(Path(path)) as partial:
+        with replacing(Path(path)) as partial:
             partial.write_bytes(buffer.getbuffer())
 
     def load_checkpoint(self, path: str | Path, *arguments: Any, **named: Any) -> dict[str, Any]:
@@ -214,5 +215,5 @@ def _counts(begun: int, done: int) -> dict[str, int]:
 
 
 def _copy(source: Path, target: Path) -> None:
-    with folder.replacing(target) as partial:
+    with replacing(target) as partial:
         shutil.copyfile(source, partial)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from td_core.models.stack import Stack
 from td_core.wrapping import Call
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 from td_lightning.training.distributed.fsdp import ShardedStrategy
 
 
@@ -43,7 +43,7 @@ class Compiling(Callback):
         )
         if pl_module.runs_in_blocks:
             if trainer.is_global_zero:
-                say("Note: compile is off, as each block would need a compilation of its own.")
+                log.info("Note: compile is off, as each block would need a compilation of its own.")
         elif isinstance(trainer.strategy, ShardedStrategy):  # Its gathers cannot be traced.
             stacks = (part for part in model.modules() if isinstance(part, Stack))
             self._lists = [wrappers for stack in stacks for wrappers in stack.wrappers]

@@ -5,7 +5,7 @@ import math
 import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 from td_lightning.training import MONITOR
 from td_lightning.training.callbacks.checkpoints import Checkpoints, loss_to_beat
 from td_lightning.training.callbacks.resume import Patience
@@ -36,7 +36,7 @@ class FirstCheck(Callback):
         if not trainer.datamodule.size("val"):  # type: ignore[attr-defined]
             trainer.fit_loop.epoch_loop.max_steps = 0
             if trainer.is_global_zero:
-                say("There is no validation split to judge fine-tuning by, so none is done.")
+                log.info("There is no validation split to judge fine-tuning by, so none is done.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (self._due and trainer.sanity_checking):
@@ -51,4 +51,4 @@ class FirstCheck(Callback):
             if isinstance(stopper, Patience):
                 stopper.best_score = torch.tensor(loss_to_beat(loss))
         if trainer.is_global_zero:
-            say(f"Before training: {MONITOR} {loss:.4f}")
+            log.info(f"Before training: {MONITOR} {loss:.4f}")

@@ -8,7 +8,7 @@ from lightning.pytorch.callbacks import ProgressBar
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemainingColumn
 
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 from td_lightning.training import MONITOR
 from td_lightning.training.optim.host_sync import is_logged
 
@@ -69,7 +69,7 @@ class EpochLines(ProgressBar):
     def on_train_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         trained = f"  train/loss {float(self._total) / self._count:.4f}" if self._count else ""
         if self._enabled:
-            say(
+            log.info(
                 f"{_epoch(trainer)}  step {trainer.global_step:<5}{trained}{self._validated}"
                 f"  {time.monotonic() - self._began:.0f} s"
             )

@@ -12,7 +12,7 @@ from lightning.pytorch.callbacks import EarlyStopping
 from data_modules import LatticeDataModule
 from td_lightning import internals
 from td_lightning.outputs.config_file import changes
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 from td_lightning.training import MONITOR
 from td_lightning.training.callbacks.checkpoints import Checkpoints
 from td_lightning.training.callbacks.run_folder import RunFolder
@@ -148,13 +148,15 @@ class Resuming(Callback):
             for key in changed
         )
         if trainer.is_global_zero:
-            say(f"Resuming from {resumed}")
+            log.info(f"Resuming from {resumed}")
             for key, (old, new) in changed.items():
                 # For a callback that was added or removed, print its class and not its arguments.
                 if key.endswith("class_path") or None not in (old, new) or "callbacks" not in key:
-                    say(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
+                    log.info(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
             if not comparable:
-                say(f"  Earlier values of {MONITOR} do not compare, so the best is chosen afresh.")
+                log.info(
+                    f"  Earlier values of {MONITOR} do not compare, so the best is chosen afresh."
+                )
         if self.checkpoints is not None:
             self.checkpoints.inherit(trainer, resumed, keep_best=comparable)
             if self.folder.tracker:

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 from td_lightning.outputs import config_file, folder
-from td_lightning.outputs.console import not_yet_shown, say
+from td_lightning.outputs.console import log, not_yet_shown
 from td_lightning.training.loggers.guard import Guard
 from td_lightning.training.loggers.wandb import Tracker, WandbSettings
 
@@ -54,7 +54,7 @@ class RunFolder(Callback):
         if trainer.is_global_zero:
             size = sum(weight.numel() for weight in pl_module.parameters())
             device = f"{trainer.world_size} x {trainer.strategy.root_device.type}"
-            say(f"Training the {type(pl_module).__name__}, {size:,} parameters, on {device}.")
+            log.info(f"Training the {type(pl_module).__name__}, {size:,} parameters, on {device}.")
         for saver in self._savers_without_a_folder:
             saver.dirpath = str(self.path / "checkpoints" / "extra")
 
@@ -81,15 +81,16 @@ class RunFolder(Callback):
         if not trainer.is_global_zero:
             return
         if self.config:
-            if name := getattr(trainer.lightning_module, "builtin_name", None):
-                self.config = _naming_weights(self.config, name)
+            state = getattr(trainer.lightning_module, "model_state", None)
+            if state and state.builtin:
+                self.config = _naming_weights(self.config, state.builtin)
             config_file.store(self.config, self.path)
-        say(f"Run folder: {self.path}")
+        log.info(f"Run folder: {self.path}")
         for note in not_yet_shown(trainer.datamodule.info.notes):  # type: ignore[attr-defined]
-            say(f"Note: {note}")
+            log.info(f"Note: {note}")
         stage = trainer.state.fn.value if trainer.state.fn else ""
         if stage != "fit" and trainer.ckpt_path is not None:
-            say(f"Checkpoint: {trainer.ckpt_path}")
+            log.info(f"Checkpoint: {trainer.ckpt_path}")
         if self.wandb.enabled:
             self.tracker = Tracker(self.wandb, self.path, stage, self.config, self.wandb_id)
             self.tracker.add_data(trainer.datamodule)  # type: ignore[attr-defined]

@@ -12,7 +12,7 @@ from lightning.pytorch.plugins.environments import (
     TorchElasticEnvironment,
 )
 
-from td_lightning.outputs.console import say
+from td_lightning.outputs.console import log
 
 _USE_SRUN = "Start it as `srun td fit ...`, with one task for each device."
 
@@ -83,7 +83,7 @@ def _check_alone_in_job(devices: Any, num_nodes: int, accelerator: Any) -> None:
             f"other machines, set trainer.devices to auto. {_USE_SRUN}"
         )
     if tasks > 1 and (nodes > 1 or str(devices) == "1"):
-        say(
+        log.info(
             f"Note: This SLURM job has {tasks} tasks, but srun did not start td, which therefore "
             f"uses only trainer.devices={devices} on this machine."
         )

@@ -14,7 +14,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 
 from td_lightning import internals
-from td_lightning.outputs.console import complain
+from td_lightning.outputs.console import log
 from td_lightning.training.stopping import RankLost
 
 _FIRST_RANK = "TD_FIRST_RANK_PID"
@@ -43,7 +43,7 @@ def _end_with(parent: int) -> None:
     while os.getppid() == parent:
         time.sleep(1)
     try:
-        complain(f"error: Rank 0 has died, so rank {os.environ['LOCAL_RANK']} ends too.")
+        log.error(f"error: Rank 0 has died, so rank {os.environ['LOCAL_RANK']} ends too.")
     finally:
         os._exit(1)
 

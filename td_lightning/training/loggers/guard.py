@@ -6,7 +6,7 @@ from typing import Any
 
 from lightning.pytorch.loggers import Logger
 
-from td_lightning.outputs.console import complain
+from td_lightning.outputs.console import log
 
 
 class Guard:
@@ -20,7 +20,7 @@ class Guard:
             write(*args, **kwargs)
         except Exception as error:
             if not self.has_failed:
-                complain(
+                log.warning(
                     f"warning: {self.name} failed, so its log has gaps. The run goes on. "
                     f"{type(error).__name__}: {error}"
                 )

@@ -17,7 +17,7 @@ import torch
 from lightning.pytorch.loggers import WandbLogger
 
 from data_modules import LatticeDataModule
-from td_lightning.outputs.console import complain, say
+from td_lightning.outputs.console import log
 from td_lightning.training import MONITOR
 from td_lightning.training.loggers.guard import Guard
 
@@ -98,12 +98,12 @@ def start_run(settings: WandbSettings, folder: Path, command: str, resumed_id: s
         except wandb.Error as error:
             failure = error
         else:
-            complain(
+            log.warning(
                 f"warning: W&B could not continue the run {resumed_id}, so this one goes on as "
                 f"{run.id}. W&B said: {failure}"
             )
             return run
-    complain(f"warning: W&B could not start online, so this run goes on offline: {failure}")
+    log.warning(f"warning: W&B could not start online, so this run goes on offline: {failure}")
     wandb.teardown()  # Its service would hold the id of a failed start as one that is in use.
     return start("offline", resumed_id)
 
@@ -121,7 +121,7 @@ def _mode(asked: str, resuming: bool) -> str:
             "W&B is set to online, but has no key. Run `wandb login`, set WANDB_API_KEY, or pass "
             "--wandb.mode offline."
         )
-    say("W&B has no key: `wandb login` or WANDB_API_KEY gives it one.")
+    log.info("W&B has no key: `wandb login` or WANDB_API_KEY gives it one.")
     return "offline"
 
 
@@ -164,9 +164,9 @@ class Tracker:
         self._guard(self.run.define_metric, "trainer/global_step")
         self._guard(self.run.define_metric, "*", step_metric="trainer/global_step")
         if self.online:
-            say(f"W&B: {self.run.url}")
+            log.info(f"W&B: {self.run.url}")
         elif self.run.offline:
-            say(
+            log.info(
                 f"W&B is offline. Upload the run later with: wandb sync {Path(self.run.dir).parent}"
             )
 

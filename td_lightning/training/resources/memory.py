@@ -3,12 +3,13 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from td_lightning.training.resources import cgroups
 
 MAX_LAYERS = 1000  # Even on the meta device, each layer takes a few milliseconds to build.
 # A weight, its gradient and AdamW's two averages, in float32.
@@ -25,22 +26,8 @@ def memory_limit(device: torch.device) -> int:
 
         limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
         limits.append(resource.getrlimit(resource.RLIMIT_AS)[0])
-    limits += _container_limits()
+    limits += cgroups.memory_limits()
     return min(limit for limit in limits if limit > 0)
-
-
-def _container_limits(root: Path = Path("/")) -> list[int]:
-    """The limits of this process's control groups, as Docker and SLURM set them."""
-    limits = []
-    with suppress(OSError):
-        for line in (root / "proc/self/cgroup").read_text().splitlines():
-            _, kind, name = line.split(":", 2)
-            group = Path(name.lstrip("/"))
-            file = "memory.limit_in_bytes" if kind else "memory.max"
-            for folder in (group, *group.parents):
-                with suppress(OSError, ValueError):  # no such limit, or "max"
-                    limits.append(int((root / "sys/fs/cgroup" / kind / folder / file).read_text()))
-    return limits
 
 
 def require_room(needed: float, limit: int, what: str, remedy: str) -> None:

@@ -2,9 +2,9 @@
 
 import math
 import os
-from pathlib import Path
 
-_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+from td_lightning.training.resources.cgroups import cpu_quota
+
 _limit: int | None = None  # The threads that `keep_to_quota` set, if it did.
 
 
@@ -29,22 +29,3 @@ def share_among(ranks: int) -> None:
         threads = max(1, _limit // ranks)
         os.environ["OMP_NUM_THREADS"] = str(threads)  # for the ranks that this one starts
         torch.set_num_threads(min(threads, torch.get_num_threads()))
-
-
-def cpu_quota() -> float:
-    """The cores' worth of time that this process' control groups allow it, or infinity."""
-    quota = math.inf
-    for line in _OWN_GROUPS.read_text().splitlines() if os.access(_OWN_GROUPS, os.R_OK) else ():
-        _, controllers, name = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        # Version 2 names no controllers. In a container, the mount may begin at its own group.
-        files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-        own = Path(name.lstrip("/"))
-        for group in (own, *own.parents):
-            paths = [_GROUPS / ("cpu" if controllers else "") / group / file for file in files]
-            if all(os.access(path, os.R_OK) for path in paths):
-                allowed, period = " ".join(path.read_text() for path in paths).split()
-                if allowed not in ("max", "-1"):
-                    quota = min(quota, int(allowed) / int(period))
-    return quota

@@ -29,20 +29,20 @@ def counting(n, **options):
 
 
 @pytest.mark.parametrize(
-    ("name", "content"),
+    ("name", "content", "encoding"),
     [
-        ("a.txt", TEXT.encode()),
-        ("a[1].txt", codecs.BOM_UTF8 + TEXT.encode()),
-        ("a.txt", TEXT.encode("utf-16")),
-        ("a.txt", TEXT.encode("utf-32")),
-        ("a.txt.gz", gzip.compress(codecs.BOM_UTF8 + TEXT.encode(), mtime=0)),
-        ("a.bz2", bz2.compress(TEXT.encode("utf-16"))),
+        ("a.txt", TEXT.encode(), "utf-8"),
+        ("a[1].txt", codecs.BOM_UTF8 + TEXT.encode(), "utf-8"),
+        ("a.txt", TEXT.encode("utf-16"), "utf-16"),
+        ("a.txt", TEXT.encode("cp1252"), "cp1252"),
+        ("a.txt.gz", gzip.compress(codecs.BOM_UTF8 + TEXT.encode(), mtime=0), "utf-8"),
+        ("a.bz2", bz2.compress(TEXT.encode("utf-16")), "utf-16"),
     ],
     ids=range(6),
 )
-def test_a_text_gives_its_utf8_bytes_however_it_was_saved(tmp_path, name, content):
+def test_a_text_gives_its_utf8_bytes_however_it_was_saved(tmp_path, name, content, encoding):
     (tmp_path / name).write_bytes(content)
-    source = TextSource(tmp_path / name)
+    source = TextSource(tmp_path / name, encoding)
     assert bytes(ids_of(source)) == TEXT.encode() and not source.info.notes
 
 
@@ -56,10 +56,11 @@ def test_files_are_joined_in_order_and_stay_on_disk(tmp_path):
 
 
 def test_a_file_that_is_odd_or_no_text_is_named(tmp_path):
-    (path := tmp_path / "a.txt").write_bytes(TEXT.replace("\n", "\r\n").encode("latin-1"))
+    (path := tmp_path / "a.txt").write_bytes(TEXT.replace("\n", "\r\n").encode())
     notes = " ".join(TextSource(path).info.notes)
-    assert "a.txt ends its lines with \\r\\n" in notes and "a.txt is not UTF-8" in notes
+    assert "a.txt ends its lines with \\r\\n" in notes
     cases = {"b.txt": (b"PK\0\0", "zero bytes"), "c.txt": (b"", "no text")}
+    cases |= {f"{name}.txt": (TEXT.encode(name), "Set `encoding`") for name in ("utf-16", "cp1252")}
     cases["d.gz"] = (gzip.compress(TEXT.encode())[:-9], "Could not read")
     for name, (content, message) in cases.items():
         (tmp_path / name).write_bytes(content)

@@ -1,7 +1,6 @@
 import errno
 import importlib.util
 import logging
-import os
 import re
 import shutil
 import sys
@@ -36,8 +35,6 @@ def fresh(tmp_path, monkeypatch, caplog):
     """Imports some kernels as a new process would. Every cache folder lies under ``tmp_path``."""
     (tmp_path / "op").mkdir()
     (tmp_path / "op/kernels.py").write_text(SOURCE)
-    (tmp_path / "temporary").mkdir()
-    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "temporary"))
     for name in ("HOME", "XDG_CACHE_HOME"):
         monkeypatch.setenv(name, str(tmp_path / "home"))
     monkeypatch.setattr(numba.config, "CACHE_DIR", "")
@@ -77,24 +74,13 @@ def test_compiling_is_announced_once_and_loading_never(fresh, caplog):
     assert kernels.first.signatures == [(numba.float32[:],)]
 
 
-@pytest.mark.parametrize(
-    ("blocked", "used"), [(["op/__pycache__"], "home"), (["op/__pycache__", "home"], "temporary")]
-)
-def test_the_cache_moves_on_from_folders_that_cannot_be_written(
-    blocked, used, fresh, tmp_path, caplog
-):
-    block(*(tmp_path / name for name in blocked))
+def test_the_cache_moves_on_from_folders_that_cannot_be_written(fresh, tmp_path, caplog):
+    block(tmp_path / "op/__pycache__")
     assert fresh().twice(2) == 4 and caplog.messages
-    assert list((tmp_path / used).rglob("*.nbc"))
+    assert list((tmp_path / "home").rglob("*.nbc"))
     assert fresh().twice(3) == 6 and not caplog.messages
-
-
-def test_a_temporary_folder_that_others_can_write_is_not_used(fresh, tmp_path, caplog):
-    block(tmp_path / "op/__pycache__", tmp_path / "home")
-    (shared := tmp_path / f"temporary/td-kernels-{os.getuid()}").mkdir()
-    shared.chmod(0o777)
-    assert fresh().twice(2) == 4
-    assert "Set NUMBA_CACHE_DIR" in caplog.text and not list(shared.iterdir())
+    block(tmp_path / "home")
+    assert fresh().twice(2) == 4 and "Set NUMBA_CACHE_DIR" in caplog.text
 
 
 def test_a_full_disk_costs_only_the_cache(fresh, monkeypatch, caplog):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from td_lightning.training.resources import memory as sizes
+from td_lightning.training.resources import cgroups
 from tests.td_lightning.cli.support import BRIEF, td
 
 IMPUTER = "--model td_lightning.Imputer --data.horizon 0 --data.input_len 6"
@@ -32,7 +32,7 @@ IMPUTER = "--model td_lightning.Imputer --data.horizon 0 --data.input_len 6"
     ],
 )
 def test_it_is_refused_with_one_message(flags, named, monkeypatch):
-    monkeypatch.setattr(sizes, "_container_limits", lambda: [8 * 10**9])
+    monkeypatch.setattr(cgroups, "memory_limits", lambda: [8 * 10**9])
     outcome = td(f"fit --config sales.yaml {flags}")
     assert outcome.status == 2 and named in outcome.err, outcome.err
     assert outcome.err.count("error:") == 1 and not Path("runs").exists()
@@ -41,7 +41,7 @@ def test_it_is_refused_with_one_message(flags, named, monkeypatch):
 def test_a_batch_is_judged_by_the_windows_that_it_would_hold(monkeypatch):
     wide = f"fit --config sales.yaml {BRIEF} --model.backbone.d_model 2 --data.batch_size"
     td(f"{wide} 100000000000").ok()  # The split has 17 windows.
-    monkeypatch.setattr(sizes, "_container_limits", lambda: [75_000])
+    monkeypatch.setattr(cgroups, "memory_limits", lambda: [75_000])
     outcome = td(f"{wide} 100000000000")
     assert outcome.status == 2 and "batch of 17" in outcome.err, outcome.err
     td(f"{wide} {outcome.err.split('data.batch_size to ')[1].split('.')[0]}").ok()
@@ -51,9 +51,11 @@ def test_a_batch_is_judged_by_the_windows_that_it_would_hold(monkeypatch):
     ("line", "file"),
     [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
 )
-def test_a_containers_limit_is_found(line, file, tmp_path):
+def test_a_containers_limit_is_found(line, file, tmp_path, monkeypatch):
     files = {"proc/self/cgroup": line, f"sys/fs/cgroup/{file}": "4096\n"}
     for name, text in (files | {"sys/fs/cgroup/job/step/memory.max": "max\n"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert sizes._container_limits(tmp_path) == [4096]
+    monkeypatch.setattr(cgroups, "_OWN_GROUPS", tmp_path / "proc/self/cgroup")
+    monkeypatch.setattr(cgroups, "_GROUPS", tmp_path / "sys/fs/cgroup")
+    assert cgroups.memory_limits() == [4096]

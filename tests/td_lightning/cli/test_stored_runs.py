@@ -4,6 +4,7 @@ Each folder of ``stored/v1`` is a run of the config beside it, made by commit 01
 ``after_a_third_epoch.safetensors`` holds the weights that this commit reached on resuming it.
 """
 
+import pkgutil
 import shutil
 from pathlib import Path
 
@@ -13,7 +14,9 @@ import torch
 from safetensors.torch import load_file
 
 import td_core
-from tests.td_lightning.cli.support import checkpoint, scores, td
+from data_modules.reading.scaling import per_cell
+from td_lightning.training.callbacks.progress import EpochLines
+from tests.td_lightning.cli.support import checkpoint, scores, stored_config, td, write_project
 
 STORED = Path(__file__).parents[1] / "stored" / "v1"
 TASKS = ["forecaster", "imputer", "classifier"]
@@ -65,3 +68,11 @@ def test_its_model_file_holds_the_best_weights(task):
     model = td_core.load(f"{task}/version_0/model.safetensors")
     weights = {f"model.{name}": weight for name, weight in model.state_dict().items()}
     torch.testing.assert_close(weights, dict(checkpoint(f"{task}/version_0", "best")["state_dict"]))
+
+
+def test_a_config_may_name_our_classes_and_functions_where_they_were():
+    write_project(Path())
+    td("fit --config sales.yaml --config", STORED.parent / "v2/moved_paths.yaml").ok()
+    config = stored_config("runs/version_0")
+    assert pkgutil.resolve_name(config["data"]["init_args"]["scaling"]) is per_cell
+    assert pkgutil.resolve_name(config["trainer"]["callbacks"][0]["class_path"]) is EpochLines

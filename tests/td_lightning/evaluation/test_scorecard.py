@@ -7,7 +7,6 @@ import torch
 from data_modules import SeriesDataModule
 from td_core.data import TensorSource
 from td_lightning import Forecaster, Run
-from td_lightning.tasks.held_out import forecasts_at
 from tests.td_lightning.tasks.small import GRU, fitted, sales, scores, series, table
 
 
@@ -63,16 +62,17 @@ def test_a_run_calibrates_the_mean_of_a_single_target_on_validation_alone():
         data = SeriesDataModule(TensorSource(values), 14, 3, (60, 100, 40), batch_size=4)
         task = Forecaster(GRU, mean=True, loss="mae", lr=0.02)
         with Run(task, data, trainer={"max_steps": 10}) as run:
-            return run.fit().best_task().model.eval(), data
+            return run.fit().best_task().to_predictor(), data
 
     def bias():
-        forecast, truth = forecasts_at(model, data, torch.arange(60, 158), 3)
+        forecast, truth = predictor.at(data, torch.arange(60, 158), 3)
         return abs(forecast[..., 1].sum() / truth.sum() - 1)
 
-    model, data = model_of(counts[..., :1])
+    predictor, data = model_of(counts[..., :1])
+    model = predictor.model
     other_test = torch.cat([counts[:160, :, :1], 5 * counts[160:, :, :1]])
-    assert model.calibration == model_of(other_test)[0].calibration
-    assert model_of(counts)[0].calibration is None
+    assert model.calibration == model_of(other_test)[0].model.calibration
+    assert model_of(counts)[0].model.calibration is None
     calibrated, model.calibration = bias(), None
     assert calibrated < bias() / 2
 
@@ -84,11 +84,11 @@ def test_a_run_calibrates_on_validation_alone_and_its_intervals_hold_far_past_th
         data = SeriesDataModule(TensorSource(values), 14, 3, (60, 60, 80), batch_size=32)
         with Run(Forecaster(GRU, quantiles=[0.1, 0.9]), data, trainer={"max_steps": 1}) as run:
             tasks.append(run.fit().best_task())
-    model = tasks[1].model.eval()
+    model, predictor = tasks[1].model, tasks[1].to_predictor()
     assert model.calibration == tasks[0].model.calibration
 
     def coverage():
-        forecast, truth = forecasts_at(model, data, torch.arange(120, 180, 4), 21)
+        forecast, truth = predictor.at(data, torch.arange(120, 180, 4), 21)
         return ((forecast[..., 0] <= truth) & (truth <= forecast[..., 2])).float().mean((0, 2, 3))
 
     assert (coverage() - 0.8).abs().max() < 0.09

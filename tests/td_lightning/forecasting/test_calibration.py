@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from td_lightning.evaluation.calibrating import fit_calibration, mean_factor
+from td_lightning.forecasting.calibration import fit_calibration, mean_factor
 from td_lightning.outputs.console import score_report
 
 LEVELS, Z = (0.1, 0.5, 0.9), torch.tensor([-1.2816, 0, 1.2816])

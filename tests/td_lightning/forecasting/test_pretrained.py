@@ -12,7 +12,7 @@ import td_core
 from data_modules import SeriesDataModule, SyntheticDataModule, TableSource
 from td_core.data import TensorSource
 from td_lightning import Forecaster, Imputer, Pretrainer, Run, TableForecaster
-from td_lightning.forecasting import rival
+from td_lightning.forecasting import recipe
 from tests.td_lightning.cli.support import td
 
 COLUMNS = {"axes": ["shop"], "time": "date", "targets": ["units"]}
@@ -217,8 +217,8 @@ def test_ridge_is_blended_in_where_it_wins_and_the_refit_and_the_file_keep_it(ca
 
 @pytest.mark.parametrize("wins", [True, False])
 def test_on_a_long_table_a_model_from_scratch_is_kept_if_it_wins(wins, monkeypatch, capsys):
-    monkeypatch.setattr(rival, "LEAST_STEPS", 40)
-    monkeypatch.setattr(rival, "LEAST_HORIZONS", 5)
+    monkeypatch.setattr(recipe, "LEAST_STEPS", 40)
+    monkeypatch.setattr(recipe, "LEAST_HORIZONS", 5)
     # Untrained, a model from scratch repeats the last season, which is all that one table does.
     units = np.random.default_rng(0).normal(size=(70, 2))
     if wins:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import csv
-import glob
 import gzip
 import os
 import re
@@ -19,6 +18,7 @@ import pyarrow as pa
 import pyarrow.dataset as ds
 import pyarrow.parquet as pq
 
+from data_modules.sources.paths import expand
 from data_modules.sources.table.formats.delimited import (
     blocks,
     open_text,
@@ -55,12 +55,11 @@ def find_files(paths: Sequence[str]) -> list[Path]:
             examples = {file.name.split(".")[0]: file for file in _EXAMPLES.glob("*.csv.gz")}
             one_of("example table", name := given.removeprefix("example://"), examples)
             found = [examples[name]]
-        elif path.is_dir():
-            found = _in_folder(path)
-        elif path.exists():
-            found = [path]
         else:
-            found = _matching(path)
+            found = expand(path, _in_folder)
+        if not path.exists():  # A glob may match hidden files, and the folders of partitions.
+            nested = (_in_folder(p) if p.is_dir() and "=" in p.name else [p] for p in found)
+            found = [file for each in nested for file in each if _visible(file)]
         if not found:
             raise FileNotFoundError(
                 f"There is no table at {given}. Set `path` to a local file, folder or glob; a "
@@ -116,14 +115,6 @@ def _in_folder(folder: Path) -> list[Path]:
         # Writers keep their logs and unfinished files under such names.
         and not any(name.startswith((".", "_")) for name in file.relative_to(folder).parts)
     ]
-
-
-def _matching(pattern: Path) -> list[Path]:
-    """The files that a glob matches, and those in the partitions that it matches."""
-    found = []
-    for path in map(Path, sorted(glob.glob(str(pattern), recursive=True))):
-        found += _in_folder(path) if path.is_dir() and "=" in path.name else [path]
-    return list(filter(_visible, found))
 
 
 def _format(file: Path) -> str:

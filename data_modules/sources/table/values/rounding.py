@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from data_modules.float32 import judge_changes, too_many_spoilt
+from data_modules.float32 import count_changes, too_many_spoilt
 from data_modules.sources.table.labels import series_name
 from td_core.lattice import Lattice
 
@@ -37,11 +37,7 @@ def rounding_notes(
             order = np.argsort(keys % lattice.n_valid, kind="stable")
         observed = order[~np.isnan(values[order])]
         cells, values = keys[observed] % lattice.n_valid, values[observed]
-        changes, stored = np.diff(values), np.diff(values.astype(np.float32).astype(np.float64))
-        real, spoilt = judge_changes(values[1:], changes, stored - changes)
-        within = np.diff(cells) == 0
-        n_real, n_spoilt = (np.bincount(cells[1:], within & each) for each in (real, spoilt))
-        for cell in np.flatnonzero(too_many_spoilt(n_real, n_spoilt)):
+        for cell in np.flatnonzero(too_many_spoilt(count_changes(cells, values, lattice.n_valid))):
             found.append((column, int(cell), values[np.searchsorted(cells, cell)]))
     if not found:
         return []

@@ -13,7 +13,7 @@ import torch
 from td_core.internals import numba_cache
 from td_core.ops.cpu import threads
 from td_lightning.outputs.console import quiet
-from td_lightning.training.resources import cores, quota
+from td_lightning.training.resources import cgroups, cores, quota
 from td_lightning.training.trainer import build_trainer
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
@@ -101,8 +101,8 @@ def write_groups(monkeypatch, folder, own, files):
     for name, text in {"own": own, **files}.items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)
         (folder / name).write_text(f"{text}\n")
-    monkeypatch.setattr(quota, "_OWN_GROUPS", folder / "own")
-    monkeypatch.setattr(quota, "_GROUPS", folder)
+    monkeypatch.setattr(cgroups, "_OWN_GROUPS", folder / "own")
+    monkeypatch.setattr(cgroups, "_GROUPS", folder)
 
 
 @pytest.mark.parametrize(
@@ -122,7 +122,7 @@ def write_groups(monkeypatch, folder, own, files):
 )
 def test_the_quota_is_the_least_of_the_groups_above(own, files, allowed, tmp_path, monkeypatch):
     write_groups(monkeypatch, tmp_path, own, files)
-    assert quota.cpu_quota() == allowed
+    assert cgroups.cpu_quota() == allowed
 
 
 @pytest.mark.parametrize(
@@ -146,7 +146,8 @@ def test_the_command_keeps_to_the_quota_before_it_imports_anything(nothing_set, 
         pytest.skip("one core needs no quota")
     (tmp_path / "told.py").write_text("import os; print(os.environ['OMP_NUM_THREADS'])")
     program = (
-        "import gc; from td_lightning.training import quota; quota.cpu_quota = lambda: 1.5\n"
+        "import gc; from td_lightning.training.resources import quota\n"
+        "quota.cpu_quota = lambda: 1.5\n"
         "from td_lightning.cli.main import main; main(['--import', 'told', 'configs', 'ddp'])\n"
         "print(gc.isenabled())"
     )

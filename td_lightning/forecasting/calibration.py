@@ -2,12 +2,17 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from data_modules import SeriesDataModule
+from data_modules.utils import permutation
+from td_core.heads.series_readouts import Forecasting
 from td_core.pipeline.postprocess import Calibration
+from td_lightning.forecasting.predictor import Predictor
 
 # A lead borrows from its neighbours until its factor rests on this many expected misses, and on
 # this many pairs of an origin and a lead: series that share an origin also share its surprises.
@@ -17,6 +22,53 @@ _LEAST_FACTOR, _MOST_FACTOR = 0.2, 10.0
 _LEAST_GROWTH_UNSEEN = 0.25  # if no rollout could be measured
 _MEAN_DOUBT = 0.2  # how far from 1 the mean's factor is thought to lie, before any evidence
 _MOST_MEAN_FACTOR = 2.0
+_MOST_HORIZONS = 3  # A rollout is measured this far, and extrapolated from there.
+_MOST_FORECASTS = 2**15  # pairs of a series and an origin
+_FEWEST_ITEMS = 32
+
+
+def can_calibrate(readout: Forecasting, data: SeriesDataModule) -> bool:
+    """Whether there are quantiles, or a mean that a calibration can mend."""
+    return bool(readout.quantiles) or _mends_mean(readout, data)
+
+
+def _mends_mean(readout: Forecasting, data: SeriesDataModule) -> bool:
+    """Only a single target's mean is calibrated: one target's bias says nothing of another's."""
+    return readout.mean and len(data.info.targets) == 1 and data.info.targets_axis is None
+
+
+def calibration_on(
+    predictor: Predictor, data: SeriesDataModule, start: int, stop: int
+) -> Calibration:
+    """What makes the quantiles and mean hold on the steps from ``start`` to ``stop``.
+
+    The model has no calibration yet. No target from ``stop`` on is used.
+    """
+    model, readout = predictor.align(data), predictor.readout
+    n_origins, n_blocks = stop - start, len(model.blocks)
+    horizon, most_horizons = readout.horizon, _MOST_HORIZONS if readout.quantiles else 1
+    steps = horizon * max(1, min(most_horizons, n_origins // horizon))
+    most = 2 * data.spec.caps["val"] if data.spec.caps else _MOST_FORECASTS
+    n_items = max(_FEWEST_ITEMS, most * n_blocks // model.lattice.n_valid)
+    items = permutation(n_origins * n_blocks)[:n_items].sort().values
+    forecasts, truths, origins = [], [], []
+    for block in (items // n_origins).unique().tolist():
+        chosen = start + items[items // n_origins == block] % n_origins
+        forecast, truth = predictor.at(data, chosen, steps, block if n_blocks > 1 else -1)
+        truth[chosen[:, None] + torch.arange(steps) >= stop] = torch.nan
+        forecasts.append(forecast.movedim(1, 3).flatten(0, 2))
+        truths.append(truth.movedim(1, 3).flatten(0, 2))
+        origins.append(chosen.repeat_interleave(truth[0, 0].numel()))
+    forecast, truth, origin = torch.cat(forecasts), torch.cat(truths), torch.cat(origins)
+    calibration = Calibration()
+    if readout.quantiles:
+        quantiles = readout.quantiles_of(forecast)
+        calibration = fit_calibration(quantiles, truth, origin, readout.quantiles, horizon)
+    if _mends_mean(readout, data):
+        direct, truth = forecast[:, :horizon], truth[:, :horizon]
+        factor = mean_factor(readout.mean_of(direct), readout.point(direct), truth, origin)
+        calibration = replace(calibration, mean=factor)
+    return calibration
 
 
 def fit_calibration(

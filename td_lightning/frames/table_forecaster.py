@@ -1,11 +1,12 @@
 """Forecasting a table from Python, with DataFrames in and out."""
 
+import copy
 import io
 import json
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -18,20 +19,25 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from data_modules import SeriesDataModule, TableSource
+from data_modules.batching.spec import check_horizon
 from data_modules.sources.table.formats.frames import is_frame
-from td_core.checks import one_of, plain_arguments
+from td_core.checks import one_of, plain_arguments, positive
 from td_core.config import read_yaml
+from td_core.files import replacing
 from td_core.pipeline.model import Model
-from td_lightning.forecasting import saving
-from td_lightning.forecasting.backtest import Backtest, backtest
-from td_lightning.forecasting.dtypes import CallersTypes
-from td_lightning.forecasting.fitting import fit, forecast_of
-from td_lightning.forecasting.settings import Settings, options_in
+from td_lightning.forecasting import outputs
+from td_lightning.forecasting.backtest import Backtest, backtest, placed, without_fit
+from td_lightning.forecasting.predictor import Predictor
+from td_lightning.forecasting.recipe import fit
+from td_lightning.frames import saving
+from td_lightning.frames.dtypes import CallersTypes
+from td_lightning.frames.settings import Settings, options_in
 from td_lightning.outputs import config_file
-from td_lightning.outputs.console import not_yet_shown, omitting, quiet, say
-from td_lightning.outputs.folder import replacing, require_finished, scratch
+from td_lightning.outputs.console import log, not_yet_shown, quiet
+from td_lightning.outputs.folder import require_finished, scratch
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.training.callbacks.checkpoints import read_checkpoint
+from td_lightning.training.resources.cores import sharing_cores
 
 Names = str | Sequence[str]
 _PANELS = 6
@@ -79,6 +85,7 @@ class TableForecaster:
         self._settings, self.progress = Settings.of(named | options, **run), progress
         self._table: Any = None  # the one that was fitted on
         self._files: dict[str, bytes] = {}  # what is kept of the run folder
+        self._predictor: Predictor | None = None  # made from those at first use
 
     def fit(self, table: Any) -> Self:
         """Train on ``table``, score the test split, and refit. Any earlier fit is forgotten."""
@@ -91,7 +98,7 @@ class TableForecaster:
                 run.arguments["enable_checkpointing"] = True
                 data.setup("fit")
                 fit(run, new_run, settings.refit, then=["test"] * bool(data.size("test")))
-            self._table, self._files = table, saving.read_files(run.folder)
+            self._table, self._files, self._predictor = table, saving.read_files(run.folder), None
             if kept:
                 self._write_config(run.folder, run.folder)
         return self
@@ -105,8 +112,9 @@ class TableForecaster:
             horizon: The steps to forecast, if not as many as in training.
         """
         table = self._given(table)
-        task, data, forecast = self._forecast(table, horizon)
-        return self._types(table, data).restore(task.table_of(forecast, data, len(data.rows)))
+        predictor, data, forecast = self._forecast(table, horizon)
+        rows = outputs.table(predictor.readout, forecast, data, predictor.totals)
+        return self._types(table, data).restore(rows)
 
     @plain_arguments("table")
     def backtest(
@@ -148,8 +156,8 @@ class TableForecaster:
         Args:
             series: Choose only among those with these labels, as in ``{"store": ["a", "b"]}``.
         """
-        task, data, forecast = self._forecast(self._given(table), horizon)
-        lattice, size = data.lattice, task.point(forecast).abs().mean(0)
+        predictor, data, forecast = self._forecast(self._given(table), horizon)
+        lattice, size = data.lattice, predictor.readout.point(forecast).abs().mean(0)
         chosen = ~data.omitted_series()
         for axis, labels in (series or {}).items():
             one_of("axis in series", axis, lattice.names)
@@ -166,13 +174,14 @@ class TableForecaster:
         panels = [(cell, target) for row in largest.tolist() for target, cell in enumerate(row)]
         title = f"Forecast from {data.info.timeline.label(len(data.rows))}"  # type: ignore[union-attr]
         drawn = dict.fromkeys(panels[:_PANELS], "")
-        return task.picture_of(data, drawn, {len(data.rows): forecast}, title)
+        return outputs.series_picture(
+            predictor.readout, data, drawn, {len(data.rows): forecast}, title
+        )
 
     @property
     def model(self) -> Model:
         """A copy of the trained ``td_core.Model``, which needs torch alone."""
-        self._require_fit()
-        return self._task(None).model.eval()
+        return self._fitted_task().model.eval()
 
     @property
     def scores(self) -> dict[str, float]:
@@ -210,7 +219,7 @@ class TableForecaster:
                     f"{run} has no {name}. Give a folder that `td fit` or `save` made."
                 )
         read_checkpoint(run / saving.BEST)
-        options, table = options_in(read_yaml(run / "config.yaml"), run)
+        options, table = options_in(config_file.migrated(read_yaml(run / saving.CONFIG)), run)
         options.pop("path", None)
         loaded = cls(**options)
         if saving.has_own_table(run):
@@ -245,12 +254,12 @@ class TableForecaster:
             raise ValueError("There is no table yet. Pass one, or call fit(table) first.")
         return self._table if table is None else table
 
-    def _task(self, horizon: int | None) -> Forecaster:
-        ahead: dict[str, Any] = {} if horizon is None else {"predict_horizon": horizon}
-        task = Forecaster(**self._settings.model | ahead)
-        if not self._files and task.needs_no_fit:
-            return task
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_predictor": None}
+
+    def _fitted_task(self) -> Forecaster:
         self._require_fit()
+        task = self._settings.new_task()
         checkpoint = torch.load(io.BytesIO(self._files[saving.BEST]), "cpu", weights_only=True)
         task.on_load_checkpoint(checkpoint)
         task.load_state_dict(checkpoint["state_dict"])
@@ -258,13 +267,21 @@ class TableForecaster:
 
     def _forecast(
         self, table: Any, horizon: int | None
-    ) -> tuple[Forecaster, SeriesDataModule, Tensor]:
-        task, data = self._task(horizon), self._settings.new_data(table)
-        with self._working():
-            forecast = forecast_of(task, data, self._settings.trainer)
+    ) -> tuple[Predictor, SeriesDataModule, Tensor]:
+        settings, data = self._settings, self._settings.new_data(table)
+        if horizon is not None:
+            positive(horizon=horizon)
+            check_horizon(horizon, "horizon")
+        with self._working(), sharing_cores():
+            if not self._files and (task := settings.new_task()).needs_no_fit:
+                predictor = placed(without_fit(task, data), settings.trainer)
+            else:
+                self._predictor = self._predictor or placed(self._fitted_task(), settings.trainer)
+                predictor = copy.copy(self._predictor)  # which then holds on to no data
+            forecast = predictor.forecast(data, horizon or settings.model.get("predict_horizon"))
             for note in not_yet_shown(data.info.notes):
-                say(f"Note: {note}")
-        return task, data, forecast
+                log.info(f"Note: {note}")
+        return predictor, data, forecast
 
     def _types(self, table: Any, data: SeriesDataModule) -> CallersTypes:
         has_totals = bool(self._settings.model.get("totals"))
@@ -275,7 +292,7 @@ class TableForecaster:
         """Print only what was asked for, and leave the caller's random state and seeds alone."""
         before = {name: os.environ.get(name) for name in _SEED_VARIABLES}
         try:
-            with isolate_rng(), quiet(), nullcontext() if self.progress else omitting(""):
+            with isolate_rng(), quiet(self.progress):
                 yield
         finally:
             for name, value in before.items():

@@ -19,6 +19,7 @@ from data_modules.sources.table.formats.frames import flat_pandas, is_frame
 from data_modules.sources.table.options import Options
 from data_modules.sources.table.raw_columns import find_columns
 from td_core.config import read_yaml
+from td_core.files import replacing
 from td_lightning.outputs import folder
 from td_lightning.outputs.config_file import flatten
 
@@ -108,7 +109,7 @@ def write_frame(frame: Any, options: Options, path: Path) -> None:
     else:
         table = pa.table(frame) if hasattr(frame, "__arrow_c_stream__") else frame.data.table
         table = table.select(_used(table.column_names, options))
-    with folder.replacing(path) as partial:
+    with replacing(path) as partial:
         pq.write_table(table, partial)
 
 

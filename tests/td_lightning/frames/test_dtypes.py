@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from data_modules import SeriesDataModule, TableSource
-from td_lightning.forecasting.dtypes import CallersTypes
+from td_lightning.frames.dtypes import CallersTypes
 from td_lightning.outputs.tables import series_table
 
 DAYS, MONTHS, QUARTERS, HOURS = (

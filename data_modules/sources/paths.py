@@ -1,0 +1,26 @@
+"""What a path that a user gives stands for: a file, a folder's files, or a glob's matches."""
+
+from __future__ import annotations
+
+import glob
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+
+def absolute(name: str | os.PathLike[str]) -> Path:
+    """The path that ``name`` means now, whatever the working folder is later."""
+    return Path(name).expanduser().absolute()
+
+
+def expand(
+    name: str | os.PathLike[str], in_folder: Callable[[Path], list[Path]] | None = None
+) -> list[Path]:
+    """The path itself, the files that ``in_folder`` picks from a folder, or the sorted matches.
+
+    A name that exists is no glob, even if it has brackets.
+    """
+    path = Path(name).expanduser()
+    if path.exists():
+        return in_folder(path) if in_folder and path.is_dir() else [path]
+    return list(map(Path, sorted(glob.glob(str(path), recursive=True))))

@@ -1,0 +1,94 @@
+"""A forecast, ``(steps, N, F, ...)``, as a table, as arrays and as pictures."""
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from data_modules.batching.loaders import Batch
+from data_modules.timelines.timeline import Timeline
+from td_core.heads.series_readouts import Forecasting
+from td_lightning.outputs.arrays import Field, series_dataset
+from td_lightning.outputs.breakdown import Breakdown
+from td_lightning.outputs.tables import series_table
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+    from pandas import DataFrame
+    from xarray import Dataset
+
+
+def columns(readout: Forecasting, forecast: Tensor) -> dict[str, Tensor]:
+    """The parts of a forecast, by what their columns add to a target's name."""
+    parts = {"": readout.point(forecast)}
+    levels = (round(level, 10) for level in readout.quantiles)
+    parts |= {f"_q{q}": forecast[..., i] for i, q in enumerate(levels) if q != 0.5}
+    return parts | ({"_mean": readout.mean_of(forecast)} if readout.mean else {})
+
+
+def table(
+    readout: Forecasting, forecast: Tensor, data: SeriesDataModule, totals: Sequence[Sequence[str]]
+) -> "DataFrame":
+    """A row per cell and step past the end of ``data``."""
+    steps = len(data.rows) + torch.arange(len(forecast))
+    return series_table(data, steps, columns(readout, forecast), data.omitted_series(), totals)
+
+
+def dataset(readout: Forecasting, forecast: Tensor, data: SeriesDataModule) -> "Dataset":
+    """A variable per target, with a ``quantile`` dimension if there are any, and its mean."""
+    forecast = forecast.index_fill(1, data.omitted_series().nonzero()[:, 0], torch.nan)
+    main = readout.quantiles_of(forecast) if readout.quantiles else readout.point(forecast)
+    fields = {}
+    for i, name in enumerate(data.info.targets):
+        fields[name] = Field(main[:, :, i], name, list(readout.quantiles))
+        if readout.mean:
+            fields[f"{name}_mean"] = Field(readout.mean_of(forecast)[:, :, i], name)
+    return series_dataset(data, len(data.rows) + torch.arange(len(forecast)), fields)
+
+
+def window_picture(
+    readout: Forecasting, data: SeriesDataModule, split: str, batch: Batch, forecast: Tensor
+) -> "Figure":
+    """The last window of a split: maps of a grid, or else the series that vary most in it."""
+    from td_lightning.outputs.plots.maps import has_maps, series_maps
+    from td_lightning.outputs.plots.pictures import forecast_picture
+
+    levels, point = list(readout.quantiles), readout.point(forecast)
+    if has_maps(data):
+        first = int(batch["start"][0]) + readout.input_len
+        title = f"Forecast for the last {split} window"
+        return series_maps(data, title, first, batch["targets"][0], point, leads=True)
+    band = (forecast[..., 0], forecast[..., len(levels) - 1]) if levels else None
+    return forecast_picture(data, split, batch, point, band, levels)
+
+
+def worst_picture(
+    readout: Forecasting,
+    data: SeriesDataModule,
+    breakdown: Breakdown,
+    forecasts: Mapping[int, Tensor],
+) -> "Figure":
+    """The series with the highest MASE, with their ``forecasts`` by origin."""
+    series = {(cell, target): f": MASE {mase:.2f}" for cell, target, mase in breakdown.worst}
+    first = cast(Timeline, data.info.timeline).label(min(forecasts))
+    title = f"The series with the highest MASE, and their forecasts from {first} on"
+    return series_picture(readout, data, series, forecasts, title)
+
+
+def series_picture(
+    readout: Forecasting,
+    data: SeriesDataModule,
+    series: Mapping[tuple[int, int], str],
+    forecasts: Mapping[int, Tensor],
+    title: str,
+) -> "Figure":
+    """Forecasts by origin, for each cell and target in ``series``, which adds to its title."""
+    from td_lightning.outputs.plots.pictures import origins_picture
+
+    drawn = {
+        origin: answer.reshape(*answer.shape[:3], -1)[..., : readout.n_levels]
+        for origin, answer in forecasts.items()
+    }
+    return origins_picture(data, series, drawn, list(readout.quantiles), title)

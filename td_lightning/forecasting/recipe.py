@@ -1,0 +1,218 @@
+"""What a fit of a forecaster does, in order.
+
+Steps 1 to 3 are part of any ``Run.fit``, which calls ``finish`` by way of ``Forecaster.after_fit``.
+"""
+
+import math
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+import torch
+from torch import Tensor
+
+from data_modules import SeriesDataModule
+from data_modules.baselines.ridge import Ridge
+from data_modules.batching.loaders import Batch
+from data_modules.utils import permutation
+from td_core.heads.seasonal.readout import FoldReadout
+from td_lightning.evaluation.masking import masked_sum, observed
+from td_lightning.factory.model_state import ModelState, Refit
+from td_lightning.outputs import folder
+from td_lightning.outputs.console import log
+from td_lightning.training.callbacks.checkpoints import (
+    amend_checkpoint,
+    loss_to_beat,
+    read_checkpoint,
+)
+from td_lightning.training.run import Run
+
+if TYPE_CHECKING:
+    from td_lightning.tasks.forecaster import Forecaster
+
+# Seeds the random state, and makes a run with a new task and new callbacks. Its folder goes under
+# the given root, or else under the configured one.
+NewRun = Callable[[Path | None], Run]
+
+RIDGE_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
+# On a training split with fewer horizons or steps, a model from scratch is not worth the time.
+LEAST_HORIZONS, LEAST_STEPS = 200, 10_000
+_COMPARED = 2**13  # pairs of a series and an origin
+_FEWEST_ORIGINS = 4
+
+
+def fit(
+    run: Run,
+    new_run: NewRun,
+    refit: bool,
+    checkpoint: Path | None = None,
+    then: Sequence[str] = (),
+) -> "Forecaster":
+    """Fit, and return the task of the final model. ``run`` ends as that model's run.
+
+    Ranks other than the first, which may not see its files, get the task as training left it.
+
+    Args:
+        new_run: Makes the run of a model from scratch, and that of the refit.
+        checkpoint: The one to resume, from the first fit or from the refit.
+        then: The stages for which the data is checked before training.
+    """
+    data = cast(SeriesDataModule, run.data)
+    if checkpoint and (plan := ModelState.of(read_checkpoint(checkpoint)).refit):
+        return _refit(run, new_run, plan, checkpoint)
+    # 1. Train or fine-tune. 2. Blend in ridge. 3. Calibrate.
+    run.fit(checkpoint, then)
+    task: Forecaster = run.final_task
+    # 4. On a long table, give a model from scratch its chance.
+    if run.task.chooses(data) and task.model_state.builtin and run.best and _is_long(data):
+        task = _better_of(run, new_run(run.folder / "from_scratch"))
+    # 5. Test.
+    if "test" in then:
+        run.test()
+    if not refit or data.bounds["train"][1] == len(data.rows):
+        return task
+    # 6. Train again on all the data, for as long as validation chose.
+    plan = _plan_refit(run, task, data) if run.trainer.is_global_zero else None
+    return _refit(run, new_run, cast(Refit, run.trainer.strategy.broadcast(plan)), None)
+
+
+def finish(task: "Forecaster", data: SeriesDataModule, checkpoint: Path | None) -> None:
+    """Blend and calibrate on the validation split, and store that in the ``checkpoint``."""
+    changes = {}
+    if task.is_pretrained:
+        _blend(task, data)
+        steps = _steps_of(checkpoint, task.global_step)
+        tuned = f"fine-tuned for {steps:,} steps" if steps else "with no fine-tuning"
+        blend = f", blended with {task.ridge_share:.0%} of ridge" * bool(task.ridge_share)
+        log.info(
+            f"Chosen: {task.model_state.builtin or task.hparams.get('weights')} {tuned}{blend}."
+        )
+        if task.ridge_share:
+            changes["state_dict"] = task.state_dict()
+    if not task.refit and task.can_calibrate(data):
+        if data.size("val"):
+            task.calibrate(data, *data.bounds["val"])
+            changes |= task.model_state.entry()
+        else:
+            log.info("There is no validation split, so the forecast is not calibrated.")
+    if changes and checkpoint is not None:
+        amend_checkpoint(checkpoint, changes)
+
+
+def _blend(task: "Forecaster", data: SeriesDataModule) -> None:
+    """Take in the share of ridge that the fit before a refit had, or else as much as helps."""
+    readout = cast(FoldReadout, task.readout)
+    share = task.refit.ridge_share if task.refit else None
+    with task.evaluating(data):
+        ridge = data.ridge() if share or (share is None and data.size("val")) else None
+        # The lengths differ if the run was resumed on more or less data than it began with.
+        if ridge is None or len(ridge.matrix) != readout.linear_steps:
+            return
+        if share is None:
+            parts = data.validation_items().split(data.batch_size)
+            losses = _losses(task, (data.items("val", items) for items in parts), ridge)
+            lowest = min(losses)
+            share = RIDGE_SHARES[losses.index(lowest)] if lowest < loss_to_beat(losses[0]) else 0.0
+    readout.set_linear(ridge.matrix, share)
+
+
+@torch.no_grad()
+def _losses(
+    task: "Forecaster", batches: Iterable[Batch], ridge: Ridge | None = None
+) -> list[float]:
+    """The mean loss of the task's forecasts; with ``ridge``, blended in at each of the shares."""
+    totals, count = torch.zeros(len(RIDGE_SHARES) if ridge else 1, dtype=torch.float64), 0
+    for batch in batches:
+        batch = {key: x.to(task.device) for key, x in batch.items()}
+        forecast, mask = task.answer(batch), observed(batch["targets"])
+        forecasts: list[Tensor] = [forecast]
+        if ridge:
+            shift = (ridge(batch["values"]) - task.point(forecast)).nan_to_num()
+            shift = shift if shift.ndim == forecast.ndim else shift[..., None]
+            forecasts = [forecast + share * shift for share in RIDGE_SHARES]
+        for i, each in enumerate(forecasts):
+            totals[i] += float(masked_sum(task.losses(each, batch), mask))
+        count += int(mask.sum())
+    return (totals / max(count, 1)).tolist()
+
+
+def _is_long(data: SeriesDataModule) -> bool:
+    """Whether a model from scratch might win, and there is validation data to tell."""
+    steps = data.bounds["train"][1]
+    return steps >= max(LEAST_HORIZONS * data.horizon, LEAST_STEPS) and bool(data.size("val"))
+
+
+def _better_of(run: Run, trial: Run) -> "Forecaster":
+    """Fit ``trial`` from scratch, and make its model that of ``run`` if it is clearly better."""
+    data = cast(SeriesDataModule, run.data)
+    log.info(
+        "The table is long, so a model from scratch is tried too. model.weights: builtin skips it."
+    )
+    trial.data, trial.task.from_scratch = data.like(), True
+    trial.leave_untracked()
+    trial.fit()
+    start, stop = data.bounds["val"]
+    count = max(_FEWEST_ORIGINS, _COMPARED // data.lattice.n_valid)
+    origins = start + permutation(stop - start - data.horizon + 1)[:count].sort().values
+    losses: list[float] = []
+    for each in (run, trial) if run.trainer.is_global_zero else ():
+        task, own = each.final_task, cast(SeriesDataModule, each.data)
+        task.loss = run.final_task.loss  # Their defaults differ.
+        with task.evaluating(own):
+            parts = origins.split(own.batch_size)
+            losses += _losses(task, (own.at_origins(part, own.horizon) for part in parts))
+    ours, theirs = run.trainer.strategy.broadcast(losses)
+    wins = theirs < loss_to_beat(ours)
+    log.info(
+        f"On the same validation origins, the loss is {theirs:.4f} from scratch and {ours:.4f} "
+        f"from {run.task.model_state.builtin}. Chosen: the {'first' if wins else 'second'}."
+    )
+    if wins:
+        run.adopt(trial)
+    return run.final_task
+
+
+def _plan_refit(run: Run, task: "Forecaster", data: SeriesDataModule) -> Refit:
+    # The test has been scored, so its origins may now serve too. They are the most recent ones.
+    task.to(run.trainer.strategy.root_device)
+    task.calibrate(data, data.bounds["train"][1], len(data.rows))
+    before, after = (d.n_items("train", fitting=True) for d in (data, _all_training(data)))
+    # As many epochs, each of which is now longer.
+    steps = math.ceil(_steps_of(run.best, run.trainer.global_step) * after / before)
+    return Refit(
+        steps=steps if run.trainer.max_steps < 0 else min(steps, run.trainer.max_steps),
+        first_run=str(run.folder.absolute()),
+        calibration=task.model_state.calibration,
+        ridge_share=task.ridge_share,
+        from_scratch=task.model_state.builtin is None,
+    )
+
+
+def _refit(run: Run, new_run: NewRun, plan: Refit, checkpoint: Path | None) -> "Forecaster":
+    data = _all_training(cast(SeriesDataModule, run.data))
+    run.start_over(new_run(Path(run.arguments["default_root_dir"] or ".")))
+    run.data, run.task.refit = data, plan
+    callbacks = run.arguments.get("callbacks") or []
+    callbacks = callbacks if isinstance(callbacks, list) else [callbacks]
+    run.arguments.update(
+        dict.fromkeys(("max_epochs", "min_epochs", "min_steps", "val_check_interval")),
+        max_steps=plan.steps,
+        limit_val_batches=0,
+        callbacks=[c for c in callbacks if not str(getattr(c, "monitor", "")).startswith("val/")],
+    )
+    length = f"for {plan.steps:,} training steps" if plan.steps else "with no fine-tuning"
+    log.info(f"Refitting on all the data, {length}.")
+    run.fit(checkpoint)
+    if run.trainer.is_global_zero:
+        for path in folder.files_of_test(Path(plan.first_run)):
+            shutil.copyfile(path, run.folder / path.name)
+    return run.final_task
+
+
+def _all_training(data: SeriesDataModule) -> SeriesDataModule:
+    return data.like(split=(1.0, 0.0, 0.0))
+
+
+def _steps_of(checkpoint: Path | None, otherwise: int) -> int:
+    return read_checkpoint(checkpoint)["global_step"] if checkpoint else otherwise

@@ -1,0 +1,1 @@
+"""``TableForecaster``: forecasting from Python, with DataFrames in and out."""
