@@ -11,7 +11,6 @@ from lightning.pytorch.strategies.launchers import (
     _SubprocessScriptLauncher,
 )
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
-from torch import nn
 from torch.distributed.constants import default_pg_timeout
 
 # A classmethod that refuses a call on an instance, which would leave that instance as it was.
@@ -63,18 +62,6 @@ def timeout_of(strategy: Any) -> timedelta:
 def set_timeout(strategy: Any, timeout: timedelta) -> None:
     """Set that time. Lightning takes it only from those who build the strategy themselves."""
     strategy._timeout = timeout
-
-
-def parameter_dict(module: nn.Module) -> dict[str, Any]:
-    """The dict in which ``module`` keeps its own parameters."""
-    return module._parameters
-
-
-def sharing_parameters(module: nn.Module) -> nn.Module:
-    """An empty module with that same dict: a parameter set on one is set on both."""
-    stand_in = nn.Module()
-    stand_in._parameters = module._parameters
-    return stand_in
 
 
 def parse_incomplete(parser: Any, arguments: Sequence[str]) -> Any:

@@ -1,7 +1,5 @@
 """The climatology baseline: each cell's training mean at that time of day and of year."""
 
-from __future__ import annotations
-
 import numpy as np
 import torch
 from torch import Tensor

@@ -1,7 +1,5 @@
 """The two forecasts that need no training: the last value, and the last season."""
 
-from __future__ import annotations
-
 import torch
 from torch import Tensor
 

@@ -1,7 +1,5 @@
 """Which series take part at an origin. Forecasts, totals and scores all ask here."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """Batches whose items are blocks of a large lattice."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import cast
 

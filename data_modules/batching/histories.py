@@ -1,7 +1,5 @@
 """A summary of all the steps before each window, without reading them all for every batch."""
 
-from __future__ import annotations
-
 import math
 from functools import cached_property
 
@@ -53,6 +51,9 @@ class Histories:
             cells: Which cells.
             training: In very large data, training does without the steps since the latest mark.
         """
+        if starts.max() <= 0:  # A long window holds all of a short series.
+            nothing = torch.stack(History.of(read(rows, 0, 1)[None, :0]), 1)
+            return nothing.repeat(len(starts), 1, 1, 1)
         mark = starts.clamp(min=0) // self.spacing
         summary = History(*self.marks[:, :, cells][mark].unbind(1))
         since = int((starts - mark * self.spacing).max())

@@ -1,7 +1,5 @@
 """Lines across gaps of any length, so that a window sees what lies beyond its ends."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 
 import torch

@@ -1,7 +1,5 @@
 """Which items each rank sees and in what order, and the loaders that take them to its device."""
 
-from __future__ import annotations
-
 import math
 import multiprocessing
 import os

@@ -1,7 +1,5 @@
 """Where training, validation and test data begin and end."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """A series cut into splits and windows, and those into batches."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field

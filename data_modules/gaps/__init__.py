@@ -4,8 +4,8 @@
 |---|---|---|
 | Nothing happened | ``missing_rows`` | Targets of 0 |
 | Nobody measured | ``missing_rows``, ``sentinels`` | NaN |
-| The series has not begun | ``lives`` | NaN |
-| The series has ended | ``lives`` | No forecast, no score and no part in a total |
+| The series has not begun | ``lifetimes`` | NaN |
+| The series has ended | ``lifetimes`` | No forecast, no score and no part in a total |
 | No event, or no change of a covariate | ``covariates`` | 0, the empty word, or the last value |
 
 Every decision can be made from the rows before any step, which is how backtests make it.

@@ -4,8 +4,6 @@ A slow seller is silent for weeks by chance. So a silence at either end counts o
 long for that: if the series' rows, strewn over all its steps, would hardly ever leave it.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Iterable
 

@@ -4,8 +4,6 @@ Only series that have gaps are evidence. Where they cannot tell, and the two rea
 forecasts far apart, the verdict is a doubt.
 """
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

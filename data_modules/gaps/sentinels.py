@@ -1,7 +1,5 @@
 """Numbers such as -999, which stand for a missing value though no file says so."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Sequence
 
 import numpy as np

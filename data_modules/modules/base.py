@@ -1,7 +1,5 @@
 """What all data modules share: the lattice, scaling, alignment, and sharded loaders."""
 
-from __future__ import annotations
-
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence

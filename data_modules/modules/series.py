@@ -1,7 +1,5 @@
 """Windows over time, for forecasting and for filling gaps."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -288,6 +286,10 @@ class SeriesDataModule(LatticeDataModule):
         """
         return self._series.at(torch.as_tensor(origins), steps, block, "test")
 
+    def at_end(self, steps: int) -> Batch:
+        """The batch that ends with the data, with what is known of the ``steps`` after it."""
+        return self._series.at(torch.tensor([len(self.reader_of("predict"))]), steps, -1, "predict")
+
     def ridge(self, stop: int | None = None, steps: int | None = None) -> Ridge | None:
         """The ridge baseline, or None if the data holds no window to fit it on.
 
@@ -309,12 +311,3 @@ class SeriesDataModule(LatticeDataModule):
             return None
         mean = series.reader.scaling(per_cell, torch.arange(stop)).mean[:, : series.n_targets]
         return Climatology(self.rows, series.timeline, series.season, stop, mean)
-
-    def future(self, n: int) -> Batch:
-        """``times (n,)`` and, if any, ``covariates (n, N, C)`` of the steps past the end."""
-        positive(n=n)
-        reader = self._series.reader
-        future = {"times": self._series.timeline.seconds(len(reader), len(reader) + n)}
-        if self.info.past or self.info.known:
-            future["covariates"] = reader.ahead(n)[..., len(self.info.targets) :]
-        return future

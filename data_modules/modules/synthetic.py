@@ -1,7 +1,5 @@
 """Batches of made-up lattices, each of another shape, for pretraining."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """One long sequence of tokens, cut into windows for next-token prediction."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """Matching new data to the lattice and features that a model was trained on, by name."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,8 +8,7 @@ import torch
 from torch import Tensor
 
 from data_modules.gaps import Gaps
-from data_modules.reading.growing import grown
-from data_modules.reading.regridding import other_spacing, regridded
+from data_modules.reading.new_lattices import grown, other_spacing, regridded
 from data_modules.sources.info import SourceInfo
 from data_modules.timelines.calendars import CalendarTimeline
 from data_modules.utils import listed, some_cells

@@ -1,7 +1,5 @@
 """A user's source as the data modules read it: packed, float32, finite and aligned."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial

@@ -1,7 +1,5 @@
 """How much each cell counts in a loss or a score."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

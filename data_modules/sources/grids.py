@@ -1,9 +1,6 @@
 """What sources of full grids share: lazy rows, the meaning of dimensions, and absent cells."""
 
-from __future__ import annotations
-
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,7 +14,6 @@ from torch import Tensor
 
 from data_modules.gaps.sentinels import BLATANT, NEAREST
 from data_modules.sources.info import SourceInfo
-from data_modules.sources.paths import absolute
 from data_modules.utils import chunk_rows
 from td_core.data.source import as_tensor, open_npy, packed
 from td_core.lattice import Label, Lattice
@@ -30,13 +26,6 @@ class NpyRows:
     """The array in a ``.npy`` file, mapped for each read. It pickles as a path."""
 
     path: Path
-
-    @classmethod
-    def if_path(cls, array: Any) -> Any:
-        """The rows of the file that ``array`` names, or ``array`` itself if it is no path."""
-        if not isinstance(array, str | os.PathLike):
-            return array
-        return cls(absolute(array))
 
     @property
     def shape(self) -> tuple[int, ...]:

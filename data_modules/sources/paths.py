@@ -1,7 +1,5 @@
 """What a path that a user gives stands for: a file, a folder's files, or a glob's matches."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Callable

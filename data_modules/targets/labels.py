@@ -1,7 +1,5 @@
 """The targets of independent samples: a class each, a class per cell, or numbers per cell."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal

@@ -1,7 +1,5 @@
 """The classes, or the numbers to regress, that training, test and a checkpoint must share."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any

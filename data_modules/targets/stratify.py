@@ -1,7 +1,5 @@
 """A random split in which each class is shared out as the samples are."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -3,8 +3,6 @@
 cftime does the date arithmetic. It comes with netCDF4, and is imported only where it is needed.
 """
 
-from __future__ import annotations
-
 import re
 from dataclasses import asdict, dataclass, replace
 from datetime import timedelta

@@ -1,7 +1,5 @@
 """The units that time is counted in: fixed lengths, business days, months and numbered weeks."""
 
-from __future__ import annotations
-
 import re
 
 import numpy as np

@@ -20,7 +20,7 @@ from data_modules import SeriesDataModule
 from scripts.benchmarks.measuring import table
 from td_core.data import TensorSource
 from td_lightning import Forecaster, Run, ShardedStrategy
-from td_lightning.training.distributed.shards import local
+from td_lightning.training.distributed.fsdp import local
 
 BACKBONE = {"kind": "mamba_nd", "d_model": 128, "n_layers": 12}
 COLUMNS = ("weights", "gradients", "optimiser state", "gathered at most")

@@ -1,7 +1,8 @@
 """Which cells a branch lets influence which, as data that can be followed without running it."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -50,4 +51,15 @@ class Sweep:
             nearest = nearest.clamp(0, len(targets) - 1)
             distance = (targets[nearest] - key) * direction
             found |= (target_lines[nearest] == line) & (distance >= 0) & (distance <= limit)
+        return found
+
+
+class SideBySide(Sweep):
+    """A sweep along each of ``axes``. All read the same input, so nothing turns a corner."""
+
+    def sources(self, reached: Tensor, *cells: Any, **options: Any) -> Tensor:
+        """The cells that can influence one that is ``reached``, along any one of the axes."""
+        found = reached.clone()
+        for axis in self.axes:
+            found |= Sweep.sources(replace(self, axes=(axis,)), reached, *cells, **options)
         return found

@@ -1,7 +1,5 @@
 """What a source of lattice data is, and the two plain ones: in memory and memory-mapped."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable

@@ -1,7 +1,5 @@
 """From the columns of a long table to a source."""
 
-from __future__ import annotations
-
 import operator
 import re
 from collections.abc import Mapping

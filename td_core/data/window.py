@@ -1,7 +1,5 @@
 """Windows over a source's time axis, and batches of them."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import torch

@@ -11,13 +11,13 @@ from torch.autograd import forward_ad
 from torch.nn.modules.module import _has_any_global_hook
 
 has_global_hooks, has_storage = _has_any_global_hook, torch._C._has_storage
-assert_on_device = torch._assert_async
+assert_on_device, in_torch_func = torch._assert_async, torch._C._are_functorch_transforms_active
 LIBRARY = torch._C.__file__  # which is linked to torch's OpenMP runtime
 
 
-def is_differentiating_by_function() -> bool:
-    """Whether ``torch.func`` or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+def in_forward_mode() -> bool:
+    """Whether forward-mode differentiation is at work."""
+    return forward_ad._current_level >= 0
 
 
 def has_dispatch_mode() -> bool:
@@ -31,14 +31,25 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)
 
 
+def n_weights(rnn: nn.RNNBase) -> int:
+    """How many tensors an ``nn.LSTM`` or ``nn.GRU`` computes with."""
+    return len(rnn._flat_weights_names)
+
+
 def uncompiled(model: Any) -> Any:
     """The model inside ``torch.compile``'s wrapper, if it has one."""
     return getattr(model, "_orig_mod", model)
 
 
-def share_parameters(own: nn.Module, twin: nn.Module) -> None:
-    """Give ``twin`` the very dict of ``own``, so that a parameter set on one is set on both."""
+def parameters_of(module: nn.Module) -> dict[str, Any]:
+    """The dict in which ``module`` keeps its own parameters."""
+    return module._parameters
+
+
+def share_parameters(own: nn.Module, twin: nn.Module) -> nn.Module:
+    """``twin``, with that very dict of ``own``: a parameter set on one is set on both."""
     twin._parameters = own._parameters
+    return twin
 
 
 def buffers_of(module: nn.Module) -> dict[str, Tensor | None]:

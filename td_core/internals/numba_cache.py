@@ -19,7 +19,7 @@ from numba.core.dispatcher import Dispatcher
 from numba.core.imputils import impl_ret_borrowed
 from numba.core.runtime import rtsys
 
-__all__ = ["cached", "cgutils", "impl_ret_borrowed", "only_for"]
+__all__ = ["borrowed", "cached", "cgutils", "only_for"]
 
 _CORE = Path(__file__).parents[1]
 _OF_KERNELS = ("td_core.ops", "td_core.internals")
@@ -32,6 +32,11 @@ def cached(dispatcher: Any) -> Any:
     if hasattr(dispatcher, "py_func"):  # It is a plain function under NUMBA_DISABLE_JIT.
         dispatcher._cache = _Cache(dispatcher.py_func)
     return dispatcher
+
+
+def borrowed(context: Any, builder: Any, kind: Any, array: Any) -> Any:
+    """An intrinsic's result, for an ``array`` that lies in another's memory."""
+    return impl_ret_borrowed(context, builder, kind, array._getvalue())
 
 
 def only_for(dispatcher: Any, kinds: tuple[Any, ...]) -> Any:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor, nn
 
+from td_core import internals
 from td_core.checks import positive
 from td_core.mixers.streaming import CausalMixer, State
 from td_core.ops.common.precision import no_autocast, widen
@@ -35,7 +36,7 @@ class _RNNMixer(CausalMixer):
     def _is_as_built(self) -> bool:
         """A subclass may have its own ``advance``, or a deeper or two-way layer."""
         layer = self.rnn
-        one_layer = len(layer._flat_weights_names) == 4 and layer.num_layers == 1 and layer.bias
+        one_layer = internals.n_weights(layer) == 4 and layer.num_layers == 1 and layer.bias
         usual = one_layer and layer.batch_first and layer.input_size == layer.hidden_size
         return usual and type(self).advance is _RNNMixer.advance
 

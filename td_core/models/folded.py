@@ -9,9 +9,8 @@ from torch import Tensor, nn
 
 from td_core.checks import one_of
 from td_core.compose.lines import Shape, lines_of
-from td_core.compose.reach import Sweep
+from td_core.compose.reach import SideBySide, Sweep
 from td_core.compose.scan import LineScan, TimeScan
-from td_core.compose.side_by_side import SideBySide
 from td_core.lattice import TIME, Lattice
 from td_core.mixers import LSTMMixer, SetMixer
 from td_core.models.backbone import Backbone

@@ -8,8 +8,7 @@ from typing import Any
 from torch import nn
 
 from td_core.checks import positive
-from td_core.compose.reach import Sweep
-from td_core.compose.side_by_side import SideBySide
+from td_core.compose.reach import SideBySide, Sweep
 from td_core.lattice import TIME, Lattice
 from td_core.models.backbone import Backbone
 from td_core.models.parts import bare

@@ -148,7 +148,7 @@ def _forecasts(
         data = whole.like(AsOf(whole.source, origin), _split_before(whole, origin))
         if not trains:
             run = new_run(None)
-            predictor = placed(without_fit(run.task, data), run.arguments)
+            predictor = predictor_of(without_fit(run.task, data), run.arguments)
         elif predictor is None or anew:
             try:
                 data.setup("fit")
@@ -158,7 +158,7 @@ def _forecasts(
                 raise ValueError(f"Before {when}: {error} Or use fewer origins.") from None
             with scratch() as root, new_run(root) as run:
                 run.data = data
-                predictor = placed(fit(run, new_run, refit), run.arguments)
+                predictor = predictor_of(fit(run, new_run, refit), run.arguments)
         elif not data.new_cells_choice or data.new_cells == "error":
             # A series that began since the model was trained is no mistake in the data.
             data.new_cells = "keep" if predictor.model.scale.is_shared else "drop"
@@ -179,7 +179,7 @@ def without_fit(task: "Forecaster", data: SeriesDataModule) -> "Forecaster":
     return task
 
 
-def placed(task: "Forecaster", arguments: Mapping[str, Any]) -> Predictor:
+def predictor_of(task: "Forecaster", arguments: Mapping[str, Any]) -> Predictor:
     """The task's predictor, on the device and in the precision of a trainer's ``arguments``."""
     return task.to_predictor().to(device_of(arguments), arguments.get("precision"))
 

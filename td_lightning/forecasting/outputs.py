@@ -53,15 +53,16 @@ def window_picture(
 ) -> "Figure":
     """The last window of a split: maps of a grid, or else the series that vary most in it."""
     from td_lightning.outputs.plots.maps import has_maps, series_maps
-    from td_lightning.outputs.plots.pictures import forecast_picture
+    from td_lightning.outputs.plots.pictures import most_varying
 
-    levels, point = list(readout.quantiles), readout.point(forecast)
+    first, truth = int(batch["start"][0]) + readout.input_len, batch["targets"][0]
+    title = f"Forecast for the last {split} window"
     if has_maps(data):
-        first = int(batch["start"][0]) + readout.input_len
-        title = f"Forecast for the last {split} window"
-        return series_maps(data, title, first, batch["targets"][0], point, leads=True)
-    band = (forecast[..., 0], forecast[..., len(levels) - 1]) if levels else None
-    return forecast_picture(data, split, batch, point, band, levels)
+        return series_maps(data, title, first, truth, readout.point(forecast), leads=True)
+    series = most_varying(torch.cat([batch["values"][0, -data.least_len :], truth]))
+    title += f", from {cast(Timeline, data.info.timeline).label(first)} on"
+    seasonal = batch["seasonal"][0] if "seasonal" in batch else None
+    return series_picture(readout, data, series, {first: forecast}, title, seasonal)
 
 
 def worst_picture(
@@ -83,6 +84,7 @@ def series_picture(
     series: Mapping[tuple[int, int], str],
     forecasts: Mapping[int, Tensor],
     title: str,
+    seasonal: Tensor | None = None,
 ) -> "Figure":
     """Forecasts by origin, for each cell and target in ``series``, which adds to its title."""
     from td_lightning.outputs.plots.pictures import origins_picture
@@ -91,4 +93,4 @@ def series_picture(
         origin: answer.reshape(*answer.shape[:3], -1)[..., : readout.n_levels]
         for origin, answer in forecasts.items()
     }
-    return origins_picture(data, series, drawn, list(readout.quantiles), title)
+    return origins_picture(data, series, drawn, list(readout.quantiles), title, seasonal)

@@ -29,10 +29,6 @@ _DTYPES = {"16": torch.float16, "bf16": torch.bfloat16, "32": torch.float32, "64
 Through = Callable[[Callable[..., Tensor], Batch], Tensor]
 
 
-def _directly(model: Callable[..., Tensor], batch: Batch) -> Tensor:
-    return model(batch["values"], batch.get("times"), batch.get("covariates"))
-
-
 @dataclass
 class Predictor:
     """A trained model, and how it needs its data.
@@ -45,8 +41,8 @@ class Predictor:
     model: Model
     state: ModelState
     spec: DataSpec
-    totals: Sequence[Sequence[str]] = ()
-    through: Through = _directly
+    totals: Sequence[Sequence[str]]
+    through: Through
     _autocast: torch.dtype | None = field(default=None, init=False)
     _aligned: tuple[SeriesDataModule, AlignedModel] | None = field(default=None, init=False)
 
@@ -70,10 +66,10 @@ class Predictor:
             data.setup("predict")
             check_ahead(self.state, data, steps)
             warn_of_silent_series(model, data)
-            batch = self._placed(data.batch("predict", [0]))
-            if steps is None:
-                return answer(model, batch, self.through)[0].float().cpu()
-            return rolled_out(model, batch, data, steps)[0].float().cpu()
+            batch = placed(data.at_end(steps or data.leads), model)
+            with torch.inference_mode():
+                found = rollout(model, batch) if steps else answer(model, batch, self.through)
+        return found[0].float().cpu()
 
     def at(
         self, data: SeriesDataModule, origins: Tensor, steps: int, block: int = -1
@@ -84,7 +80,7 @@ class Predictor:
             model = whole if block < 0 else whole.block(block)
             for part in origins.split(data.batch_size):
                 batch = data.at_origins(part, steps, block)
-                forecasts.append(_rollout(model, self._placed(batch), steps).float().cpu())
+                forecasts.append(rollout(model, placed(batch, model)).float().cpu())
                 targets.append(batch["targets"])
         return torch.cat(forecasts), torch.cat(targets)
 
@@ -108,9 +104,11 @@ class Predictor:
         finally:
             self.model.train(was_training)
 
-    def _placed(self, batch: Batch) -> Batch:
-        like = self.model.scale.mean  # It is never narrower than float32.
-        return {k: x.to(like if x.is_floating_point() else like.device) for k, x in batch.items()}
+
+def placed(batch: Batch, model: Model) -> Batch:
+    """``batch`` on the model's device, and in float32 or, for such a model, float64."""
+    like = model.scale.mean
+    return {key: x.to(like if x.is_floating_point() else like.device) for key, x in batch.items()}
 
 
 def answer(model: Model, batch: Batch, through: Through) -> Tensor:
@@ -127,19 +125,10 @@ def answer(model: Model, batch: Batch, through: Through) -> Tensor:
     return through(call, batch)
 
 
-def rolled_out(model: Model, batch: Batch, data: SeriesDataModule, steps: int) -> Tensor:
-    """The forecast of any number of ``steps``, from the batch that ends with ``data``."""
-    length = batch["values"].shape[1]
-    context = {
-        key: torch.cat([batch[key][:, :length], later[None].to(batch[key])], 1)
-        for key, later in data.future(steps).items()
-    }
-    return _rollout(model, batch | context, steps)
-
-
-def _rollout(model: Model, batch: Batch, steps: int) -> Tensor:
+def rollout(model: Model, batch: Batch) -> Tensor:
+    """The forecast of a batch's targets, however few or many steps they have."""
     context = batch["times"], batch.get("covariates"), history_of(batch.get("history"))
-    return model.rollout(batch["values"], steps, *context)
+    return model.rollout(batch["values"], batch["targets"].shape[1], *context)
 
 
 def check_data(

@@ -26,7 +26,7 @@ from td_core.config import read_yaml
 from td_core.files import replacing
 from td_core.pipeline.model import Model
 from td_lightning.forecasting import outputs
-from td_lightning.forecasting.backtest import Backtest, backtest, placed, without_fit
+from td_lightning.forecasting.backtest import Backtest, backtest, predictor_of, without_fit
 from td_lightning.forecasting.predictor import Predictor
 from td_lightning.forecasting.recipe import fit
 from td_lightning.frames import saving
@@ -86,6 +86,7 @@ class TableForecaster:
         self._table: Any = None  # the one that was fitted on
         self._files: dict[str, bytes] = {}  # what is kept of the run folder
         self._predictor: Predictor | None = None  # made from those at first use
+        self._data: SeriesDataModule | None = None  # likewise, if that table is a frame
 
     def fit(self, table: Any) -> Self:
         """Train on ``table``, score the test split, and refit. Any earlier fit is forgotten."""
@@ -98,7 +99,8 @@ class TableForecaster:
                 run.arguments["enable_checkpointing"] = True
                 data.setup("fit")
                 fit(run, new_run, settings.refit, then=["test"] * bool(data.size("test")))
-            self._table, self._files, self._predictor = table, saving.read_files(run.folder), None
+            self._table, self._files = table, saving.read_files(run.folder)
+            self._predictor = self._data = None
             if kept:
                 self._write_config(run.folder, run.folder)
         return self
@@ -255,7 +257,7 @@ class TableForecaster:
         return self._table if table is None else table
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_predictor": None}
+        return vars(self) | {"_predictor": None, "_data": None}
 
     def _fitted_task(self) -> Forecaster:
         self._require_fit()
@@ -269,14 +271,18 @@ class TableForecaster:
         self, table: Any, horizon: int | None
     ) -> tuple[Predictor, SeriesDataModule, Tensor]:
         settings, data = self._settings, self._settings.new_data(table)
+        if table is self._table and is_frame(table):  # Our own copy cannot change, as a file may.
+            self._data = data = self._data or data
         if horizon is not None:
             positive(horizon=horizon)
             check_horizon(horizon, "horizon")
         with self._working(), sharing_cores():
             if not self._files and (task := settings.new_task()).needs_no_fit:
-                predictor = placed(without_fit(task, data), settings.trainer)
+                predictor = predictor_of(without_fit(task, data), settings.trainer)
             else:
-                self._predictor = self._predictor or placed(self._fitted_task(), settings.trainer)
+                self._predictor = self._predictor or predictor_of(
+                    self._fitted_task(), settings.trainer
+                )
                 predictor = copy.copy(self._predictor)  # which then holds on to no data
             forecast = predictor.forecast(data, horizon or settings.model.get("predict_horizon"))
             for note in not_yet_shown(data.info.notes):

@@ -1,7 +1,5 @@
 """What ``td inspect`` prints and draws: the data as training would see it."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterable

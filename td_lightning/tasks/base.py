@@ -14,6 +14,7 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from data_modules import LatticeDataModule
+from data_modules.batching.loaders import Batch
 from data_modules.batching.spec import DataSpec
 from data_modules.reading.reader import Reader
 from td_core import schema
@@ -41,7 +42,6 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-Batch = dict[str, Tensor]
 Data = TypeVar("Data", bound=LatticeDataModule)
 Freeze = bool | str | Sequence[str]
 

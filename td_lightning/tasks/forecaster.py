@@ -390,7 +390,8 @@ class Forecaster(SeriesTask):
         predictor.warn_of_silent_series(self.model, self.data)
         if self.predict_horizon is None:
             return {**super().predict_step(batch), "start": batch["start"]}
-        forecast = predictor.rolled_out(self._running, batch, self.data, self.predict_horizon)
+        ahead = predictor.placed(self.data.at_end(self.predict_horizon), self.model)
+        forecast = predictor.rollout(self._running, ahead)
         return {"index": batch["index"], "start": batch["start"], "prediction": forecast}
 
     def check_prediction(self, data: SeriesDataModule) -> None:

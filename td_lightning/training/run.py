@@ -284,9 +284,8 @@ class Run:
 
     def _export(self) -> None:
         self.final_task = task = self.best_task()
-        if hasattr(task, "after_fit"):
-            task.to(self.trainer.strategy.root_device).after_fit(self.data, self._best)
-            task.cpu()
+        task.to(self.trainer.strategy.root_device).after_fit(self.data, self._best)
+        task.cpu()
         path = self.folder / "model.safetensors"
         save(task.model, path)
         log.info(f"Model: {path}")

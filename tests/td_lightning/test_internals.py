@@ -4,7 +4,6 @@ from datetime import timedelta
 from pathlib import Path
 
 import pytest
-import torch
 from jsonargparse import ArgumentError, ArgumentParser
 from lightning.pytorch.strategies import DDPStrategy
 
@@ -38,10 +37,6 @@ def test_each_private_name_still_does_its_job():
     assert internals.timeout_of(given).seconds == 7
     internals.set_timeout(given, timedelta(seconds=9))
     assert internals.timeout_of(given).seconds == 9
-
-    layer = torch.nn.Linear(2, 2)
-    internals.sharing_parameters(layer).bias = bias = torch.nn.Parameter(torch.ones(2))
-    assert layer.bias is internals.parameter_dict(layer)["bias"] is bias
 
     parser = ArgumentParser(exit_on_error=False)
     parser.add_argument("--a.b", required=True)

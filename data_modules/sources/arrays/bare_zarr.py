@@ -1,7 +1,5 @@
 """A zarr array that stands alone, read as a ``.npy`` file is."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from functools import cached_property

@@ -1,7 +1,5 @@
 """NetCDF files, zarr stores and xarray objects as lazy arrays, with NaN for what is missing."""
 
-from __future__ import annotations
-
 import os
 import re
 import warnings

@@ -1,7 +1,5 @@
 """Which axes of an array are those of a grid, along which distance means something."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """How a file lays out its variables, so that predictions can be laid out alike."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -1,7 +1,5 @@
 """Several files as one: each holds some of the variables, some of the rows, or both."""
 
-from __future__ import annotations
-
 import glob
 import os
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,7 +1,5 @@
 """Gridded data in ``.npy``, NetCDF and zarr, read a few rows at a time."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace

@@ -1,7 +1,5 @@
 """A column of a ``datasets.Dataset`` as a lazy array."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any

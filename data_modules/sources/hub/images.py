@@ -1,7 +1,5 @@
 """A column of images as a lazy array, whose values are those in the files."""
 
-from __future__ import annotations
-
 import io
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass

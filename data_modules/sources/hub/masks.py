@@ -1,7 +1,5 @@
 """Images as targets: one class per colour across all files, or numbers to regress."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cached_property

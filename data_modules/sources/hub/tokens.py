@@ -1,7 +1,5 @@
 """A column of token ids in a ``datasets`` set, as one long sequence."""
 
-from __future__ import annotations
-
 import math
 from functools import cached_property
 from typing import Any

@@ -1,7 +1,5 @@
 """Rows to a lattice."""
 
-from __future__ import annotations
-
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import replace

@@ -4,8 +4,6 @@ An entry is a folder named ``<slot>-<content>``. The slot stands for the paths a
 content for the files' bytes and the code that reads them, so a change to either is a new entry.
 """
 
-from __future__ import annotations
-
 import hashlib
 import json
 import os

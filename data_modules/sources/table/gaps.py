@@ -1,7 +1,5 @@
 """Gives a table's gaps their meaning, by the rules in ``data_modules.gaps``, and says so."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import cast

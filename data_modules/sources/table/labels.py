@@ -1,7 +1,5 @@
 """Columns of words: an axis's labels, and a text covariate's categories."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections.abc import Mapping, Sequence

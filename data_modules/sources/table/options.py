@@ -1,7 +1,5 @@
 """What the user said about a table, checked before any file is opened."""
 
-from __future__ import annotations
-
 import codecs
 import json
 import re

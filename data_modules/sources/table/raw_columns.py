@@ -1,7 +1,5 @@
 """One file's columns, whatever its format, and how its header is found."""
 
-from __future__ import annotations
-
 import re
 import unicodedata
 from collections import defaultdict

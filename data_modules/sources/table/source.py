@@ -1,7 +1,5 @@
 """The source that reads a table."""
 
-from __future__ import annotations
-
 import copy
 import os
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Columns that describe a series, and so never change within one."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 
 import numpy as np

@@ -1,7 +1,5 @@
 """A table after reading: its rows in the lattice's order, and no trace of its file format."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 from typing import NamedTuple
 

@@ -1,4 +1,4 @@
-"""The main stage is ``attention``'s kernel; see ``numba_inner``."""
+"""The main stage is ``attention``'s kernel; see ``line_kernels``."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -13,7 +13,7 @@ from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-from td_core.internals.numba_cache import cgutils, impl_ret_borrowed
+from td_core.internals.numba_cache import borrowed, cgutils
 
 LANES = 16
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
@@ -312,6 +312,6 @@ def view(typing: Any, array: Any, first: Any, shape: Any, strides: Any) -> Any:
             itemsize=itemsize,
             meminfo=base.meminfo,
         )
-        return impl_ret_borrowed(context, builder, kind, result._getvalue())
+        return borrowed(context, builder, kind, result)
 
     return kind(array, types.intp, sizes, sizes), generate

@@ -5,8 +5,8 @@ from types import ModuleType
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
+from td_core import internals
 from td_core.ops.dispatch.backends import OPS
 
 REMEDY = "Use DepthMemory(reversible=False), which is plain autograd."
@@ -38,7 +38,7 @@ def placeholders(like: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
 
 def no_forward_mode() -> None:
     """Refuse tangents, which ``torch.library`` ops would drop without a word."""
-    if forward_ad._current_level >= 0:
+    if internals.in_forward_mode():
         raise RuntimeError(f"A reversible depth memory has no forward-mode derivative. {REMEDY}")
 
 

@@ -14,7 +14,7 @@ def is_transformed(tensors: Sequence[Tensor]) -> bool:
     """Whether a compiler, a subclass or ``torch.func`` needs torch's own ops on these."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing():
         return True
-    if internals.is_differentiating_by_function():
+    if internals.in_torch_func() or internals.in_forward_mode():
         return True
     # A batch of gradients has no storage.
     return not all(type(x) in _ORDINARY and internals.has_storage(x) for x in tensors)

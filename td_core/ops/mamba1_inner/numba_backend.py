@@ -1,4 +1,4 @@
-"""The stages are ``causal_conv``'s and ``selective_scan``'s kernels; see ``numba_inner``."""
+"""The stages are ``causal_conv``'s and ``selective_scan``'s kernels; see ``line_kernels``."""
 
 from collections.abc import Sequence
 from typing import Any

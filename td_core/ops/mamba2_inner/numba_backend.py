@@ -1,4 +1,4 @@
-"""The stages are ``causal_conv``'s, ``ssd``'s and ``gated_norm``'s kernels; see ``numba_inner``."""
+"""Stages are ``causal_conv``'s, ``ssd``'s and ``gated_norm``'s kernels; see ``line_kernels``."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -1,4 +1,4 @@
-"""The main stages are ``norm_rotate``'s and ``ssd``'s kernels; see ``numba_inner``.
+"""The main stages are ``norm_rotate``'s and ``ssd``'s kernels; see ``line_kernels``.
 
 The gates are held transposed: a row for each of δ, a and τ of each head, along a block's steps.
 """

@@ -17,12 +17,12 @@ from matplotlib.ticker import MaxNLocator
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.batching.loaders import Batch
 from data_modules.timelines.calendars import CalendarTimeline
 from data_modules.timelines.timeline import Timeline
 from td_core.lattice import Lattice
 from td_core.pipeline.model import Model
 
-Batch = dict[str, Tensor]
 _TRUTH, _MODEL, _BASELINE = "#30343f", "#d1495b", "#3a86b5"
 _PANELS, _CLASSES, _PIXELS = 6, 20, 512
 _TITLE_LINE, _TITLE = 50, 140  # Letters. A line of that many capitals fits over a panel.
@@ -36,54 +36,26 @@ class Picture(Figure):
         return buffer.getvalue()
 
 
-def forecast_picture(
-    data: SeriesDataModule,
-    split: str,
-    batch: Batch,
-    forecast: Tensor,
-    band: tuple[Tensor, Tensor] | None,
-    levels: Sequence[float],
-) -> Figure:
-    """One window's history and truth, its ``(h, N, F)`` forecast, and the seasonal baseline."""
-    older = data.input_len - data.least_len  # A long window is drawn from its latest steps.
-    truth = torch.cat([batch["values"][0, older:], batch["targets"][0]])
-    batch = batch | {"start": batch["start"] + older}
-    when = _stamps(data, batch, len(truth))
-    ahead = when[-len(forecast) :]
-    figure = Figure(layout="constrained")
-    for axes, at in _series_panels(figure, data, truth):
-        axes.plot(when, truth[at], ".-", color=_TRUTH, lw=1, ms=3, label="observed")
-        if "seasonal" in batch:
-            axes.plot(ahead, batch["seasonal"][0][at], ":", color=_BASELINE, label="seasonal")
-        axes.plot(ahead, forecast[at], ".-", color=_MODEL, lw=1.8, ms=4, label="forecast")
-        if band is not None:
-            label = f"quantiles {levels[0]} to {levels[-1]}"
-            low, high = band[0][at], band[1][at]
-            axes.fill_between(ahead, low, high, color=_MODEL, alpha=0.2, lw=0, label=label)
-        axes.axvline(when[-len(forecast) - 1], color="0.8", lw=1, zorder=0)
-    return _finished(
-        figure, f"Forecast for the last {split} window, {_span(data, batch, len(truth))}"
-    )
-
-
 def origins_picture(
     data: SeriesDataModule,
     series: Mapping[tuple[int, int], str],
     forecasts: Mapping[int, Tensor],
     levels: Sequence[float],
     title: str,
+    seasonal: Tensor | None = None,
 ) -> Figure:
     """Some series, with the forecasts from one or more origins and the history before those.
 
     Args:
         series: Each panel's cell and target, and what to add to its title.
         forecasts: By origin, ``(steps, N, F, levels)`` quantiles, or with no levels one forecast.
+        seasonal: That baseline's forecast from the last origin.
     """
     steps = len(next(iter(forecasts.values())))
     first = max(0, min(forecasts) - max(3 * steps, 3 * data.season, 24))
     stop = min(len(data.rows), max(forecasts) + steps)
     truth = data.rows[first:stop]
-    when = _stamps(data, {"start": torch.tensor([first])}, max(forecasts) + steps - first)
+    when = _stamps(data, first, max(forecasts) + steps - first)
     middle = list(levels).index(0.5) if levels else 0
     figure = Picture(layout="constrained")
     for axes, at in _panels(figure, data, series):
@@ -98,6 +70,8 @@ def origins_picture(
                 band = ours[:, i], ours[:, -1 - i]
                 axes.fill_between(ahead, *band, color=_MODEL, alpha=0.2, lw=0, label=label)
             axes.axvline(ahead[0], color="0.8", lw=1, zorder=0)
+        if seasonal is not None:
+            axes.plot(when[-steps:], seasonal[at], ":", color=_BASELINE, label="seasonal")
     return _finished(figure, title)
 
 
@@ -118,19 +92,19 @@ def examples_picture(examples: Sequence[tuple[Tensor, Tensor]]) -> Figure:
 def imputation_picture(data: SeriesDataModule, split: str, batch: Batch, filled: Tensor) -> Figure:
     """One window's visible values, those that were hidden, and the ``(T, N, F)`` filled series."""
     shown, hidden = batch["values"][0], batch["targets"][0]
-    when = _stamps(data, batch, len(shown))
+    when = _stamps(data, start := int(batch["start"][0]), len(shown))
     figure = Figure(layout="constrained")
     # A series with nothing hidden has nothing to show, so it counts as one that never varies.
     truth = torch.where(shown.isnan(), hidden, shown) * ~hidden.isnan().all(0)
-    for axes, at in _series_panels(figure, data, truth):
+    for axes, at in _panels(figure, data, most_varying(truth)):
         gaps = shown[at].isnan().numpy()
         axes.plot(when, filled[at], color=_MODEL, lw=1, alpha=0.5)
         axes.plot(when, shown[at], ".-", color=_TRUTH, lw=1, ms=3, label="shown")
         axes.plot(when, hidden[at], "o", color=_BASELINE, mfc="none", ms=5, label="hidden")
         axes.plot(when[gaps], filled[at][gaps], ".", color=_MODEL, label="imputed")
-    return _finished(
-        figure, f"Imputation of the last {split} window, {_span(data, batch, len(shown))}"
-    )
+    label = (data.info.timeline or Timeline.steps()).label
+    span = f"{label(start)} to {label(start + len(shown) - 1)}"
+    return _finished(figure, f"Imputation of the last {split} window, {span}")
 
 
 def confusion_picture(classes: Sequence[str], split: str, true: Tensor, guess: Tensor) -> Figure:
@@ -215,14 +189,12 @@ def _planes(lattice: Lattice, cells: Tensor) -> tuple[Tensor, str]:
     return planes, where
 
 
-def _series_panels(
-    figure: Figure, data: SeriesDataModule, truth: Tensor
-) -> Iterator[tuple[Axes, tuple[slice, int, int]]]:
-    """A titled panel for each of the series that vary most, the targets taking turns."""
+def most_varying(truth: Tensor) -> dict[tuple[int, int], str]:
+    """The ``series`` to draw of ``(T, N, F)`` values: those that vary most, by turns of target."""
     variation = (truth - truth.nanmean(0)).abs().nansum(0)  # (N, F)
     cells = variation.argsort(dim=0, descending=True, stable=True)[:_PANELS].tolist()
-    series = [(cell, target) for row in cells for target, cell in enumerate(row)][:_PANELS]
-    return _panels(figure, data, dict.fromkeys(series, ""))
+    series = [(cell, target) for row in cells for target, cell in enumerate(row)]
+    return dict.fromkeys(series[:_PANELS], "")
 
 
 def _panels(
@@ -256,19 +228,14 @@ def _panels(
         yield axes, (slice(None), cell, target)
 
 
-def _stamps(data: SeriesDataModule, batch: Batch, length: int) -> np.ndarray:
+def _stamps(data: SeriesDataModule, start: int, length: int) -> np.ndarray:
     timeline = data.info.timeline or Timeline.steps()
-    steps = int(batch["start"][0]) + np.arange(length)
+    steps = start + np.arange(length)
     return steps if isinstance(timeline, CalendarTimeline) else timeline.stamps(steps)
 
 
 def _tick(timeline: Timeline, step: float, _: int) -> str:
     return timeline.label(round(step)).replace(" ", "\n")
-
-
-def _span(data: SeriesDataModule, batch: Batch, length: int) -> str:
-    timeline, start = data.info.timeline or Timeline.steps(), int(batch["start"][0])
-    return f"{timeline.label(start)} to {timeline.label(start + length - 1)}"
 
 
 def cell_name(

@@ -18,7 +18,7 @@ from td_core.checkpoint import require_intact
 from td_core.files import replacing
 from td_lightning.outputs import folder
 from td_lightning.training import MONITOR
-from td_lightning.training.distributed.shards import local
+from td_lightning.training.distributed.fsdp import local
 from td_lightning.training.stopping import Stopped
 
 _CLEAR_GAIN = 0.01  # Of many tries, one is a little better by chance.

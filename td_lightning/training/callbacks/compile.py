@@ -42,8 +42,7 @@ class Compiling(Callback):
             dynamic=False,  # A fit has few shapes: its batch, and an epoch's shorter last one.
         )
         if pl_module.runs_in_blocks:
-            if trainer.is_global_zero:
-                log.info("Note: compile is off, as each block would need a compilation of its own.")
+            log.info("Note: compile is off, as each block would need a compilation of its own.")
         elif isinstance(trainer.strategy, ShardedStrategy):  # Its gathers cannot be traced.
             stacks = (part for part in model.modules() if isinstance(part, Stack))
             self._lists = [wrappers for stack in stacks for wrappers in stack.wrappers]

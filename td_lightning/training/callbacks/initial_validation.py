@@ -35,8 +35,7 @@ class FirstCheck(Callback):
         trainer.num_sanity_val_steps = math.inf
         if not trainer.datamodule.size("val"):  # type: ignore[attr-defined]
             trainer.fit_loop.epoch_loop.max_steps = 0
-            if trainer.is_global_zero:
-                log.info("There is no validation split to judge fine-tuning by, so none is done.")
+            log.info("There is no validation split to judge fine-tuning by, so none is done.")
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not (self._due and trainer.sanity_checking):
@@ -50,5 +49,4 @@ class FirstCheck(Callback):
         for stopper in trainer.early_stopping_callbacks:
             if isinstance(stopper, Patience):
                 stopper.best_score = torch.tensor(loss_to_beat(loss))
-        if trainer.is_global_zero:
-            log.info(f"Before training: {MONITOR} {loss:.4f}")
+        log.info(f"Before training: {MONITOR} {loss:.4f}")

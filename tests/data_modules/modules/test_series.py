@@ -77,10 +77,10 @@ def test_prediction_looks_past_the_end_at_known_covariates_alone():
     assert batch["targets"].isnan().all() and batch["covariates"][0, 4:, :, 0].isnan().all()
     assert_same(batch["covariates"][0, :, :, 1], values[26:32, :, 2])
     assert batch["times"][0].equal(DAYS.seconds(26, 32))
-    future = data.future(4)
-    assert future["times"].equal(DAYS.seconds(30, 34))
-    assert_same(future["covariates"][..., 1], values[30:, :, 2])
-    assert future["covariates"][..., 0].isnan().all() and not values.isnan().any()
+    longer = data.at_end(4)
+    assert longer["times"][0].equal(DAYS.seconds(26, 34))
+    assert_same(longer["covariates"][0, ..., 1], values[26:, :, 2])
+    assert longer["covariates"][0, 4:, :, 0].isnan().all() and not values.isnan().any()
 
 
 def test_a_known_covariate_with_no_future_is_reported():

@@ -9,8 +9,7 @@ import torch
 from torch import nn
 
 import td_core as td
-from td_core.compose.reach import Sweep
-from td_core.compose.side_by_side import SideBySide
+from td_core.compose.reach import SideBySide, Sweep
 from tests.td_core.viz.support import holed, slow
 
 pytestmark = pytest.mark.filterwarnings("ignore:With n_layers")

@@ -1,7 +1,5 @@
 """CSV and its relatives. The configured names find the header, and DuckDB parses the rest."""
 
-from __future__ import annotations
-
 import csv
 import gzip
 import re

@@ -1,7 +1,5 @@
 """From ``path`` to parts: which files are meant, and a reader for each format."""
 
-from __future__ import annotations
-
 import csv
 import gzip
 import os

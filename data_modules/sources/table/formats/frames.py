@@ -1,7 +1,5 @@
 """Tables that are already in memory: pandas, polars and Arrow frames, and ``datasets``."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

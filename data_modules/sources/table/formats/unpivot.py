@@ -1,7 +1,5 @@
 """Tables with a column per date or numbered step, as a spreadsheet's pivot table has."""
 
-from __future__ import annotations
-
 import numpy as np
 import pyarrow as pa
 

@@ -1,7 +1,5 @@
 """A workbook's sheet as its user sees it, with its merged cells and its formulas' results."""
 
-from __future__ import annotations
-
 import re
 import zipfile
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Dates as people spell them, to datetime64. Only distinct texts come here."""
 
-from __future__ import annotations
-
 import re
 from dataclasses import dataclass
 

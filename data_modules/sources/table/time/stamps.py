@@ -1,7 +1,5 @@
 """The time column, or columns, to a timeline and each row's step on it."""
 
-from __future__ import annotations
-
 import calendar
 import re
 from collections.abc import Sequence

@@ -3,8 +3,6 @@
 Such a row at the end would move the forecast's start, and so is refused.
 """
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

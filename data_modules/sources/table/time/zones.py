@@ -1,7 +1,5 @@
 """Stamps with an offset lie on one axis in UTC, unless they stand for local days."""
 
-from __future__ import annotations
-
 from dataclasses import replace
 
 import numpy as np

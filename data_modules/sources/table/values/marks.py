@@ -1,7 +1,5 @@
 """What agencies write in a column of values: marks for a missing one, and flags after a number."""
 
-from __future__ import annotations
-
 import re
 from collections.abc import Iterable, Sequence
 from copy import copy

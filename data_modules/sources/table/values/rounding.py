@@ -1,7 +1,5 @@
 """Series whose changes are too small, beside their level, for float32 to hold."""
 
-from __future__ import annotations
-
 import numpy as np
 
 from data_modules.float32 import count_changes, too_many_spoilt

@@ -4,8 +4,6 @@ Three searches propose sums: all the other rows, a run of neighbouring rows, and
 least squares. A proposal counts only if it holds too closely, and too often, to be chance.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain, islice

@@ -4,8 +4,6 @@ A sample of the steps is laid out as matrices with a row per label. One has the 
 summed away, and the others have the lines in which a group of labels occurs.
 """
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from itertools import chain
 
@@ -74,7 +72,7 @@ def _sample(series: Series, n_targets: int) -> np.ndarray:
     n_valid = series.table.lattice.n_valid
     n_steps = int(np.clip(_SAMPLE // (n_valid * n_targets), _FEWEST_STEPS, _MOST_STEPS))
     steps = np.random.default_rng(0).choice(series.length, min(n_steps, series.length), False)
-    sample = np.stack([series.steps(t, t + 1)[0, :, :n_targets] for t in np.sort(steps)])
+    sample = series.take_cells(np.sort(steps), np.arange(n_valid))[..., :n_targets]
     return np.ascontiguousarray(sample.T)
 
 

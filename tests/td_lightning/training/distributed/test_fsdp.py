@@ -12,7 +12,7 @@ from torch.testing import assert_close
 
 from td_core.models.stack import Stack
 from td_lightning import Forecaster, Run, ShardedStrategy
-from td_lightning.training.distributed.shards import Shards, whole
+from td_lightning.training.distributed.fsdp import Shards, whole
 from tests.td_lightning.tasks.small import DATA, GRU
 
 

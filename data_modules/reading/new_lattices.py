@@ -1,13 +1,14 @@
-"""The lattice on which a trained model meets data with cells that it does not know."""
+"""The lattice on which a trained model meets new cells, or a grid of another resolution."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from torch import Tensor
 
 from td_core.lattice import Label, Lattice
+from td_core.lattice.coordinates import spacing_ratio
 
 
 def grown(stored: Lattice, given: Lattice, found: Mapping[str, Tensor], keep_all: bool) -> Lattice:
@@ -47,3 +48,37 @@ def grown(stored: Lattice, given: Lattice, found: Mapping[str, Tensor], keep_all
     coords = torch.cat([ours, theirs]) if same_grid else theirs
     periodic = [name for name in stored.periodic if same_grid or name in given.periodic]
     return Lattice.from_coords(coords, shape, stored.names, stored.time, labels, periodic)
+
+
+def other_spacing(stored: Lattice, given: Lattice, axes: Collection[str]) -> bool:
+    """Whether the data has another resolution along any of ``axes``."""
+    return any(abs(spacing_ratio(stored, given, axis)) != 1 for axis in axes)
+
+
+def regridded(
+    stored: Lattice, given: Lattice, axes: Collection[str], found: Mapping[str, Tensor]
+) -> Lattice:
+    """The data's own cells, with the stored order of the axes and the stored direction of each.
+
+    Args:
+        axes: Those of the grid, which take the data's coordinates.
+        found: For each other axis, the stored position of each given label, or -1 for a new one.
+            A new label is left out.
+    """
+    coords = given.coords[:, [given.names.index(name) for name in stored.names]]
+    shape, labels = list(stored.shape), stored.labels
+    for i, name in enumerate(stored.names):
+        if name not in axes:
+            coords[:, i] = found[name][coords[:, i]]
+            continue
+        shape[i] = given.shape[given.names.index(name)]
+        if name in labels:
+            labels[name] = given.labels[name]
+        if spacing_ratio(stored, given, name) < 0:
+            labels[name], coords[:, i] = labels[name][::-1], shape[i] - 1 - coords[:, i]
+    kept = torch.all(coords >= 0, 1)
+    if not kept.any():
+        return stored  # The caller then names the labels that do not match.
+    return Lattice.from_coords(
+        coords[kept], shape, stored.names, stored.time, labels, given.periodic
+    )

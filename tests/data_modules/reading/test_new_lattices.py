@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from data_modules.batching import histories
-from data_modules.reading.growing import grown
+from data_modules.reading.new_lattices import grown
 from td_core import Lattice
 from td_core.data import TensorSource
 from td_core.transforms.scalers import History
