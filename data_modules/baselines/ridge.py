@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from data_modules.baselines.naive import fill_forward
 from data_modules.utils import chunk_rows, permutation
 from td_core.data import LatticeSource
 from td_core.data.source import take
+from td_core.transforms.imputation import fill_forward
 
 _LONGEST_WINDOW = 512
 _MOST_VALUES = 2**25  # in all the windows that are fitted on
@@ -82,8 +82,7 @@ def fit_ridge(
 
 def _centred(steps: Tensor, length: int) -> tuple[Tensor, Tensor]:
     """``(B, T, N, K)`` filled forward, less the mean of its first ``length`` steps; and that."""
-    filled = fill_forward(steps.movedim(1, 0).flatten(1, 2))
-    filled = filled.unflatten(1, (len(steps), -1)).movedim(0, 1)
+    filled = fill_forward(steps.movedim(1, 0).contiguous()[None])[0].movedim(0, 1)
     level = filled[:, :length].nanmean(1, keepdim=True)
     return (filled - level).nan_to_num(0), level
 

@@ -113,6 +113,7 @@ class _Settling:
         if self.options.missing_rows:
             return self.options.missing_rows
         if stored and stored.missing_rows != UNOBSERVED:
+            self.notes += ["A missing row counts as 0, as in training."] * bool(self.n_missing)
             return stored.missing_rows
         complete = not self.n_missing and self.observed.sum() == self.inside.sum()
         if complete or not self.reading.infers or self.options.duplicates == "mean":

@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 
+from td_core.files import replacing
 from td_lightning.cli import configs, portable
 from td_lightning.cli.imports import import_modules
 from td_lightning.outputs import folder
@@ -19,7 +20,7 @@ def test_runs_that_start_together_get_a_folder_each_and_numbers_sort_as_numbers(
         made = list(pool.map(folder.new_run, [root] * 12))
     assert sorted(made) == sorted(root / f"version_{n}" for n in range(12))
     for number in (9, 10):
-        with folder.replacing(folder.checkpoint(root / f"version_{number}", "last")) as partial:
+        with replacing(folder.checkpoint(root / f"version_{number}", "last")) as partial:
             partial.touch()
     assert folder.latest_checkpoint(root, "last") == root / "version_10/checkpoints/last.ckpt"
     assert folder.latest_checkpoint(root, "best") is None
@@ -27,10 +28,10 @@ def test_runs_that_start_together_get_a_folder_each_and_numbers_sort_as_numbers(
 
 def test_a_failed_write_keeps_the_old_file_and_leaves_no_other():
     path = Path("kept/file")
-    with folder.replacing(path) as partial:
+    with replacing(path) as partial:
         assert partial.parent == path.parent
         partial.write_text("old")
-    with pytest.raises(OSError), folder.replacing(path) as partial:
+    with pytest.raises(OSError), replacing(path) as partial:
         partial.write_text("ne")
         raise OSError
     assert [each.read_text() for each in path.parent.iterdir()] == ["old"]

@@ -96,13 +96,20 @@ def test_the_command_predicts_with_no_fit_and_records_the_weights_own_name():
 def test_a_table_starts_from_the_built_in_weights_unless_a_part_is_set(key):
     data = data_of(weekly())
     task = built(data, quantiles=[0.1, 0.9])
-    assert task.builtin_name == "builtin-1" and is_as_shipped(task.model) and data.input_len == 70
-    assert built(data, **{key: {}}).builtin_name is None and data.input_len == 21
+    assert (
+        task.model_state.builtin == "builtin-1"
+        and is_as_shipped(task.model)
+        and data.input_len == 70
+    )
+    assert built(data, **{key: {}}).model_state.builtin is None and data.input_len == 21
 
 
 def test_grids_and_stored_scales_keep_their_models_and_other_tasks_refuse_the_weights():
-    assert built(data_of(weekly(), scaling="cell")).builtin_name is None
-    assert built(SeriesDataModule(TensorSource(torch.randn(70, 3, 1)), 8, 2)).builtin_name is None
+    assert built(data_of(weekly(), scaling="cell")).model_state.builtin is None
+    assert (
+        built(SeriesDataModule(TensorSource(torch.randn(70, 3, 1)), 8, 2)).model_state.builtin
+        is None
+    )
     with pytest.raises(ValueError, match="pretrained forecaster"):
         Imputer(weights="builtin").build(data_of(weekly(), horizon=0))
 

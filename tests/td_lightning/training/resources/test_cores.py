@@ -158,9 +158,10 @@ def test_the_command_keeps_to_the_quota_before_it_imports_anything(nothing_set, 
     assert (printed.split()[0], printed.split()[-1]) == (b"1", b"True")
 
 
-@pytest.mark.parametrize(("rank", "printed"), [("0", "Compiling.\n"), ("1", "")])
+@pytest.mark.parametrize(("rank", "printed"), [(0, "Compiling.\n"), (1, "")])
 def test_the_first_rank_prints_what_compiles(rank, printed, monkeypatch, capsys, caplog):
-    monkeypatch.setenv("LOCAL_RANK", rank)
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_rank", lambda: rank)
     with quiet():
         with quiet():
             pass
