@@ -3,32 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import replace
 from typing import Any, cast
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from data_modules.batching.blocks import blocks_of, joined
-from data_modules.batching.loaders import Batch
+from data_modules.batching.blocks import blocks_of
+from data_modules.batching.samples import Samples, SampleSet
 from data_modules.batching.spec import DataSpec
-from data_modules.batching.splits import SPLITS, Splits, check_counts, check_shares, ends_of, unused
+from data_modules.batching.splits import Splits, check_shares, unused
 from data_modules.modules.base import LatticeDataModule, NewCells, ScalingChoice
 from data_modules.reading.alignment import signature_of
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling
 from data_modules.sources.arrays.bare_zarr import rows_of
-from data_modules.sources.hub.masks import is_grey
 from data_modules.sources.hub.source import HubSource
 from data_modules.sources.info import Source, info_of
 from data_modules.targets.labels import Kind, Targets
-from data_modules.targets.shared import SharedTargets, share
-from data_modules.targets.stratify import stratified
-from data_modules.utils import listed
+from data_modules.targets.shared import share
 from td_core.checks import one_of, plain_arguments
-from td_core.data.source import take
 
 
 class SampleDataModule(LatticeDataModule):
@@ -143,7 +134,7 @@ class SampleDataModule(LatticeDataModule):
         reader.note(*unused(self.split, len(reader), "samples"))
         # A model that was trained on an unstratified split must not be tested on its own samples.
         by_class = signature.get("stratified", False) if signature else True
-        served = _Samples(reader, sets[0], sets[-1], shared, self.split, self.shuffle, by_class)
+        served = Samples(reader, sets[0], sets[-1], shared, self.split, self.shuffle, by_class)
         served.blocks = blocks_of(reader.lattice, self.spec)
         for warning in served.lacking_classes():
             reader.warn(warning)
@@ -160,7 +151,7 @@ class SampleDataModule(LatticeDataModule):
         signature: Mapping[str, Any] | None,
         kind: Kind | None,
         grid: Sequence[str],
-    ) -> _Set:
+    ) -> SampleSet:
         info = replace(info_of(source), timeline=None)
         lattice = source.lattice.with_time(False)
         inputs = Reader(source, lattice, info, signature, self.new_cells, grid)
@@ -171,12 +162,12 @@ class SampleDataModule(LatticeDataModule):
                 names or getattr(source, "classes", None),
             )
         if array is None:
-            return _Set(inputs, None)
-        return _Set(inputs, Targets(rows_of(array), inputs, names, self.unlabelled, kind))
+            return SampleSet(inputs, None)
+        return SampleSet(inputs, Targets(rows_of(array), inputs, names, self.unlabelled, kind))
 
     @property
-    def _samples(self) -> _Samples:
-        return cast(_Samples, self._served)
+    def _samples(self) -> Samples:
+        return cast(Samples, self._served)
 
     @property
     def classes(self) -> tuple[str, ...] | None:
@@ -224,141 +215,3 @@ def _other_split(source: Source, split: str, test_source: Source | None) -> HubS
     if not isinstance(source, HubSource):
         raise ValueError("test_split needs a HubSource. Give any other test set as test_source.")
     return source.with_split(split)
-
-
-@dataclass
-class _Set:
-    inputs: Reader
-    targets: Targets | None
-
-
-@dataclass
-class _Samples(Splits):
-    main: _Set
-    test: _Set
-    shared: SharedTargets
-    split: Sequence[Any]
-    shuffle: bool
-    by_class: bool
-    blocks: Sequence[Tensor] = ()
-
-    @property
-    def kind(self) -> Kind:
-        return "classes" if self.shared.value_names is None else "numbers"
-
-    @cached_property
-    def rows(self) -> dict[str, Tensor]:
-        n = len(self.reader)
-        # A row's key does not depend on n, so adding rows moves few old ones to another split.
-        keys = np.random.default_rng(0).random(n) if self.shuffle else np.arange(n)
-        ends, targets = [min(end, n) for end in ends_of(self.split, n)], self.main.targets
-        if self.shuffle and self.by_class and targets and targets.cells is None:
-            sizes = np.diff([0, ends[0], ends[1], ends[-1], n]).tolist()
-            order = np.argsort(stratified(keys, targets.codes, sizes))
-        else:
-            order = keys.argsort()
-        parts = torch.from_numpy(order).tensor_split(ends)
-        rows = {split: part.sort().values for split, part in zip(SPLITS, parts, strict=False)}
-        whole = torch.arange(len(self.test.inputs))
-        if self.test is not self.main:
-            rows["test"] = whole
-        rows["predict"] = rows["test"] if self.test.targets and len(rows["test"]) else whole
-        return rows
-
-    @cached_property
-    def target_scaling(self) -> Scaling:
-        if self.shared.value_names is None:
-            raise ValueError("Only numbers to regress have a scale, and these targets are none.")
-        targets = self.main.targets
-        if targets is None:
-            shape = (self.reader.lattice.n_valid, len(self.shared.value_names))
-            return Scaling(torch.zeros(shape), torch.ones(shape))
-        return targets.scaling(self.training_rows())
-
-    def _set(self, split: str) -> _Set:
-        return self.main if split in ("train", "val") else self.test
-
-    def reader_of(self, split: str) -> Reader:
-        return self._set(split).inputs
-
-    def lacking_classes(self) -> list[str]:
-        """A warning for the classes that a split has no sample of."""
-        splits_of: dict[tuple[str, ...], list[str]] = {}
-        for split in SPLITS if self.shared.classes else ():
-            if (targets := self._set(split).targets) and self.size(split):
-                seen, classes = targets.classes_in(self.rows[split]), self.shared.classes or ()
-                lacking = tuple(name for i, name in enumerate(classes) if i not in seen)
-                splits_of.setdefault(lacking, []).append(split)
-        return [
-            f"No {' or '.join(splits)} sample has the class(es) {listed(lacking, 20)}, so "
-            + (
-                "training cannot learn them"
-                if "train" in splits
-                else "the scores do not show how well they are recognised"
-            )
-            + ". Add samples of them, or change split."
-            for lacking, splits in splits_of.items()
-            if lacking
-        ]
-
-    def size(self, split: str) -> int:
-        return len(self.rows[split])
-
-    def n_items(self, split: str) -> int:
-        return self.size(split) * (len(self.blocks) if split in ("train", "val") else 1)
-
-    def items(self, split: str, indices: Tensor) -> Batch:
-        """An item is one crop of one sample."""
-        if self.n_items(split) == self.size(split):
-            return self.batch(split, indices)
-        parts = []
-        for item in indices.sort().values.tolist():
-            number, sample = divmod(item, self.size(split))
-            cells, whole = self.blocks[number], self.batch(split, torch.tensor([sample]))
-            part = {key: x[:, cells] if x.ndim > 1 else x for key, x in whole.items()}
-            parts.append(part | {"block": torch.tensor([number]), "cells": cells[None]})
-        return joined(parts, max(map(len, self.blocks)), axis=1)
-
-    def training_rows(self) -> Tensor:
-        return self.rows["train"]
-
-    def check(self, split: str) -> None:
-        if split == "predict" or (split == "val" and not self.split[1]):
-            return
-        inputs, targets = self._set(split).inputs, self._set(split).targets
-        if targets is None:
-            raise ValueError(
-                f"The {split} samples have no targets, so they can only be predicted for. Give "
-                "targets to the data module or to its source."
-            )
-        check_counts(self.split, len(self.reader), "samples")
-        if not self.size(split):
-            raise ValueError(
-                f"split {list(self.split)} leaves {split} none of the {len(inputs):,} samples. "
-                "Change split, or give more data."
-            )
-        if not targets.any_observed(self.rows[split]):
-            raise ValueError(f"No {split} sample has a target. Change split, or check the data.")
-        if split == "train" and self.shared.misnamed:
-            raise ValueError(self.shared.misnamed)
-        if split == "train" and (classes := self.shared.classes) and len(classes) < 2:
-            raise ValueError(
-                f"The targets have one class, {classes[0]!r}, and training needs two. If the "
-                "other is -1, set data.unlabelled: null."
-            )
-
-    def batch(self, split: str, indices: Tensor) -> Batch:
-        rows, source = self.rows[split][indices], self._set(split)
-        batch = {"values": take(source.inputs.rows, rows), "index": rows}
-        if source.targets:
-            batch["targets"] = source.targets.take(rows)
-        return batch
-
-    def describe(self) -> dict[str, str]:
-        rows = {"targets": ", ".join(self.shared.value_names or ())}
-        if classes := self.shared.classes:
-            rows["classes"] = f"{len(classes):,}: {listed(classes, 20)}"
-        if any(not is_grey(c) and c != name for name, c in self.shared.colours.items()):
-            colours = [self.shared.colours.get(name, "none") for name in classes or ()]
-            rows["their colours"] = listed(colours, 20)
-        return rows | {split: f"{self.size(split):,} samples" for split in SPLITS}

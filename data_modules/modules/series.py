@@ -173,6 +173,11 @@ class SeriesDataModule(LatticeDataModule):
         return cast(Windows, self._served)
 
     @property
+    def timeline(self) -> Timeline:
+        """The steps' stamps, or their numbers if the data has no dates."""
+        return self._series.timeline
+
+    @property
     def leads(self) -> int:
         """The steps in a window's targets: the horizon, times a forecaster's ``unroll``."""
         return self.horizon * self.spec.unroll

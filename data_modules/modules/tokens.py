@@ -19,7 +19,6 @@ from data_modules.sources.hub.tokens import TOKEN, HubTokenSource
 from data_modules.sources.info import Source, info_of
 from data_modules.sources.text import BYTE
 from data_modules.timelines.timeline import Timeline
-from data_modules.utils import chunk_rows
 from td_core.checks import plain_arguments, positive
 from td_core.data.source import take
 
@@ -111,8 +110,7 @@ class TokenDataModule(LatticeDataModule):
 
 
 def _largest_id(reader: Reader) -> int:
-    size = chunk_rows(reader.row_values)
-    chunks = (reader[start : start + size] for start in range(0, len(reader), size))
+    chunks = reader.chunks(torch.arange(len(reader)))
     return max(0, *(int(chunk.nan_to_num(0).max()) for chunk in chunks))
 
 

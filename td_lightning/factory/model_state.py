@@ -3,13 +3,12 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
 
 from torch import Tensor
 
 from data_modules import SeriesDataModule
 from data_modules.batching.spec import DataSpec
-from data_modules.timelines.timeline import Timeline
 
 KEY = "td_task"  # under which a checkpoint holds it
 # Version 1 has no `serving` and no `kept`, and a model config of version 1. A forecaster before
@@ -41,7 +40,7 @@ class Refit:
         """Refuse to score a split that has any of those steps as a target."""
         if not data.size(split):
             return
-        timeline, end = cast(Timeline, data.info.timeline), self.trained_before
+        timeline, end = data.timeline, self.trained_before
         if (first := max(data.bounds[split][0], data.least_len)) < timeline.index(end):
             earlier = self.first_run
             where = f", in {earlier}," if Path(earlier).is_dir() else ""

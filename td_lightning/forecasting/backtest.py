@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pandas as pd
@@ -15,7 +15,6 @@ from data_modules.batching.splits import are_fractions
 from data_modules.reading.summands import summands
 from data_modules.reading.weights import cell_weights
 from data_modules.sources.as_of import AsOf
-from data_modules.timelines.timeline import Timeline
 from td_core.checks import positive
 from td_core.lattice.matching import find_cells
 from td_lightning.evaluation.accumulator import Accumulator
@@ -142,7 +141,7 @@ def _forecasts(
     anew: bool,
     refit: bool,
 ) -> Iterator[_Made]:
-    predictor, timeline = None, cast(Timeline, whole.info.timeline)
+    predictor, timeline = None, whole.timeline
     for number, origin in enumerate(starts, 1):
         log.info(f"Origin {number} of {len(starts)}: {timeline.label(origin)}")
         data = whole.like(AsOf(whole.source, origin), _split_before(whole, origin))
@@ -244,7 +243,7 @@ def _table(whole: SeriesDataModule, origin: int, made: _Made, actual: Tensor) ->
     parts = outputs.columns(predictor.readout, made.answer) | {"_actual": actual}
     ahead = origin + torch.arange(steps)
     table = series_table(whole, ahead, parts, made.lacking, predictor.totals, made.sums)
-    timeline = cast(Timeline, whole.info.timeline)
+    timeline = whole.timeline
     stamps = list(timeline.columns(np.full(len(table), origin)).values())
     when = stamps[0] if len(stamps) == 1 else timeline.stamps(np.full(len(table), origin))
     # Each target's columns lie together at the end, and the truth is the last of them.

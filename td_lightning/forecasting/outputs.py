@@ -1,14 +1,13 @@
 """A forecast, ``(steps, N, F, ...)``, as a table, as arrays and as pictures."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
 from data_modules.batching.loaders import Batch
-from data_modules.timelines.timeline import Timeline
 from td_core.heads.series_readouts import Forecasting
 from td_lightning.outputs.arrays import Field, series_dataset
 from td_lightning.outputs.breakdown import Breakdown
@@ -60,7 +59,7 @@ def window_picture(
     if has_maps(data):
         return series_maps(data, title, first, truth, readout.point(forecast), leads=True)
     series = most_varying(torch.cat([batch["values"][0, -data.least_len :], truth]))
-    title += f", from {cast(Timeline, data.info.timeline).label(first)} on"
+    title += f", from {data.timeline.label(first)} on"
     seasonal = batch["seasonal"][0] if "seasonal" in batch else None
     return series_picture(readout, data, series, {first: forecast}, title, seasonal)
 
@@ -73,7 +72,7 @@ def worst_picture(
 ) -> "Figure":
     """The series with the highest MASE, with their ``forecasts`` by origin."""
     series = {(cell, target): f": MASE {mase:.2f}" for cell, target, mase in breakdown.worst}
-    first = cast(Timeline, data.info.timeline).label(min(forecasts))
+    first = data.timeline.label(min(forecasts))
     title = f"The series with the highest MASE, and their forecasts from {first} on"
     return series_picture(readout, data, series, forecasts, title)
 

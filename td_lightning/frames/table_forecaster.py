@@ -174,7 +174,7 @@ class TableForecaster:
         cells = chosen.nonzero()[:, 0]
         largest = cells[size[cells].argsort(dim=0, descending=True, stable=True)[:_PANELS]]
         panels = [(cell, target) for row in largest.tolist() for target, cell in enumerate(row)]
-        title = f"Forecast from {data.info.timeline.label(len(data.rows))}"  # type: ignore[union-attr]
+        title = f"Forecast from {data.timeline.label(len(data.rows))}"
         drawn = dict.fromkeys(panels[:_PANELS], "")
         return outputs.series_picture(
             predictor.readout, data, drawn, {len(data.rows): forecast}, title

@@ -17,7 +17,6 @@ from torch import Tensor
 from data_modules import SampleDataModule, SeriesDataModule
 from data_modules.reading.reader import Reader
 from data_modules.sources.arrays.layout import Layout
-from data_modules.timelines.timeline import Timeline
 from td_core.files import replacing
 
 if TYPE_CHECKING:
@@ -48,7 +47,7 @@ class Field:
 
 def series_dataset(data: SeriesDataModule, steps: Tensor, fields: Mapping[str, Field]) -> "Dataset":
     """The ``fields``, whose rows are the given steps."""
-    reader, timeline = data.reader_of("predict"), data.info.timeline or Timeline.steps()
+    reader, timeline = data.reader_of("predict"), data.timeline
     if layout := _layout(reader):
         return _dataset(reader, layout.rows, layout.times(timeline, steps.numpy()), fields)
     name = timeline.names[0] if len(timeline.names) == 1 else "time"

@@ -8,8 +8,6 @@ import torch
 from torch import Tensor
 
 from data_modules import LatticeDataModule, SeriesDataModule
-from data_modules.timelines.timeline import Timeline
-from data_modules.utils import chunk_rows
 
 _SAMPLES_READ = 256
 
@@ -31,10 +29,8 @@ def of_steps(
     data: SeriesDataModule, start: int, stop: int, horizon: int, spacing: int
 ) -> dict[str, str]:
     """The fingerprint of forecasts that cover the steps from ``start`` to ``stop``."""
-    timeline, checksum = data.info.timeline or Timeline.steps(), 0
-    size = chunk_rows(data.lattice.n_valid * len(data.info.features))
-    for first in range(start, stop, size):
-        rows = data.rows[first : min(first + size, stop)]
+    timeline, checksum = data.timeline, 0
+    for rows in data.reader_of("test").chunks(torch.arange(start, stop)):
         checksum = _added(checksum, rows[..., : len(data.info.targets)])
     return {
         "steps": f"{timeline.label(start)} to {timeline.label(stop - 1)}",

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from data_modules import SeriesDataModule
 from data_modules.reading.summands import summands
-from data_modules.timelines.timeline import Timeline
 from td_core.lattice import Lattice
 
 Column = tuple[str, Any]
@@ -84,7 +83,7 @@ def _cell_rows(
             for suffix, part in parts.items()
         }
 
-    timeline = info.timeline or Timeline.steps()
+    timeline = data.timeline
     columns = cell_columns(lattice, axes, coords.repeat_interleave(len(steps), 0))
     columns += timeline.columns(steps.repeat(len(coords)).numpy()).items()
     targets = [

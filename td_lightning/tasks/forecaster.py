@@ -15,16 +15,14 @@ from data_modules.baselines.ridge import Ridge
 from data_modules.batching.histories import history_of
 from data_modules.batching.spec import DataSpec, check_horizon
 from data_modules.reading.summands import summands
-from data_modules.timelines.timeline import Timeline
-from data_modules.utils import chunk_rows
 from td_core import schema
+from td_core.builtin import BLOCK_CELLS
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value, positive
 from td_core.heads.seasonal.readout import FoldReadout
 from td_core.heads.series_readouts import Forecasting
 from td_core.pipeline.model import Model
 from td_core.pipeline.postprocess import Calibration
-from td_core.pipeline.resizing import BLOCK_CELLS
 from td_core.transforms.channels import whole_history
 from td_core.transforms.scalers import History, nonzero
 from td_lightning.evaluation.accumulator import Accumulator
@@ -276,7 +274,7 @@ class Forecaster(SeriesTask):
         if self.refit is None:
             self._set_calibration(None)
             return
-        end = cast(Timeline, self.data.info.timeline).label(self.data.bounds["train"][1])
+        end = self.data.timeline.label(self.data.bounds["train"][1])
         self.refit = replace(self.refit, trained_before=end)
         self.model_state = replace(self.model_state, refit=self.refit)
 
@@ -428,7 +426,6 @@ def _rounded(levels: Sequence[float]) -> list[float]:
 
 def _has_negatives(data: SeriesDataModule) -> bool:
     """Whether any series of the training split goes below zero by more than a few returns."""
-    stop, size = data.bounds["train"][1], chunk_rows(data.lattice.n_valid * len(data.info.features))
-    chunks = (data.rows[first : min(first + size, stop)] for first in range(0, stop, size))
+    chunks = data.reader_of("train").chunks(torch.arange(data.bounds["train"][1]))
     negativity = sum(History.of(x[None, ..., : len(data.info.targets)]).negativity for x in chunks)
     return bool((torch.as_tensor(negativity) > 0).any())

@@ -13,10 +13,9 @@ from matplotlib.colors import ListedColormap
 from matplotlib.figure import Figure
 from torch import Tensor
 
-from data_modules import LatticeDataModule, SampleDataModule
+from data_modules import LatticeDataModule, SampleDataModule, SeriesDataModule
 from data_modules.reading.reader import Reader
 from data_modules.sources.arrays.layout import Layout
-from data_modules.timelines.timeline import Timeline
 from td_core.lattice.coordinates import coordinates
 from td_lightning.outputs.plots.pictures import Picture, cell_name, short
 
@@ -175,10 +174,10 @@ def prediction_maps(
 
 
 def series_maps(
-    data: LatticeDataModule, title: str, first: int, truth: Tensor, answer: Tensor, leads: bool
+    data: SeriesDataModule, title: str, first: int, truth: Tensor, answer: Tensor, leads: bool
 ) -> Figure:
     """Maps of ``(T, N, F)`` steps from ``first`` on: three of one target, or the last of three."""
-    names, timeline = data.info.targets[:MOST_ROWS], data.info.timeline or Timeline.steps()
+    names, timeline = data.info.targets[:MOST_ROWS], data.timeline
     count = min(len(truth), MOST_ROWS if len(names) == 1 else 1)
     rows = []
     for i, name in enumerate(names):

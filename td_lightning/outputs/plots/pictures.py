@@ -102,7 +102,7 @@ def imputation_picture(data: SeriesDataModule, split: str, batch: Batch, filled:
         axes.plot(when, shown[at], ".-", color=_TRUTH, lw=1, ms=3, label="shown")
         axes.plot(when, hidden[at], "o", color=_BASELINE, mfc="none", ms=5, label="hidden")
         axes.plot(when[gaps], filled[at][gaps], ".", color=_MODEL, label="imputed")
-    label = (data.info.timeline or Timeline.steps()).label
+    label = data.timeline.label
     span = f"{label(start)} to {label(start + len(shown) - 1)}"
     return _finished(figure, f"Imputation of the last {split} window, {span}")
 
@@ -229,7 +229,7 @@ def _panels(
 
 
 def _stamps(data: SeriesDataModule, start: int, length: int) -> np.ndarray:
-    timeline = data.info.timeline or Timeline.steps()
+    timeline = data.timeline
     steps = start + np.arange(length)
     return steps if isinstance(timeline, CalendarTimeline) else timeline.stamps(steps)
 

@@ -147,16 +147,13 @@ class Resuming(Callback):
             and not key.startswith(_KEEP_THE_LOSS_COMPARABLE)
             for key in changed
         )
-        if trainer.is_global_zero:
-            log.info(f"Resuming from {resumed}")
-            for key, (old, new) in changed.items():
-                # For a callback that was added or removed, print its class and not its arguments.
-                if key.endswith("class_path") or None not in (old, new) or "callbacks" not in key:
-                    log.info(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
-            if not comparable:
-                log.info(
-                    f"  Earlier values of {MONITOR} do not compare, so the best is chosen afresh."
-                )
+        log.info(f"Resuming from {resumed}")
+        for key, (old, new) in changed.items():
+            # For a callback that was added or removed, print its class and not its arguments.
+            if key.endswith("class_path") or None not in (old, new) or "callbacks" not in key:
+                log.info(f"  {key} was {json.dumps(old)}, and is now {json.dumps(new)}")
+        if not comparable:
+            log.info(f"  Earlier values of {MONITOR} do not compare, so the best is chosen afresh.")
         if self.checkpoints is not None:
             self.checkpoints.inherit(trainer, resumed, keep_best=comparable)
             if self.folder.tracker:

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 from data_modules import SampleDataModule
+from data_modules.batching.samples import stratified
 from data_modules.batching.splits import SPLITS
-from data_modules.targets.stratify import stratified
 from tests.data_modules.support import source_of, steps
 
 STORED = Path(__file__).parents[1] / "stored"
