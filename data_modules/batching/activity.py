@@ -27,15 +27,21 @@ class Activity:
 
     @cached_property
     def lifetimes(self) -> Lifetimes:
-        return Lifetimes(self._signs(), self.reader.lattice.n_valid, least_silence(self.timeline))
+        info, n_cells = self.reader.info, self.reader.lattice.n_valid
+        zeros = info.missing_is_zero or bool(info.gaps and info.gaps.missing_rows != UNOBSERVED)
+        return Lifetimes(self._signs(zeros), n_cells, least_silence(self.timeline), zeros)
 
-    def _signs(self) -> Iterator[tuple[Tensor, Tensor]]:
-        info = self.reader.info
-        zeros = info.missing_is_zero or (info.gaps and info.gaps.missing_rows != UNOBSERVED)
+    def _signs(self, zeros: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        balance = was_alive = torch.zeros(1, self.reader.lattice.n_valid, dtype=torch.long)
         for rows in self.reader.chunks(torch.arange(len(self.reader))):
-            targets = rows[..., : len(info.targets)]
-            observed = ~targets.isnan().all(2)
-            yield observed, (targets.nan_to_num() != 0).any(2) if zeros else observed
+            targets = rows[..., : len(self.reader.info.targets)]
+            observed, sizes = ~targets.isnan().all(2), targets.nan_to_num()
+            alive = (sizes != 0).any(2) if zeros else observed
+            # A lone return, in a series that has mostly sold, is no sign of life.
+            returned = (sizes <= 0).all(2) & (sizes < 0).any(2)
+            balance = balance[-1:] + ((sizes > 0).any(2).long() - 10 * returned).cumsum(0)
+            lone, was_alive = torch.cat([was_alive, alive[:-1]]) == 0, alive[-1:].long()
+            yield observed, alive & ~(returned & lone & (balance >= 0))
 
     @property
     def _omits(self) -> bool:

@@ -285,7 +285,7 @@ class Windows(Splits):
                     f"The known-ahead covariate {name!r} has no value for {len(steps)} of the {n} "
                     f"steps to forecast, from {self.timeline.label(len(reader) + int(steps[0]))} on"
                     + f", in {where}" * bool(reader.lattice.rank)
-                    + ". Give it in rows for those steps, with empty targets."
+                    + ". Give it in rows for those steps, with empty targets, and 0 for no event."
                 )
         return None
 

@@ -41,8 +41,12 @@ def is_flag(rows: Rows, values: np.ndarray, text: bool, known: bool) -> bool:
     share = blank[since_first].mean()
     if len(distinct) == 1:
         return bool(share >= 0.2 or (not text and distinct[0] == 1))
-    if text or not known or share < 0.5 or len(distinct) > _FEW_VALUES:
-        return bool(text and share >= 0.5)
+    if text:
+        return bool(share >= (0.2 if known else 0.5))
+    if not known or share < 0.5:
+        return False
+    if len(distinct) > _FEW_VALUES:
+        return bool(((distinct > 0) & (distinct < 1)).all())  # a discount
     # A list of price changes never repeats itself, and a weekly price comes at even intervals.
     given = rows.where(~blank)
     follows = ~given.is_first[1:]

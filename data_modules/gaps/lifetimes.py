@@ -14,7 +14,8 @@ from torch import Tensor
 from data_modules.gaps.rows import Rows
 from data_modules.timelines.timeline import Timeline
 
-_CHANCE = 1e-3
+# Where gaps are zeros, a series that is kept by mistake is forecast near 0. Elsewhere it sells on.
+_CHANCE, _CHANCE_IF_UNOBSERVED = 1e-3, 0.02
 _BEYOND_EARLIER = 1.5  # times the longest silence from which the series came back
 _DAY = 86_400  # seconds
 _NEVER = 2**40
@@ -28,13 +29,15 @@ def least_silence(timeline: Timeline) -> int:
     return max(3, math.ceil((7 if seconds < _DAY else 14) * _DAY / seconds))
 
 
-def _is_telling(n_rows: Tensor, silence: Tensor, n_steps: Tensor) -> Tensor:
+def _is_telling(
+    n_rows: Tensor, silence: Tensor, n_steps: Tensor, chance: float = _CHANCE
+) -> Tensor:
     """Whether ``n_rows`` among ``n_steps`` would seldom avoid a given ``silence`` of them."""
 
     def arrangements(steps: Tensor) -> Tensor:
         return (steps + 1).double().lgamma() - (steps - n_rows + 1).double().lgamma()
 
-    return arrangements(n_steps - silence) - arrangements(n_steps) < math.log(_CHANCE)
+    return arrangements(n_steps - silence) - arrangements(n_steps) < math.log(chance)
 
 
 def launches(rows: Rows, n_series: int, length: int) -> np.ndarray:
@@ -60,9 +63,13 @@ class Lifetimes:
         chunks: All the steps in order, as ``(steps, cells)`` masks: where a target is observed,
             and where it is a sign of life.
         least: From ``least_silence``.
+        zeros: Whether missing rows are zeros.
     """
 
-    def __init__(self, chunks: Iterable[tuple[Tensor, Tensor]], n_cells: int, least: int) -> None:
+    def __init__(
+        self, chunks: Iterable[tuple[Tensor, Tensor]], n_cells: int, least: int, zeros: bool
+    ) -> None:
+        chance = _CHANCE if zeros else _CHANCE_IF_UNOBSERVED
         self._first = torch.full((n_cells,), _NEVER)
         count, longest, rank_at_first, rank_at_last = torch.zeros(4, n_cells, dtype=torch.long)
         last, was_ended = torch.full((n_cells,), -1), torch.zeros(n_cells, dtype=torch.bool)
@@ -87,7 +94,9 @@ class Lifetimes:
             silence = steps - lasts
             ended = (counts > 0) & (silence >= least) & (silence > _BEYOND_EARLIER * longests)
             lived = (ranks - rank_at_first)[ended]
-            ended[ended.clone()] = _is_telling(counts[ended], (ranks - last_ranks)[ended], lived)
+            ended[ended.clone()] = _is_telling(
+                counts[ended], (ranks - last_ranks)[ended], lived, chance
+            )
             step, cell = (ended != torch.cat([was_ended[None], ended[:-1]])).nonzero().T
             changes.append(cell * _NEVER + start + step + 1)
             count, last, rank_at_last = (x[-1] + skipped for x in (counts, lasts, last_ranks))

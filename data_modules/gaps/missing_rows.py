@@ -11,12 +11,12 @@ import pandas as pd
 
 from data_modules.gaps.rows import Rows
 
-_GAPPY = 0.02  # of a series' steps have no row
-_FEWEST_MISSING = 10
-_FEWEST_ONES, _ONES_PER_MISSING = 5, 0.05
+_GAPPY, _SPARSE = 0.02, 0.4  # of a series' steps have no row
+_FEWEST_MISSING = 5
+_FEWEST_ONES, _ONES_PER_MISSING = 5, 0.005
 _RARE = 0.05  # beside the number of ones
-_OUTAGES = 0.01  # of the rows follow a gap, at most, where the gaps are a sensor's
-_SCATTERED = 0.15  # of the rows follow a gap
+_TOO_FEW_ZEROS = 0.35  # of those that such counts would have
+_OUTAGES, _SCATTERED = 0.01, 0.15  # of the rows follow a gap
 _NOISY = 0.3  # the usual change from one row to the next, over their mean
 _RATING_SCALES = (5, 7, 10)
 
@@ -50,50 +50,70 @@ def are_transactions(rows: Rows, n_summed: np.ndarray, sums: np.ndarray, monthly
     return bool(((usual >= 2) & (np.abs(n_summed - usual) <= slack)).mean() < 0.7)
 
 
-def judge_values(rows: Rows, targets: np.ndarray) -> Verdict:
-    """What the ``(rows, targets)`` values of series with gaps say of those gaps."""
-    if rows.skipped.sum() < _FEWEST_MISSING:
+def judge_values(rows: Rows, targets: np.ndarray, year: float) -> Verdict:
+    """What the ``(rows, targets)`` values of series with gaps say of those gaps.
+
+    Args:
+        year: The steps in one, or 0 if they have no dates.
+    """
+    if rows.skipped.sum() < _FEWEST_MISSING * (1 if _share_missing(rows) >= _SPARSE else 2):
         return Verdict(False)
     observed = ~np.isnan(targets)
     columns = [(rows.where(has), x[has]) for x, has in zip(targets.T, observed.T, strict=True)]
     verdicts = [_judge(*column) for column in columns if len(column[1])]
     if counts := next((verdict for verdict in verdicts if verdict.zero), None):
         # The revenue of no units is 0, and the temperature on such a day is not.
-        if all((values > 0).mean() > 0.9 for _, values in columns):
+        pairs = zip(verdicts, (values for _, values in columns if len(values)), strict=True)
+        if all(verdict.zero or (values >= 0).mean() > 0.9 for verdict, values in pairs):
             return counts
-        if not all(verdict.zero for verdict in verdicts):
-            return Verdict(None, "one target counts events and is never 0, and another does not")
-        return counts
-    return next((verdict for verdict in verdicts if verdict.zero is None), Verdict(False))
-
-
-def _judge(rows: Rows, values: np.ndarray) -> Verdict:
-    if (values < 0).mean() > 0.1:
-        return Verdict(False)
-    scattered, zeros = (rows.skipped > 0).mean() >= _SCATTERED, np.count_nonzero(values == 0)
-    enough = max(_FEWEST_ONES, _ONES_PER_MISSING * rows.skipped.sum() / 10, 0.02 * len(values))
-    if (values % 1 == 0).mean() > 0.9 and (ones := np.count_nonzero(values == 1)) >= enough:
-        # Counts that are often 1 are often 0 too, so either zeros or gaps must be common.
-        n_gaps = np.count_nonzero(rows.skipped)
-        if zeros > _RARE * ones or n_gaps < max(_RARE * ones, _OUTAGES * len(values)):
-            return Verdict(False)
-        top = values.max()
-        if top in _RATING_SCALES and (values == top).sum() > max(5, (values == top - 1).sum() / 2):
-            return Verdict(None, f"its values may be counts, or ratings from 1 to {top:.0f}")
-        return Verdict(
-            True, f"the targets are small counts, and {'seldom' if zeros else 'never'} 0"
-        )
-    if not scattered or zeros > 0.01 * len(values):
-        return Verdict(False)
-    sizes = np.abs(values)
-    changes = np.abs(np.diff(values)) / np.maximum((sizes[1:] + sizes[:-1]) / 2, 1e-30)
-    # The mean, as the revenue of a slow seller is mostly that of one unit.
-    if changes[~rows.is_first[1:]].mean() >= _NOISY or _are_multiples(rows, sizes):
-        return Verdict(None, "its values are amounts that jump about, and never 0")
+        return Verdict(None, "one target counts events and is never 0, and another does not")
+    if doubt := next((verdict for verdict in verdicts if verdict.zero is None), None):
+        return doubt
+    if year >= 4 and not (targets <= 0).any() and _comes_yearly(rows, year):
+        return Verdict(None, "a series is silent for the same part of each year")
     return Verdict(False)
 
 
-def _are_multiples(rows: Rows, sizes: np.ndarray) -> bool:
-    """Whether the values are whole packs, or the takings at a fixed price."""
-    packs = sizes / np.maximum(rows.of_series(np.minimum, sizes), 1e-30)
-    return bool((np.abs(packs - packs.round()) < 1e-3).all() and packs.max() > 1)
+def _share_missing(rows: Rows) -> float:
+    return rows.skipped.sum() / max(1, rows.skipped.sum() + len(rows))
+
+
+def _comes_yearly(rows: Rows, year: float) -> bool:
+    """Whether a series has two runs of rows that are alike in length, and begin a year apart."""
+    begins = (rows.skipped >= max(2, year / 6)) | rows.is_first
+    runs, lengths = rows.where(begins), np.diff(np.flatnonzero(begins), append=len(rows))
+    yearly = np.abs(np.diff(runs.steps) - year) <= year / 12
+    return bool((yearly & ~runs.is_first[1:] & (np.abs(np.diff(lengths)) < lengths[1:] / 3)).any())
+
+
+def _judge(rows: Rows, values: np.ndarray) -> Verdict:
+    n_gaps, missing = np.count_nonzero(rows.skipped), int(rows.skipped.sum())
+    scattered = n_gaps >= _SCATTERED * len(values)
+    zeros, ones, twos = (int(np.count_nonzero(values == n)) for n in range(3))
+    enough = max(_FEWEST_ONES, _ONES_PER_MISSING * missing, 0.02 * len(values))
+    if (values % 1 == 0).mean() > 0.9 and ones >= enough:
+        # Counts that are often 1 are often 0 too, so either zeros or gaps must be common.
+        if n_gaps < max(_RARE * ones, _OUTAGES * len(values)):
+            return Verdict(False)
+        if zeros > _RARE * ones:
+            expected = min(ones**2 / max(2 * twos, 1), zeros + missing)  # by Poisson's law
+            too_few = scattered and zeros < _TOO_FEW_ZEROS * expected
+            return Verdict(None, "its counts have too few zeros") if too_few else Verdict(False)
+        top = values.max()
+        if top in _RATING_SCALES and (values == top).sum() > max(5, (values == top - 1).sum() / 2):
+            return Verdict(None, f"its values may be counts, or ratings from 1 to {top:.0f}")
+        how_often = "seldom" if zeros else "never"
+        return Verdict(True, f"the targets are small counts, and {how_often} 0")
+    if not scattered or zeros > 0.01 * len(values) or (values < 0).mean() > 0.1:
+        return Verdict(False)
+    follows, sizes = ~rows.is_first[1:], np.abs(values)
+    changes = np.diff(values)[follows]
+    level = np.maximum((sizes[1:] + sizes[:-1]) / 2, 1e-30)[follows]
+    spread = values - rows.of_series(np.add, values) / rows.counts.repeat(rows.counts)
+    # A measurement drifts, so that its changes are small beside its spread. Orders do not.
+    drifts = np.square(changes).mean() < np.square(spread).mean()
+    even = np.bincount(rows.skipped).max() > 0.9 * len(values)  # as a weekly reading is
+    sparse = _share_missing(rows) >= _SPARSE and not drifts and not even
+    if sparse or (np.abs(changes) / level).mean() >= _NOISY:
+        return Verdict(None, "its values are amounts that are never 0")
+    return Verdict(False)

@@ -1,8 +1,9 @@
 """Numbers such as -999, which stand for a missing value though no file says so."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 
 _NINES = (999, 999.9, 999.99, 9999, 9999.9, 9999.99, 99999, 99999.9, 999999, 9999999)
 _LOW = -np.array([*_NINES, 32767, 32768, 2**31], np.float32)
@@ -14,14 +15,27 @@ _BY_SIGN = {-1: np.append(_LOW, [-99, -99.9, -99.99]), 1: np.append(_HUGE, _NINE
 NEAREST = {-1: 0.5, 1: 0.1}
 
 
-def sentinels_in(values: np.ndarray, real: Sequence[float]) -> Iterator[float]:
-    """Those of a column that lie far beyond all its other values, less the ``real`` ones."""
-    for sign, outermost in ((-1, np.fmin), (1, np.fmax)):
-        marks = np.setdiff1d(_BY_SIGN[sign].astype(np.float32), np.array(real, np.float32))
-        while np.isin(np.float32(mark := outermost.reduce(values, initial=np.nan)), marks):
-            rest = values[values != mark]
-            others = outermost.reduce(rest, initial=np.nan)
-            if others / mark >= NEAREST[sign] or (np.isnan(others) and sign > 0):
-                break
-            values = rest
-            yield mark
+def find_sentinels(
+    values: np.ndarray, series: np.ndarray, steps: np.ndarray, real: Sequence[float]
+) -> np.ndarray:
+    """Which rows of a column hold one, far beyond their series' values so far.
+
+    No later value counts, or a backtest would depend on it, but for a series' first other than 0.
+    """
+    marked = np.zeros(len(values), bool)
+    for sign, marks in _BY_SIGN.items():
+        with np.errstate(over="ignore"):
+            suspect = sign * values >= 98
+            marks = np.setdiff1d(marks.astype(np.float32), np.array(real, np.float32))
+            suspect[suspect] = np.isin(values[suspect].astype(np.float32), marks)
+        if not suspect.any():
+            continue
+        rows = np.flatnonzero(np.isin(series, series[suspect]))
+        rows = rows[np.argsort(steps[rows], kind="stable")]
+        others = pd.Series(sign * values[rows]).mask(suspect[rows] | (values[rows] == 0))
+        groups = series[rows]
+        reach = others.groupby(groups).cummax().groupby(groups).ffill().groupby(groups).bfill()
+        # With nothing else to go by, -999 is a mark, and 999 a price.
+        reach = reach.fillna(0 if sign < 0 else np.inf).to_numpy()
+        marked[rows] |= suspect[rows] & (reach < NEAREST[sign] * sign * values[rows])
+    return marked

@@ -13,12 +13,19 @@ def summands(lattice: Lattice, sums: Mapping[str, Sequence[str]], kept: Sequence
 
     A label in ``sums`` is left out wherever its parts are there to be added instead.
     """
-    counts = torch.ones(lattice.n_valid, dtype=torch.bool)
-    for axis, name in enumerate(lattice.names):
-        if name in sums and name not in kept:
-            is_sum = torch.tensor([str(label) in sums[name] for label in lattice.labels[name]])
-            is_sum = is_sum[lattice.coords[:, axis]]
-            others = lattice.coords.index_fill(1, torch.tensor(axis), 0)
-            lines = others.unique(dim=0, return_inverse=True)[1]
-            counts &= ~(is_sum & torch.isin(lines, lines[~is_sum]))
-    return counts
+    counts, everywhere = torch.ones(2, lattice.n_valid, dtype=torch.bool)
+    summed = [axis for axis, name in enumerate(lattice.names) if name not in kept]
+
+    def has_parts(is_sum: Tensor, axes: list[int]) -> Tensor:
+        lines = lattice.coords.index_fill(1, torch.tensor(axes), 0).unique(
+            dim=0, return_inverse=True
+        )
+        return is_sum & torch.isin(lines[1], lines[1][~is_sum])
+
+    for axis in summed if sums else ():
+        name = lattice.names[axis]
+        is_sum = torch.tensor([str(label) in sums.get(name, ()) for label in lattice.labels[name]])
+        counts &= ~has_parts(is_sum[lattice.coords[:, axis]], [axis])
+        everywhere &= is_sum[lattice.coords[:, axis]]
+    # A grand total has no parts along any one axis.
+    return counts & ~has_parts(everywhere, summed) if sums else counts

@@ -7,7 +7,7 @@ The steps after that can be repeated, so whoever next opens the folder finishes 
 import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +24,7 @@ from td_lightning.outputs import folder
 from td_lightning.outputs.config_file import flatten
 
 BEST, CONFIG, TABLE = "checkpoints/best.ckpt", "config.yaml", "table.parquet"
+_MARK = b"td_lightning"  # in the metadata of a table that a save wrote
 _WRITING, _WRITTEN, _PLACING = _STAGES = (".td-writing", ".td-written", ".td-placing")
 
 
@@ -63,7 +64,7 @@ def finish_saving(run: Path) -> None:
     """Put a save that is written in place. Until that is done, ``run`` has no config."""
     if (written := run / _WRITTEN).is_dir():
         # A table that the new config does not read would be taken for its own.
-        stale = has_own_table(run) and str(run.absolute()) not in str(_table_named_in(written))
+        stale = _is_marked(run / TABLE) and str(run.absolute()) not in str(_table_named_in(written))
         for path in [run / TABLE] * stale + [run / CONFIG, *_kept(run)]:
             path.unlink(missing_ok=True)
         written.rename(run / _PLACING)
@@ -77,8 +78,18 @@ def finish_saving(run: Path) -> None:
 
 def has_own_table(run: Path) -> bool:
     """Whether ``run`` holds the table that its config names, wherever it has been moved to."""
-    files = (run / name for name in (TABLE, CONFIG))
-    return all(map(Path.is_file, files)) and Path(str(_table_named_in(run))).name == TABLE
+    if not all((run / name).is_file() for name in (TABLE, CONFIG)):
+        return False
+    named = Path(str(_table_named_in(run)))
+    # Before version 3 a table had no mark, but the config named it in a saved folder.
+    in_a_save = not named.exists() or (named.parent / BEST).is_file()
+    return named.name == TABLE and (_is_marked(run / TABLE) or in_a_save)
+
+
+def _is_marked(table: Path) -> bool:
+    with suppress(OSError, pa.ArrowInvalid):
+        return _MARK in (pq.read_schema(table).metadata or {})
+    return False
 
 
 def _table_named_in(run: Path) -> object:
@@ -110,7 +121,9 @@ def write_frame(frame: Any, options: Options, path: Path) -> None:
         table = pa.table(frame) if hasattr(frame, "__arrow_c_stream__") else frame.data.table
         table = table.select(_used(table.column_names, options))
     with replacing(path) as partial:
-        pq.write_table(table, partial)
+        pq.write_table(
+            table.replace_schema_metadata({**(table.schema.metadata or {}), _MARK: b""}), partial
+        )
 
 
 def _used(header: list[str], options: Options) -> list[int]:

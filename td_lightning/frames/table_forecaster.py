@@ -221,7 +221,7 @@ class TableForecaster:
                     f"{run} has no {name}. Give a folder that `td fit` or `save` made."
                 )
         read_checkpoint(run / saving.BEST)
-        options, table = options_in(config_file.migrated(read_yaml(run / saving.CONFIG)), run)
+        options, table = options_in(config_file.migrated(read_yaml(run / saving.CONFIG) or {}), run)
         options.pop("path", None)
         loaded = cls(**options)
         if saving.has_own_table(run):

@@ -48,6 +48,7 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     timeline = times.timeline
     _check_size(name, int(times.steps.max()) + 1, lattice, timeline, options)
     features, categories, notes = _features(parts, options)
+    notes += drop_sentinels(features, cells, times.steps, options)
     notes = [*[note for part in parts for note in part.notes][:3], *times.notes, *notes]
     notes += [*label_notes, *blank_notes]
     if not named and len(options.targets) > 1:
@@ -72,7 +73,7 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     if n_repeats := np.count_nonzero(ordered[1:] == ordered[:-1]):
         if options.duplicates == "error":
             raise _duplicate_error(parts, keys, lattice, timeline)
-        ordered, features = _merged(keys, features, categories, options)
+        ordered, features = _merged(keys, features, categories, options, lattice.n_valid)
         order = np.arange(len(ordered))
         notes.append(f"{n_repeats:,} duplicate rows were merged ({options.duplicates}).")
     values: np.ndarray = np.empty((len(ordered), len(features)), np.float32)
@@ -179,7 +180,7 @@ def _features(
         else:
             features[column] = np.concatenate([numbers.pop(column) for numbers, _ in read])
     notes = list(dict.fromkeys(note for _, notes in read for note in notes))
-    return features, categories, notes + drop_sentinels(features, options)
+    return features, categories, notes
 
 
 def _duplicate_error(
@@ -206,6 +207,7 @@ def _merged(
     features: dict[str, np.ndarray],
     categories: dict[str, tuple[str, ...]],
     options: Options,
+    n_valid: int,
 ) -> tuple[np.ndarray, dict[str, np.ndarray]]:
     """One row per key. Only targets are summed: the price of two sales is not twice as high."""
     groups = pd.DataFrame(features).groupby(keys)
@@ -214,7 +216,14 @@ def _merged(
     else:
         merged = groups.agg({c: "last" if c in categories else "mean" for c in features})
         if options.duplicates == "sum":
-            merged[list(options.targets)] = groups[list(options.targets)].sum(min_count=1)
+            targets = groups[list(options.targets)]
+            sums, sizes = targets.sum(min_count=1), groups.size().to_numpy()[:, None]
+            blanks = sizes - targets.count()
+            if options.step and options.partial_steps != "keep" and blanks.any(axis=None):
+                # A series whose values are often empty means 0 by that. Others lack a part.
+                balance = (10 * blanks - sizes).groupby(blanks.index % n_valid).cumsum()
+                sums = sums.mask((10 * blanks > sizes) & (balance < 0))
+            merged[list(options.targets)] = sums
     return merged.index.to_numpy(), {column: merged[column].to_numpy() for column in features}
 
 

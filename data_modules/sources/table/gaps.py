@@ -22,6 +22,7 @@ from data_modules.timelines.units import ticks_of
 # The most that a known covariate may give away: the share of its values that show that their row
 # exists, times the share of the steps that have none.
 _TELLING = 0.02
+_YEAR = 365.25 * 86_400  # seconds
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +86,7 @@ class _Settling:
         if self.reading.infers:
             flags = self._flags()
             fillers = self._fillers(flags, missing_rows != UNOBSERVED)
+            self._doubt_zeros_at_zeros()
         info = replace(
             info,
             categories={
@@ -142,7 +144,8 @@ class _Settling:
                 rows, n_summed, targets[rows.index], monthly
             ):
                 return Verdict(True, "the rows are sums of transactions")
-        return judge_values(gappy, targets[gappy.index])
+        step = float(self.timeline.seconds(0, 6).diff().double().mean())
+        return judge_values(gappy, targets[gappy.index], self.timeline.dated and _YEAR / step)
 
     def _blanks_among(self, rows: Rows) -> int:
         """How many rows with no target lie between those of a series."""
@@ -242,6 +245,23 @@ class _Settling:
             if tells:
                 self._doubt_if_telling(name, filler)
         return fillers
+
+    def _doubt_zeros_at_zeros(self) -> None:
+        """Small counts are often 0 by chance, which nothing that is known ahead can foretell."""
+        info, values = self.table.info, self.table.values
+        for name in (name for name in info.known if name not in info.categories):
+            column = values[:, info.features.index(name)]
+            given = self.observed & ~np.isnan(column)
+            if (at_zero := given & (column == 0)).sum() < 20:
+                continue
+            agree = (at_zero & self._is_zero).sum() / (at_zero | given & self._is_zero).sum()
+            if agree > 0.95 and (values[given & ~at_zero, 0] == 1).mean() > 0.1:
+                self.doubts.append(
+                    f"The known covariate {name!r} is 0 just where the target is, as at "
+                    f"{self.timeline.label(self.steps[at_zero.argmax()])}, so it would give the "
+                    "answer away. Leave it empty there. Or, if it is not known ahead, move it from "
+                    "`known_covariates` to `covariates`."
+                )
 
     def _is_blank_at_zeros(self, blank: np.ndarray) -> bool:
         zeros, others = (blank[self.observed & at] for at in (self._is_zero, ~self._is_zero))

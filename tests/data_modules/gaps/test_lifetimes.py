@@ -30,7 +30,7 @@ def test_any_chunks_give_what_the_steps_before_each_origin_imply(seed):
     rates = random.choice([0.1, 0.6, 1], 6) if seed < 6 else 1
     alive = observed & (steps < ends) & (random.random((90, 6)) < rates)
     chunks = zip(*(torch.tensor(x).split(1 + 3 * seed) for x in (observed, alive)), strict=True)
-    lives, origins = Lifetimes(chunks, 6, LEAST), torch.arange(91)
+    lives, origins = Lifetimes(chunks, 6, LEAST, True), torch.arange(91)
     expected = [[has_ended(observed, alive, cell, t) for cell in range(6)] for t in range(91)]
     assert lives.ended(origins).tolist() == expected and np.any(expected)
     assert lives.begun(origins).tolist() == [observed[:t].any(0).tolist() for t in range(91)]
@@ -38,5 +38,5 @@ def test_any_chunks_give_what_the_steps_before_each_origin_imply(seed):
 
 def test_slow_sellers_are_seldom_taken_for_ended():
     alive = torch.rand(400, 2000) < 0.05
-    lives = Lifetimes([(torch.ones_like(alive), alive)], 2000, 14)
+    lives = Lifetimes([(torch.ones_like(alive), alive)], 2000, 14, True)
     assert lives.ended(torch.tensor([400])).float().mean() < 0.005

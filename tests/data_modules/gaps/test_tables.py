@@ -42,7 +42,7 @@ def test_a_launch_has_no_zeros_before_it_unless_they_are_asked_for():
     "values",
     [
         lambda x: x["units"],  # counts that have zeros of their own
-        lambda x: x["units"] + 200,
+        lambda x: x["units"] + 200 + np.arange(len(x)) // 5,
         lambda x: 15 + np.sin(np.arange(len(x)) / 9),
         lambda x: x["units"] - 2.5,
     ],
@@ -76,6 +76,74 @@ def test_takings_with_gaps_are_refused_with_rows_and_a_setting_for_each_reading(
     source = source_of(sold, **advised(caught.value, "missing_rows"))
     np.testing.assert_array_equal(source[:][..., 0], wide(frame))
     assert source_of(sold, missing_rows="unobserved").info.doubts == ()
+
+
+def sold(frame):
+    return frame[frame["units"] != 0]
+
+
+def summers():
+    frame = panel([30, 30], 1000)
+    return frame[(frame["item"] == "s0") | frame["date"].dt.month.between(5, 8)]
+
+
+@pytest.mark.parametrize(
+    ("table", "because"),
+    [
+        (lambda x: sold(x).assign(units=24.0), "amounts that are never 0"),
+        (lambda x: sold(x).assign(units=panel([30] * 4)["units"]), "amounts that are never 0"),
+        (lambda x: x[(x["units"] > 0) | (x["date"] < "2024-01-22")], "too few zeros"),
+        (lambda x: summers(), "the same part of each year"),
+        (lambda x: x.assign(price=2.5 * (x["units"] > 0)), "'price' is 0 just where the target is"),
+    ],
+)
+def test_gaps_that_could_mean_either_are_refused(table, because):
+    frame = table(panel([0.3] * 4))
+    (doubt,) = source_of(frame, known_covariates=list({"price"} & set(frame))).info.doubts
+    assert because in doubt
+
+
+def test_closed_days_that_are_known_ahead_and_readings_once_a_week_raise_no_doubt():
+    frame = panel([20, 20]).assign(open=lambda x: (x["date"].dt.day % 5 > 0) * 1.0)
+    closing = frame.assign(units=frame["units"] * frame["open"])
+    assert source_of(closing, known_covariates="open").info.doubts == ()
+    weekly = panel([200, 200]).query("item == 's0' or date.dt.day_of_week == 2")
+    assert source_of(weekly).info.doubts == ()
+
+
+def test_returns_and_a_second_count_leave_the_zeros_in_place():
+    frame = panel([30, 0.3, 0.3]).assign(gifts=lambda x: (x["units"] > 1) * 1.0)
+    frame.loc[frame.index[200::20], ["units", "gifts"]] = -1, 0
+    source = source_of(sold(frame), targets=["units", "gifts"])
+    np.testing.assert_array_equal(source[:][..., 0], wide(frame))
+
+
+def test_a_mark_is_judged_by_its_own_series_before_it():
+    frame = panel([20, 2000])
+    frame.loc[[100, 101, 150, 300, 301], "units"] = 9999, -999, 5000, 9999, -600
+    assert source_of(frame)[:][..., 0].isnan().nonzero().tolist() == [[100, 0], [101, 0]]
+
+
+def test_a_sum_that_lacks_some_values_is_unobserved_unless_blanks_are_usual():
+    frame = panel([1, 1], 70).assign(units=1.0)
+    frame.loc[[58, 59, *range(70, 140, 7)], "units"] = np.nan
+    sums = source_of(frame, step="week", duplicates="sum")[:][..., 0].nan_to_num(-1).T.tolist()
+    assert sums == [[7] * 8 + [-1, 7], [6] * 10]
+
+
+@pytest.mark.parametrize("values", [np.linspace(0.1, 0.5, 40), ["shelf", "flyer"]])
+def test_a_discount_or_a_choice_of_words_may_be_blank_for_no_event(values):
+    random, frame = np.random.default_rng(0), panel([20] * 3)
+    frame["promo"] = pd.Series(random.choice(values, 600)).where(random.random(600) < 0.3)
+    assert source_of(frame, known_covariates="promo").info.gaps.flags == ("promo",)
+
+
+def test_several_rows_of_one_series_or_one_of_few_quarters_with_a_wrong_year_are_refused():
+    frame = panel([20] * 3)
+    frame.loc[195:199, "date"] += pd.DateOffset(years=1)
+    assert_refused(source_of(frame), "2025-07-14")
+    quarters = pd.date_range("2024", periods=7, freq="QS").append(pd.DatetimeIndex(["2035-10"]))
+    assert_refused(source_of(panel([20], 8).assign(date=quarters)), "2035-10")
 
 
 def test_a_known_price_is_the_same_whether_or_not_its_row_has_a_sale():

@@ -45,6 +45,21 @@ def test_series_that_have_ended_are_counted_and_left_out(capsys):
     assert builtin(stopped_series="forecast").predict(stopped())["item"].nunique() == 4
 
 
+def test_nor_does_a_late_return_or_a_single_old_row_keep_a_series_alive():
+    frame = stopped().query("item < 's3' or date == '2024-02-01'")
+    late = pd.DataFrame({"item": "s2", "date": [pd.Timestamp("2024-06-20")], "units": -1.0})
+    assert set(builtin().predict(pd.concat([frame, late]))["item"]) == {"s0", "s1"}
+
+
+@pytest.mark.parametrize("kept", [[], ["item"]])
+def test_a_grand_total_or_one_that_begins_late_is_not_added_again(kept):
+    frame = pd.concat([panel([20] * 3, seed=i).assign(store=f"p{i}") for i in range(3)])
+    sums = frame.groupby([*kept, "date"], as_index=False)["units"].sum().assign(store="All")
+    sums = sums[sums["date"] > "2024-06"] if kept else sums.assign(item="All")
+    forecast = builtin(axes=["store", "item"], totals=[[]]).predict(pd.concat([frame, sums]))
+    assert total(forecast) == pytest.approx(180, rel=0.1)
+
+
 def test_the_scores_of_a_total_are_those_of_its_rows():
     frame = stopped().drop(index=[195, 190])  # Two days on which the total is unknown.
     result = builtin(totals=[[]]).backtest(frame)

@@ -23,6 +23,7 @@ def table(random):
     frame = panel([25, *random.choice([0.3, 1, 4], 6)], 120, random.integers(100))
     frame["price"] = frame["item"].str[1].astype(int) + 1.0 + (frame["date"] > "2024-02-10")
     frame["holiday"] = np.where(frame["date"].dt.day % 9 == 0, "holiday", None)
+    frame.loc[100, "units"] = 999  # a mark, which the edits outgrow
     frame["visits"] = random.normal(size=len(frame))
     early, late = frame["date"] < "2024-03", frame["date"] >= "2024-03"
     return frame[~(early & (frame["item"] == "s1") | late & (frame["item"] == "s2"))]
@@ -38,7 +39,7 @@ def edited(frame, random):
     values = random.choice(
         [[0, 1], [-5, 1e4, 3], [np.nan, 2, -999]][random.integers(3)], len(later)
     )
-    later["units"] = np.where(later["item"] == "s0", 7, values)
+    later["units"] = np.where(later["item"] == "s0", 500, values)
     later["visits"] = random.choice([np.nan, 1e6], len(later))
     return pd.concat([frame[frame["date"] < ORIGIN], later], ignore_index=True)
 

@@ -90,6 +90,16 @@ def test_the_users_own_files_stay(fitted, other):
         other.save("m")
 
 
+def test_a_table_that_only_shares_our_name_is_neither_read_nor_deleted():
+    sales().to_parquet("table.parquet")
+    model = forecaster(trainer={"max_steps": 1}, refit=False).fit("table.parquet")
+    model.save("m")
+    sales(50).to_parquet("m/table.parquet")
+    model.save("m")
+    assert len(pd.read_parquet("m/table.parquet")) == 300
+    assert TableForecaster.load("m").predict().equals(model.predict())
+
+
 def test_a_changed_byte_in_any_kind_of_file_is_refused(fitted):
     fitted.save("m")
     td_core.save(fitted.model, "m/model.pt")

@@ -14,8 +14,9 @@ from data_modules.sources.table.raw_columns import Part, refuse
 from data_modules.sources.table.time.stamps import Times
 from data_modules.timelines.timeline import Timeline
 
-_FEWEST_STEPS = 10
+_FEWEST_STEPS = 6
 _MOST_STEPS, _MOST_SHARE = 3, 0.02  # of the steps with rows, the larger of which can be strays
+_MOST_OF_FEW_SERIES = 0.1  # of them, if most series have no such rows
 _APART = 5  # times the longest gap among the other steps
 _ALMOST_A_YEAR = np.timedelta64(300, "D")
 
@@ -35,7 +36,8 @@ def find_strays(
     if len(steps) < _FEWEST_STEPS:
         return Strays()
     timeline, gaps = times.timeline, np.diff(steps)
-    n_outer = max(_MOST_STEPS, int(_MOST_SHARE * len(steps)))
+    n_any = max(_MOST_STEPS, int(_MOST_SHARE * len(steps))) if len(steps) >= 10 else 1
+    n_outer = max(n_any, int(_MOST_OF_FEW_SERIES * len(steps)))
     longest = gaps[n_outer:-n_outer].max()
 
     def refusal(outer: np.ndarray, inner: np.ndarray) -> ValueError | None:
@@ -49,7 +51,8 @@ def find_strays(
         if abs(stray - nearest) > _APART * longest:
             distance = abs(np.diff(timeline.stamps([stray, nearest]))[0])
             few = counts[outer].max() <= np.median(counts[inner]) / 2
-            misplaced |= few or (timeline.dated and distance >= _ALMOST_A_YEAR)
+            far = timeline.dated and distance >= _ALMOST_A_YEAR
+            misplaced = misplaced or few or far if len(outer) <= n_any else few and far
         else:  # So close by, the hole counts only in a series that has hardly any others.
             misplaced &= len(np.unique(own)) >= 0.98 * len(steps) and len(outer) == 1
         problem = (

@@ -9,7 +9,7 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from data_modules.gaps.sentinels import sentinels_in
+from data_modules.gaps.sentinels import find_sentinels
 from data_modules.sources.table.options import Options, flow_list
 from data_modules.sources.table.raw_columns import Part
 
@@ -61,18 +61,20 @@ def remedy(unread: Sequence[str], options: Options) -> str:
     return f"Correct it or, if it marks a missing value, set `missing_marks: {listed}`."
 
 
-def drop_sentinels(features: dict[str, np.ndarray], options: Options) -> list[str]:
-    """Empty the values such as -999 that lie far beyond all others of a column, and say so."""
+def drop_sentinels(
+    features: dict[str, np.ndarray], cells: np.ndarray, steps: np.ndarray, options: Options
+) -> list[str]:
+    """Empty the values such as -999 that lie far beyond the others of their series, and say so."""
     notes = []
     for column, values in features.items():
-        for mark in sentinels_in(values, options.not_missing):
-            marked = values == mark
-            features[column] = np.where(marked, np.nan, features[column])
+        found = find_sentinels(values, cells, steps, options.not_missing)
+        for mark, count in zip(*np.unique(values[found], return_counts=True), strict=True):
             real = [float(f"{x:.8g}") for x in (*options.not_missing, mark)]
             notes.append(
-                f"Column {column!r} has {marked.sum():,} value(s) of {mark:g}, far from all "
+                f"Column {column!r} has {count:,} value(s) of {mark:g}, far from all "
                 f"others. They count as missing. If they are real, set `not_missing: {real}`."
             )
+        values[found] = np.nan
     return notes
 
 

@@ -43,6 +43,7 @@ def find_totals(
         found: dict[int, np.ndarray] = {}
         for values in sample if len(labels) > 2 else ():
             found = _on_axis(values, rank[coords[:, i]], lines) | found
+            found = found or _grand_total(values, rank[coords[:, i]], len(labels))
         if found:
             totals[axis] = tuple(str(labels[order[total]]) for total in sorted(found))
             sums = [
@@ -60,6 +61,19 @@ def find_totals(
         f"{' '.join(findings)} Totals are forecast and scored like any series, and are in no other "
         f"total. To drop {which}, set {exclusion(options, listed)}.",
     )
+
+
+def _grand_total(values: np.ndarray, labels: np.ndarray, n_labels: int) -> dict[int, np.ndarray]:
+    """The label that adds up all the others wherever it has values, whatever lines those lie in."""
+    sums = np.zeros((n_labels, values.shape[1]))
+    np.add.at(sums, labels, np.nan_to_num(values))
+    top = int(np.argmax(np.abs(sums).max(1)))
+    own, every = (x[sums[top] != 0] for x in (sums[top], sums.sum(0)))
+    fits = np.isclose(2 * own, every, rtol=1e-5, atol=0)
+    # Two equal series are no total and its parts.
+    has_parts = np.sort(np.abs(sums[:, sums[top] != 0]).sum(1))[-2] < 0.95 * np.abs(own).sum()
+    is_total = has_parts and len(np.unique(own[fits])) >= 6 and fits.mean() >= 0.9
+    return {top: np.delete(np.arange(n_labels), top)} if is_total else {}
 
 
 def _sum(labels: list[str]) -> str:
