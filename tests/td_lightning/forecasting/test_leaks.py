@@ -53,9 +53,10 @@ def test_edits_and_deletions_from_an_origin_on_leave_its_forecast(kind, seed):
     settings = {"horizon": 14, "weights": "builtin", "quantiles": [0.1], "totals": [[]]}
     forecaster = TableForecaster(**COLUMNS | settings | options, progress=False)
     frame = rows_of(table(random))
-    first, second = (
-        forecaster.backtest(each, origins=1).forecasts for each in (frame, edited(frame, random))
-    )
+    other = edited(frame, random)
+    if kind == "rows with a sale":  # Zeros among them would get the whole table refused.
+        other = rows_of(other.fillna({"units": 2}))
+    first, second = (forecaster.backtest(each, origins=1).forecasts for each in (frame, other))
     assert set(first["origin"]) == {ORIGIN} and first["item"].nunique() >= 6
     assert not first["units_actual"].equals(second["units_actual"])
     both = (each.drop(columns="units_actual") for each in (first, second))
