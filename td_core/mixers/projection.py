@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
@@ -13,11 +12,8 @@ from td_core.ops.dispatch.inner import Inner
 from td_core.ops.dispatch.op import Op, inputs_and_options, placeholder
 from td_core.ops.dispatch.stand_in import VECTORS, may_replace
 from td_core.ops.dispatch.tracing import are_plain, is_bare, is_watched, may_skip_call
-from td_core.ops.glu import glu as fused_glu
 from td_core.ops.linear import MOST_WEIGHTS, linear
 
-# Below this many values, torch's GLU is as quick as our own, and needs no compiling.
-LEAST_GATED = 2**15
 # A GPU's fast products and wide loads need rows that start on 16 bytes.
 ALIGNED_COLUMNS = 8
 
@@ -29,11 +25,7 @@ def dense(x: Tensor, layer: nn.Linear, gelu: bool = False, glu: bool = False) ->
         if (backend := linear.select(x, *weights)) != "torch":
             return linear.run(backend, x, *weights, gelu=gelu, glu=glu)
     y = layer(F.gelu(x) if gelu else x)
-    if not glu:
-        return y
-    small = torch.compiler.is_compiling() or y.numel() < LEAST_GATED
-    backend = "torch" if small else fused_glu.select(y)
-    return F.glu(y) if backend == "torch" else fused_glu.run(backend, y)
+    return F.glu(y) if glu else y
 
 
 def backend_after(op: Op, x: Tensor, width: int, *arguments: Any) -> str:

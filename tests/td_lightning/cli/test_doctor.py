@@ -26,11 +26,11 @@ def test_a_wrong_backend_fails_the_report(capsys, monkeypatch):
 
 @pytest.mark.parametrize("harm", [lambda y: 1.1 * y, lambda y: 1 / 0], ids=["wrong", "raising"])
 def test_so_does_a_kernel_that_torch_has_replaced(capsys, monkeypatch, harm):
-    op = OPS["glu"]
+    op = OPS["causal_conv"]
     kernel = op.module("numba").forward
-    monkeypatch.setattr("td_core.ops.dispatch.backends.OPS", {"glu": op})
+    monkeypatch.setattr("td_core.ops.dispatch.backends.OPS", {"causal_conv": op})
     monkeypatch.setattr(op, "_faults", {})
     monkeypatch.setattr(op, "_warned", set())
     monkeypatch.setattr(op.module("numba"), "forward", lambda *inputs: harm(kernel(*inputs)))
     assert main(["doctor"]) == 1
-    assert re.search(r"glu +torch +in use.*\n +numba +FAILED: it", capsys.readouterr().out)
+    assert re.search(r"causal_conv +torch +in use.*\n +numba +FAILED: it", capsys.readouterr().out)
