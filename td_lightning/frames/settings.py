@@ -14,7 +14,7 @@ from data_modules import SeriesDataModule, TableSource
 from td_core import schema
 from td_core.checks import nearest
 from td_lightning.forecasting.backtest import require_one_device
-from td_lightning.outputs.config_file import FORMAT_VERSION
+from td_lightning.outputs.config_file import FORMAT_VERSION, defaults_of
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.training.run import Run
 from td_lightning.training.trainer import TRAINER_DEFAULTS
@@ -145,6 +145,5 @@ def _changed(
     part: type, arguments: Mapping[str, Any], defaults: Mapping[str, Any] = {}
 ) -> dict[str, Any]:
     """The ``arguments`` that are not the class's defaults. A stored config spells out all."""
-    usual = {name: p.default for name, p in inspect.signature(part).parameters.items()}
-    usual = {k: list(v) if isinstance(v, tuple) else v for k, v in (usual | dict(defaults)).items()}
+    usual = defaults_of(part) | dict(defaults)
     return {name: value for name, value in arguments.items() if value != usual.get(name)}

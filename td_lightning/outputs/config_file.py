@@ -84,8 +84,11 @@ def changes(before: Mapping[str, Any], after: Mapping[str, Any]) -> dict[str, tu
 def _default(key: str, settings: Mapping[str, Any]) -> Any:
     """The default of the class argument ``key``, or None if it is no such argument."""
     owner, _, name = key.rpartition(".")
-    if f"{owner}.class_path" not in settings:
-        return None
-    parameters = inspect.signature(pkgutil.resolve_name(settings[f"{owner}.class_path"])).parameters
-    default = getattr(parameters.get(name), "default", None)
-    return list(default) if isinstance(default, tuple) else default
+    path = settings.get(f"{owner}.class_path")
+    return defaults_of(pkgutil.resolve_name(path)).get(name) if path else None
+
+
+def defaults_of(part: type) -> dict[str, Any]:
+    """The defaults of a class's arguments, as a config spells them."""
+    usual = {name: p.default for name, p in inspect.signature(part).parameters.items()}
+    return {name: list(x) if isinstance(x, tuple) else x for name, x in usual.items()}

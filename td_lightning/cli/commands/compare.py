@@ -1,7 +1,6 @@
 """`td compare`: runs' scores side by side, with the settings that differ."""
 
 import argparse
-import inspect
 import json
 import math
 import pkgutil
@@ -15,7 +14,7 @@ from lightning.pytorch import Trainer
 from td_lightning.cli import configs
 from td_lightning.cli.options import option_defaults
 from td_lightning.cli.summaries import COMMANDS
-from td_lightning.outputs.config_file import flatten
+from td_lightning.outputs.config_file import defaults_of, flatten
 from td_lightning.outputs.console import aligned, figure, log
 from td_lightning.training.trainer import TRAINER_DEFAULTS
 
@@ -140,16 +139,12 @@ def _default(key: str, settings: Mapping[str, Any]) -> Any:
     if not owner:
         return option_defaults().get(key)
     if owner == "trainer":
-        return TRAINER_DEFAULTS.get(name, _default_of(Trainer, name))
+        return (defaults_of(Trainer) | TRAINER_DEFAULTS).get(name)
     path = settings.get(f"{owner}.class_path", "")
     # Comparing runs imports no code that they name.
     ours = path.startswith(("td_lightning.", "data_modules."))
-    return _default_of(pkgutil.resolve_name(path), name) if ours else None
-
-
-def _default_of(part: type, name: str) -> Any:
-    default = getattr(inspect.signature(part).parameters.get(name), "default", None)
-    return default if isinstance(default, str | int | float | tuple) else None
+    default = defaults_of(pkgutil.resolve_name(path)).get(name) if ours else None
+    return default if isinstance(default, str | int | float | list) else None
 
 
 def _differing(facts: Mapping[str, Mapping[str, str]]) -> list[list[str]]:

@@ -21,11 +21,6 @@ class TrainingModule(LightningModule):
         self._step_mean = StepMean()
         self._idle_batches = 0  # in a row, at a learning rate of 0
 
-    @property
-    def runs_in_blocks(self) -> bool:
-        """Whether a step calls the model once for each block in its batch, however many that is."""
-        return False
-
     def setup(self, stage: str) -> None:
         """Keep the data, the losses and the scores in float32, whatever the weights' precision."""
         keep_data_in_float32(self.trainer)
