@@ -3,18 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import torch
-
 from td_core import schema
 from td_core.checkpoint import BUILTIN, load
 from td_core.checks import one_of
+from td_core.heads.seasonal.encoder import BLOCK_CELLS
 from td_core.lattice import Lattice
-from td_core.pipeline.build import build_parts, specs_of
-from td_core.pipeline.model import Model
-from td_core.pipeline.weight_sharing import share_weights
+from td_core.pipeline.model import Model, reshaped
 from td_core.transforms.features import Features
-
-BLOCK_CELLS = 32  # Pretraining shows the model up to 24 series at once.
 
 
 def load_builtin(
@@ -45,20 +40,3 @@ def load_builtin(
     columns = schema.parse(Features, options | dict(features or {}), "features")
     sizes = {"input_len": input_len, "horizon": horizon, "quantiles": list(quantiles), "mean": mean}
     return reshaped(load(name), lattice, columns, seasons, **sizes)
-
-
-def reshaped(
-    model: Model, lattice: Lattice, features: Features, seasons: Sequence[int], **readout: Any
-) -> Model:
-    """A model with the parameters of ``model`` itself, and other axes, columns and seasons.
-
-    ``readout`` gives that part's new options, such as ``input_len`` and ``horizon``.
-    """
-    backbone, encoder, head = specs_of(model.parts).values()
-    encoder, head = encoder | {"seasons": list(seasons)}, head | readout
-    weight = model.readout.norm.weight
-    with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        twin = Model(*build_parts(backbone, encoder, head, features, lattice.with_time()))
-        twin.to(weight.device, weight.dtype)
-    share_weights(model, twin)
-    return twin.train(model.training)

@@ -8,7 +8,7 @@ from torch import nn
 from data_modules import SeriesDataModule
 from data_modules.baselines.ridge import steps_read
 from data_modules.batching.spec import DataSpec, long_window, window_for
-from td_core.builtin import BLOCK_CELLS
+from td_core.heads.seasonal.encoder import BLOCK_CELLS
 from td_core.heads.seasonal.readout import FoldReadout
 from td_lightning.factory.design import Design
 

@@ -9,9 +9,9 @@ from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor
 
 from data_modules.modules.synthetic import Layout, SyntheticDataModule
-from td_core.builtin import reshaped
 from td_core.heads.seasonal.readout import LEVELS
 from td_core.lattice import Lattice
+from td_core.pipeline.model import reshaped
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.factory.design import Design, Spec
 from td_lightning.pretraining import objective

@@ -16,9 +16,9 @@ from data_modules.batching.histories import history_of
 from data_modules.batching.spec import DataSpec, check_horizon
 from data_modules.reading.summands import summands
 from td_core import schema
-from td_core.builtin import BLOCK_CELLS
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value, positive
+from td_core.heads.seasonal.encoder import BLOCK_CELLS
 from td_core.heads.seasonal.readout import FoldReadout
 from td_core.heads.series_readouts import Forecasting
 from td_core.pipeline.model import Model

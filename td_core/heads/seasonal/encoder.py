@@ -22,6 +22,7 @@ from td_core.transforms.features import Features
 from td_core.transforms.scalers import nonzero
 
 MOST_PHASES = 13  # A longer season has several steps in each token.
+BLOCK_CELLS = 32  # Pretraining shows the model up to 24 series at once.
 PAST_TOKENS = 120  # Older steps reach the network through the forecasts alone.
 _PLAIN_PHASES, _PLAIN_TOKENS_AHEAD = 8, 48  # for a series with no season
 
