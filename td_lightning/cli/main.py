@@ -23,15 +23,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     options, unknown = _parser().parse_known_args(given or ["--help"])
     # The two options of `td` itself are also accepted after the subcommand.
     options, arguments = _shared().parse_known_args([*unknown, *options.arguments], options)
-    evaluates = options.command in ("validate", "test", "predict")
-    module, first = ("evaluate", [options.command]) if evaluates else (options.command, [])
     try:
         with _starting():
             import_modules(options.imports)
             # Imported only now, as Lightning takes seconds and not every command needs it.
-            command = importlib.import_module(f"td_lightning.cli.commands.{module}")
+            command = importlib.import_module(f"td_lightning.cli.commands.{options.command}")
         with quiet():
-            return command.main(*first, arguments, options.imports)
+            return command.main(arguments, options.imports)
     except Stop as stop:
         return stop.status
     except KeyboardInterrupt:

@@ -49,6 +49,18 @@ def fresh_run(parsed: Parsed, root: Path | None) -> Run:
     return make_run(parsed)
 
 
+def trained_checkpoint(parsed: Parsed) -> Path | None:
+    """The checkpoint of a command that needs trained weights, unless the task has its own."""
+    parsed.require("model", "data")
+    if parsed.request.checkpoint is None and not parsed.build("model").model.needs_no_fit:
+        raise ValueError(
+            f"`td {parsed.command}` needs trained weights. Give --ckpt_path "
+            "RUN/checkpoints/best.ckpt, or --ckpt_path best for the latest run's. A Forecaster "
+            "needs no fit with --model.weights builtin."
+        )
+    return parsed.request.checkpoint
+
+
 def checked_output(parsed: Parsed, arrays: bool = False) -> Path | None:
     """``--output``, a table or perhaps ``arrays``, unless it would damage a run or the data."""
     if not parsed.config.output:

@@ -1,4 +1,4 @@
-"""The subcommands. Each has a file of its name in ``commands``, or is in ``evaluate`` there."""
+"""The subcommands. Each has a file of its name in ``commands``."""
 
 COMMANDS = {
     "fit": "Train a model, and export its best weights.",
