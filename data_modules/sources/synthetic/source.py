@@ -39,13 +39,13 @@ class SyntheticSource(TensorSource):
         known: int = 0,
         clear: float = 0.0,
     ) -> None:
-        sampler = Sampler(seed, shape[0], shape[1:], steps)
-        covariates = [signals.past_covariate(sampler) for _ in range(past)]
-        covariates += [signals.known_covariate(sampler, seasons) for _ in range(known)]
+        draw = Sampler(seed, shape[0], shape[1:], steps)
+        covariates = [signals.past_covariate(draw) for _ in range(past)]
+        covariates += [signals.known_covariate(draw, seasons) for _ in range(known)]
         effect = sum((part for _, part in covariates), np.zeros(1))
         if clear:
-            effect = effect + signals.clear_signal(sampler, seasons, clear)
-        values = _recorded(sampler, _measured(sampler, seasons, effect))
+            effect = effect + signals.clear_signal(draw, seasons, clear)
+        values = _recorded(draw, _measured(draw, seasons, effect))
         columns = np.stack(np.broadcast_arrays(values, *(x for x, _ in covariates)), -1)
         names = ["copy", *(f"axis_{i}" for i in range(1, len(shape)))]
         rows = torch.from_numpy(np.moveaxis(columns, -2, 0).astype(np.float32, order="C"))
@@ -57,87 +57,67 @@ class SyntheticSource(TensorSource):
         )
 
 
-def _measured(sampler: Sampler, seasons: Sequence[int], effect: Array) -> Array:
+def _measured(draw: Sampler, seasons: Sequence[int], effect: Array) -> Array:
     """The parts put together: as a sum, a product, a count, or a timetable."""
     season = seasons[0] if seasons else 1
     # Some series are nearly a formula: a pattern, a straight line and an effect, with no noise.
-    rough = np.where(sampler.chance(0.07), sampler.scale(0.001, 0.5), 1)
-    line = (
-        sampler.time
-        * sampler.noise(1)
-        * sampler.scale(0.002, 0.3)
-        * (1 - rough)
-        * sampler.chance(0.5)
-    )
+    rough = np.where(draw.chance(0.07), draw.scale(0.001, 0.5), 1)
+    line = draw.time * draw.noise(1) * draw.scale(0.002, 0.3) * (1 - rough) * draw.chance(0.5)
     level, noise = (
-        rough * signals.level(sampler, season) + line,
-        rough * signals.noise(sampler, season),
+        rough * signals.level(draw, season) + line,
+        rough * signals.noise(draw, season),
     )
-    patterns = signals.seasons(sampler, seasons, rough)
+    patterns = signals.seasons(draw, seasons, rough)
     signal = level - level.mean(-1, keepdims=True) + patterns + effect
     total = signal + noise
     spread = total.std(-1, keepdims=True) + 1e-9
-    plain = total + spread * np.where(sampler.chance(0.6), sampler.scale(1, 30), sampler.own(1))
-    plain = np.where(
-        sampler.chance(0.12), (total + spread * sampler.uniform(-0.5, 1.5)).clip(0), plain
-    )
-    product = np.exp((total / spread * sampler.scale(0.08, 1.1)).clip(-6, 6))
-    product = (product - sampler.uniform(0, 0.5) * sampler.chance(0.15)).clip(0)
+    plain = total + spread * np.where(draw.chance(0.6), draw.scale(1, 30), draw.own(1))
+    plain = np.where(draw.chance(0.12), (total + spread * draw.uniform(-0.5, 1.5)).clip(0), plain)
+    product = np.exp((total / spread * draw.scale(0.08, 1.1)).clip(-6, 6))
+    product = (product - draw.uniform(0, 0.5) * draw.chance(0.15)).clip(0)
 
-    calm = signal + noise * sampler.uniform(0, 0.7)
-    swing = np.minimum(sampler.scale(0.04, 0.5), 1.1 / (calm.std(-1, keepdims=True) + 1e-9))
-    rate = sampler.scale(0.04, 60) * np.exp(0.7 * sampler.own(1) + (calm * swing).clip(-7, 4))
-    lumpiness = sampler.scale(0.3, 100) + np.sqrt(rate.mean(-1, keepdims=True)) / 2
-    count = sampler.random.poisson(sampler.random.gamma(lumpiness, rate / lumpiness)) * 1.0
-    amounts = np.ceil(np.exp(sampler.own() * sampler.uniform(0, 0.8)) * count)
-    count = np.where(sampler.chance(0.2), amounts, count)
+    calm = signal + noise * draw.uniform(0, 0.7)
+    swing = np.minimum(draw.scale(0.04, 0.5), 1.1 / (calm.std(-1, keepdims=True) + 1e-9))
+    rate = draw.scale(0.04, 60) * np.exp(0.7 * draw.own(1) + (calm * swing).clip(-7, 4))
+    lumpiness = draw.scale(0.3, 100) + np.sqrt(rate.mean(-1, keepdims=True)) / 2
+    count = draw.random.poisson(draw.random.gamma(lumpiness, rate / lumpiness)) * 1.0
+    amounts = np.ceil(np.exp(draw.own() * draw.uniform(0, 0.8)) * count)
+    count = np.where(draw.chance(0.2), amounts, count)
 
-    kind = sampler.per_lattice() + 0.3 * (sampler.uniform() - 0.5)
+    kind = draw.per_lattice() + 0.3 * (draw.uniform() - 0.5)
     counts = 0.5 if season == 7 else 0.22
     values = np.where(kind < counts, count, np.where(kind < 0.55 + counts / 3, product, plain))
-    return np.where(
-        sampler.chance(0.1 if season == 7 else 0.03), _timetable(sampler, season), values
-    )
+    return np.where(draw.chance(0.1 if season == 7 else 0.03), _timetable(draw, season), values)
 
 
-def _timetable(sampler: Sampler, season: int) -> Array:
+def _timetable(draw: Sampler, season: int) -> Array:
     """Counts that repeat exactly, but for a new plan now and then, and for cancellations."""
-    changes = np.cumsum(sampler.events(sampler.scale(0.003, 0.04)) * sampler.noise(), -1)
-    plan = sampler.noise(season, shared=2)[..., sampler.time % season] * sampler.scale(0.05, 0.6)
-    size = sampler.scale(0.4, 15)
+    changes = np.cumsum(draw.events(draw.scale(0.003, 0.04)) * draw.noise(), -1)
+    plan = draw.noise(season, shared=2)[..., draw.time % season] * draw.scale(0.05, 0.6)
+    size = draw.scale(0.4, 15)
     planned = np.round(size * (1 + plan) + changes * np.sqrt(size) * 0.5).clip(0, 1e4)
-    lost = sampler.events(sampler.scale(0.005, 0.1)) * sampler.uniform(0.1, 0.9) + sampler.scale(
-        1e-3, 0.04
-    )
-    return sampler.random.binomial(planned.astype(int), 1 - lost) * 1.0
+    lost = draw.events(draw.scale(0.005, 0.1)) * draw.uniform(0.1, 0.9) + draw.scale(1e-3, 0.04)
+    return draw.random.binomial(planned.astype(int), 1 - lost) * 1.0
 
 
-def _recorded(sampler: Sampler, values: Array) -> Array:
+def _recorded(draw: Sampler, values: Array) -> Array:
     """``values`` with launches, ends, closures and gaps."""
-    launch = (
-        sampler.random.random((*sampler.series, 1)) ** 0.7 * sampler.steps * sampler.chance(0.15)
-    )
-    growth = 1 - np.exp(-(sampler.time - launch + 1).clip(0) / sampler.scale(0.3, 20))
+    launch = draw.random.random((*draw.series, 1)) ** 0.7 * draw.steps * draw.chance(0.15)
+    growth = 1 - np.exp(-(draw.time - launch + 1).clip(0) / draw.scale(0.3, 20))
     whole = (values % 1 == 0).all(-1, keepdims=True)
-    grown = np.floor(values * growth + sampler.random.random(values.shape))
+    grown = np.floor(values * growth + draw.random.random(values.shape))
     values = np.where(
-        (launch > 0) & sampler.chance(0.4), np.where(whole, grown, values * growth), values
+        (launch > 0) & draw.chance(0.4), np.where(whole, grown, values * growth), values
     )
-    ended = (
-        sampler.time > sampler.random.random((*sampler.series, 1)) * sampler.steps
-    ) & sampler.chance(0.03)
-    closed = sampler.spells(
-        np.round(sampler.scale(1, 30)), sampler.scale(0.005, 0.15)
-    ) & sampler.chance(0.15)
+    ended = (draw.time > draw.random.random((*draw.series, 1)) * draw.steps) & draw.chance(0.03)
+    closed = draw.spells(np.round(draw.scale(1, 30)), draw.scale(0.005, 0.15)) & draw.chance(0.15)
     never_negative = values.min(-1, keepdims=True) >= 0
     values = np.where((ended | closed) & never_negative, 0, values)
     values = np.where(
-        sampler.time < launch, np.where(sampler.chance(0.35) & never_negative, 0, np.nan), values
+        draw.time < launch, np.where(draw.chance(0.35) & never_negative, 0, np.nan), values
     )
-    gaps = sampler.spells(
-        np.round(sampler.scale(1, 20)), sampler.scale(0.01, 0.4)
-    ) & sampler.chance(0.15)
-    stop = sampler.steps * sampler.random.random((*sampler.series, 1)) ** 0.4
+    gaps = draw.spells(np.round(draw.scale(1, 20)), draw.scale(0.01, 0.4)) & draw.chance(0.15)
+    stop = draw.steps * draw.random.random((*draw.series, 1)) ** 0.4
     # A series that has gone unrecorded for long is found again near the end, to be scored.
-    silent = (sampler.time > stop) & (sampler.time < sampler.steps - 4) & sampler.chance(0.06)
+    silent = (draw.time > stop) & (draw.time < draw.steps - 4) & draw.chance(0.06)
     return np.where(gaps | silent, np.nan, values)
