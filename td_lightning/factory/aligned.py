@@ -21,7 +21,6 @@ class AlignedModel:
         static.warn_of_new_words(reader.info.static, model.features)
         self.forget()
         self(model)
-        self.forget()
 
     def forget(self) -> None:
         """Move the model anew at its next use, as the moved one copies its stored scales."""

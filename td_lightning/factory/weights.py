@@ -25,6 +25,7 @@ from td_lightning.factory.grids import covers_same_ground
 from td_lightning.factory.model_state import ModelState
 from td_lightning.factory.pretrained import is_folding
 from td_lightning.outputs import folder
+from td_lightning.outputs.folder import MODEL
 from td_lightning.training.callbacks.checkpoints import read_checkpoint
 
 # The backbone's options that no weight depends on.
@@ -42,7 +43,7 @@ def read_weights(given: str) -> nn.Module:
     path = Path(given).expanduser()
     if path.is_dir():
         files = (
-            path / "model.safetensors",
+            path / MODEL,
             *(folder.checkpoint(path, n) for n in ("best", "last")),
         )
         path = next((file for file in files if file.is_file()), files[0])

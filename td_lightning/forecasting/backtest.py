@@ -25,7 +25,7 @@ from td_lightning.forecasting.predictor import Predictor
 from td_lightning.forecasting.recipe import NewRun, fit
 from td_lightning.outputs import fingerprint
 from td_lightning.outputs.breakdown import Breakdown
-from td_lightning.outputs.console import log, not_yet_shown, score_report
+from td_lightning.outputs.console import log, score_report, show_notes
 from td_lightning.outputs.folder import scratch
 from td_lightning.outputs.tables import frame_of, series_table
 from td_lightning.training.distributed import launchers
@@ -100,8 +100,7 @@ def backtest(
             "steps to train on before the first. "
             + (f"Lower origins to {most}, or lower spacing." if most else "Lower horizon.")
         )
-    for note in not_yet_shown(whole.info.notes):
-        log.info(f"Note: {note}")
+    show_notes(whole.info.notes)
     trains = fitted or refit_each_origin or not run.task.needs_no_fit
     if not trains:
         log.info(

@@ -33,14 +33,14 @@ from td_lightning.frames import saving
 from td_lightning.frames.dtypes import CallersTypes
 from td_lightning.frames.settings import Settings, options_in
 from td_lightning.outputs import config_file
-from td_lightning.outputs.console import log, not_yet_shown, quiet
+from td_lightning.outputs.console import quiet, show_notes
 from td_lightning.outputs.folder import require_finished, scratch
+from td_lightning.outputs.plots.pictures import largest
 from td_lightning.tasks.forecaster import Forecaster
 from td_lightning.training.callbacks.checkpoints import read_checkpoint
 from td_lightning.training.resources.cores import sharing_cores
 
 Names = str | Sequence[str]
-_PANELS = 6
 _MOST_SCORED = 2**12  # pairs of a series and a window, in the test that every fit includes
 _SEED_VARIABLES = ("PL_GLOBAL_SEED", "PL_SEED_WORKERS")
 
@@ -171,14 +171,9 @@ class TableForecaster:
             chosen &= torch.isin(lattice.coords[:, lattice.names.index(axis)], at)
         if not chosen.any():
             raise ValueError(f"No series has all the labels {series}.")
-        cells = chosen.nonzero()[:, 0]
-        largest = cells[size[cells].argsort(dim=0, descending=True, stable=True)[:_PANELS]]
-        panels = [(cell, target) for row in largest.tolist() for target, cell in enumerate(row)]
-        title = f"Forecast from {data.timeline.label(len(data.rows))}"
-        drawn = dict.fromkeys(panels[:_PANELS], "")
-        return outputs.series_picture(
-            predictor.readout, data, drawn, {len(data.rows): forecast}, title
-        )
+        drawn, end = largest(size, chosen.nonzero()[:, 0]), len(data.rows)
+        title = f"Forecast from {data.timeline.label(end)}"
+        return outputs.series_picture(predictor.readout, data, drawn, {end: forecast}, title)
 
     @property
     def model(self) -> Model:
@@ -285,8 +280,7 @@ class TableForecaster:
                 )
                 predictor = copy.copy(self._predictor)  # which then holds on to no data
             forecast = predictor.forecast(data, horizon or settings.model.get("predict_horizon"))
-            for note in not_yet_shown(data.info.notes):
-                log.info(f"Note: {note}")
+            show_notes(data.info.notes)
         return predictor, data, forecast
 
     def _types(self, table: Any, data: SeriesDataModule) -> CallersTypes:

@@ -42,6 +42,12 @@ def not_yet_shown(notes: Iterable[str]) -> list[str]:
     return [note for note in notes if note not in _warned]
 
 
+def show_notes(notes: Iterable[str]) -> None:
+    """Print the data's ``notes`` that are ``not_yet_shown``."""
+    for note in not_yet_shown(notes):
+        log.info(f"Note: {note}")
+
+
 def _show_warning(message: object, *_: object) -> None:
     _warned.add(str(message))
     log.warning(f"warning: {message}")

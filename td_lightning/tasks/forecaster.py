@@ -167,9 +167,8 @@ class Forecaster(SeriesTask):
     def _design_for(self, source: nn.Module | None, data: SeriesDataModule) -> Design:
         """The windows are chosen first, as the design follows from them."""
         self._check_can_unroll(source)
-        plain = (
-            DataSpec() if data.spec.is_capped else data.spec
-        )  # It may have served another model.
+        # It may have served another model.
+        plain = DataSpec() if data.spec.is_capped else data.spec
         if not is_folding(source):
             data.serve(replace(plain, unroll=self.unroll or 1))
             return self.design(data)

@@ -20,6 +20,7 @@ from td_core.files import replacing
 from td_lightning.outputs import fingerprint, reports
 from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.console import log, quiet
+from td_lightning.outputs.folder import MODEL
 from td_lightning.training import MONITOR
 from td_lightning.training.callbacks.checkpoints import Checkpoints
 from td_lightning.training.callbacks.compile import Compiling
@@ -132,11 +133,11 @@ class Run:
         """Take the best checkpoint and the model file of ``other`` in place of this run's."""
         self.final_task = other.final_task
         if self.trainer.is_global_zero:
-            for name in ("checkpoints/best.ckpt", "model.safetensors"):
+            for name in ("checkpoints/best.ckpt", MODEL):
                 with replacing(self.folder / name) as partial_file:
                     shutil.copyfile(other.folder / name, partial_file)
             if self._folder.tracker:
-                self._folder.tracker.add_model(self.folder / "model.safetensors")
+                self._folder.tracker.add_model(self.folder / MODEL)
         self.trainer.strategy.barrier()
 
     def fit(self, ckpt_path: PathLike | None = None, then: Sequence[str] = ()) -> Self:
@@ -286,7 +287,7 @@ class Run:
         self.final_task = task = self.best_task()
         task.to(self.trainer.strategy.root_device).after_fit(self.data, self._best)
         task.cpu()
-        path = self.folder / "model.safetensors"
+        path = self.folder / MODEL
         save(task.model, path)
         log.info(f"Model: {path}")
         if self._folder.tracker:

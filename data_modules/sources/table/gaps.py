@@ -59,7 +59,8 @@ class _Settling:
         n_valid = table.lattice.n_valid
         self.steps, self.cells = np.divmod(table.keys, n_valid)
         self.inside = (self.steps >= self.first) & (self.steps < self.length)
-        self.observed = self.inside & table.has_target()
+        self.has_target = table.has_target()
+        self.observed = self.inside & self.has_target
         self.n_missing = (self.length - self.first) * n_valid - int(self.inside.sum())
         self.usual_times = usual_times(self.steps[self.observed], self.timeline)
 
@@ -176,7 +177,7 @@ class _Settling:
         table, label, zero = self.table, self.timeline.label, missing_rows != UNOBSERVED
         length, n_valid = self.reading.origin or table.length, table.lattice.n_valid
         within = self.steps < length
-        seen = pd.unique(self.steps[within if zero else within & table.has_target()])
+        seen = pd.unique(self.steps[within if zero else within & self.has_target])
         notes = []
         if n_empty := length - len(seen):
             # The first three gaps lie among this many steps, however long the axis is.

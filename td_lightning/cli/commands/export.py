@@ -12,6 +12,7 @@ from td_lightning.exporting.interface import Interface
 from td_lightning.exporting.writing import check_path, export
 from td_lightning.outputs import folder
 from td_lightning.outputs.console import log
+from td_lightning.outputs.folder import MODEL
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:
@@ -78,7 +79,7 @@ def _read(path: Path) -> tuple[Model, int | None]:
     if not path.exists():
         raise FileNotFoundError(f"There is no run folder or model file at {path}.")
     if path.is_dir():
-        if not (path / "model.safetensors").is_file():
+        if not (path / MODEL).is_file():
             fits = [run for run in folder.runs(path).values() if any(run.glob("*.safetensors"))]
             hint = f"one run, such as {fits[-1]}" if fits else "the folder of a finished `td fit`"
             raise ValueError(f"{path} holds no model.safetensors. Give {hint}.")
@@ -86,7 +87,7 @@ def _read(path: Path) -> tuple[Model, int | None]:
             config = configs.read(path / "config.yaml")
             import_modules(configs.imports_of(config))
             steps = config.get("data", {}).get("init_args", {}).get("input_len")
-        path = path / "model.safetensors"
+        path = path / MODEL
     model = load(path)
     if not isinstance(model, Model):
         raise ValueError(

@@ -14,6 +14,7 @@ from td_lightning.cli import configs
 from td_lightning.cli.imports import import_modules
 from td_lightning.outputs import folder
 from td_lightning.outputs.console import log
+from td_lightning.outputs.folder import MODEL
 
 _MODEL_FILES = (".safetensors", ".pt", ".pth")
 
@@ -65,7 +66,7 @@ def _resolve(name: str) -> str | Path | Mapping[str, Any] | nn.Module:
         raise ValueError(f"{path} is a checkpoint. Give its run's folder instead.")
     if path.suffix in _MODEL_FILES:
         return path
-    config, exported = path / "config.yaml", path / "model.safetensors"
+    config, exported = path / "config.yaml", path / MODEL
     if not config.is_file():
         if exported.is_file():
             return exported

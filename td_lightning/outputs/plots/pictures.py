@@ -190,10 +190,14 @@ def _planes(lattice: Lattice, cells: Tensor) -> tuple[Tensor, str]:
 
 
 def most_varying(truth: Tensor) -> dict[tuple[int, int], str]:
-    """The ``series`` to draw of ``(T, N, F)`` values: those that vary most, by turns of target."""
-    variation = (truth - truth.nanmean(0)).abs().nansum(0)  # (N, F)
-    cells = variation.argsort(dim=0, descending=True, stable=True)[:_PANELS].tolist()
-    series = [(cell, target) for row in cells for target, cell in enumerate(row)]
+    """The ``series`` to draw of ``(T, N, F)`` values: those that vary most."""
+    return largest((truth - truth.nanmean(0)).abs().nansum(0), torch.arange(truth.shape[1]))
+
+
+def largest(size: Tensor, cells: Tensor) -> dict[tuple[int, int], str]:
+    """The ``series`` to draw among ``cells``, by their ``(N, F)`` size and by turns of target."""
+    ranked = cells[size[cells].argsort(dim=0, descending=True, stable=True)[:_PANELS]]
+    series = [(cell, target) for row in ranked.tolist() for target, cell in enumerate(row)]
     return dict.fromkeys(series[:_PANELS], "")
 
 

@@ -9,7 +9,7 @@ from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger
 
 from td_lightning.outputs import config_file, folder
-from td_lightning.outputs.console import log, not_yet_shown
+from td_lightning.outputs.console import log, show_notes
 from td_lightning.training.loggers.guard import Guard
 from td_lightning.training.loggers.wandb import Tracker, WandbSettings
 
@@ -86,8 +86,7 @@ class RunFolder(Callback):
                 self.config = _naming_weights(self.config, state.builtin)
             config_file.store(self.config, self.path)
         log.info(f"Run folder: {self.path}")
-        for note in not_yet_shown(trainer.datamodule.info.notes):  # type: ignore[attr-defined]
-            log.info(f"Note: {note}")
+        show_notes(trainer.datamodule.info.notes)  # type: ignore[attr-defined]
         stage = trainer.state.fn.value if trainer.state.fn else ""
         if stage != "fit" and trainer.ckpt_path is not None:
             log.info(f"Checkpoint: {trainer.ckpt_path}")

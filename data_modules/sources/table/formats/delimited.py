@@ -100,9 +100,8 @@ def read_delimited(path: Path, options: Options) -> Part:
     usual = np.bincount(widths, widths > 0, 1).argmax()
     odd = (widths > 0) & (widths != usual)
     numbers = [i for name, i in positions.items() if name not in options.axes + options.time]
-    for row in np.flatnonzero((widths > max(usual, _HEADER_WIDTH)) & (separator == ","))[
-        :_LONG_ROWS_READ
-    ]:
+    too_long = (widths > max(usual, _HEADER_WIDTH)) & (separator == ",")
+    for row in np.flatnonzero(too_long)[:_LONG_ROWS_READ]:
         line, content = locate(int(row))
         pairs = (",".join(content.split(",")[i : i + 2]) for i in numbers)
         if split := next(filter(_SPLIT_NUMBER.fullmatch, pairs), None):
