@@ -2,15 +2,14 @@
 # To forecast a table with the result, set that table's model.weights to the run folder.
 patience: null
 trainer:
-  max_epochs: 15
+  max_epochs: 1
 model:
   class_path: td_lightning.Pretrainer
   init_args:
-    backbone: {d_model: 48, mlp_ratio: 2}
     lr: 0.003
 data:
   class_path: data_modules.SyntheticDataModule
   init_args:
-    batch_size: 48
+    batch_size: 32
     epoch_batches: 500
     clear: 0.15

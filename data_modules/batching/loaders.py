@@ -20,8 +20,8 @@ from data_modules.utils import permutation
 
 Batch = dict[str, Tensor]
 _AHEAD = 2
-# A step reads these on the host, to choose a block's model and to seed what is hidden.
-_ON_THE_HOST = ("block", "start")
+# A step reads these on the host, to choose a model and to seed what is hidden.
+_ON_THE_HOST = ("block", "layout", "start")
 
 
 @dataclass(frozen=True)
@@ -196,7 +196,10 @@ def pinned(batch: dict[str, Tensor], device: torch.device) -> dict[str, Tensor]:
     if device.type != "cuda":
         return batch
     with torch.cuda.device(device):  # Or a new thread would open a context on the first GPU.
-        return {key: x.contiguous().pin_memory() for key, x in batch.items()}
+        return {
+            key: x if key in _ON_THE_HOST else x.contiguous().pin_memory()
+            for key, x in batch.items()
+        }
 
 
 def read_ahead(

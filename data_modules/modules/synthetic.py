@@ -27,34 +27,29 @@ class _Family(NamedTuple):
 
 
 _FAMILIES = (
-    _Family(0.25, (12,), (14, 420), (6, 24)),
-    _Family(0.06, (4,), (6, 160), (4, 12)),
-    _Family(0.27, (7, 364), (10, 800), (7, 42)),
-    _Family(0.02, (5, 260), (10, 600), (5, 30)),
-    _Family(0.09, (52,), (16, 420), (4, 52)),
-    _Family(0.16, (24, 168), (30, 1000), (12, 120)),
-    _Family(0.02, (48, 336), (60, 1400), (24, 144)),
-    _Family(0.01, (96, 672), (120, 1600), (24, 192)),
-    _Family(0.09, (), (4, 400), (4, 64)),
-    _Family(0.03, (0,), (10, 400), (6, 40)),  # any season
+    _Family(0.18, (12,), (12, 520), (4, 36)),
+    _Family(0.05, (4,), (6, 240), (4, 20)),
+    _Family(0.21, (7, 364), (14, 1150), (7, 64)),
+    _Family(0.015, (5, 260), (10, 800), (5, 40)),
+    _Family(0.005, (6, 312), (10, 900), (6, 40)),
+    _Family(0.11, (52,), (16, 540), (4, 52)),
+    _Family(0.17, (24, 168), (48, 1010), (12, 168)),
+    _Family(0.07, (48, 336), (96, 2020), (24, 336)),
+    _Family(0.025, (96, 672), (192, 3080), (24, 192)),
+    _Family(0.015, (144, 1008), (288, 3080), (24, 288)),
+    _Family(0.005, (288, 2016), (576, 4100), (24, 288)),
+    _Family(0.06, (), (4, 80), (3, 12)),
+    _Family(0.03, (), (20, 520), (4, 64)),
+    _Family(0.02, (0,), (10, 600), (6, 40)),  # any season
+    _Family(0.035, (0, 0), (40, 1100), (6, 80)),  # any two
 )
 _SHAPES = (
-    (1,),
-    (1,),
-    (2,),
-    (3,),
-    (4,),
-    (6,),
-    (8,),
-    (12,),
-    (24,),
-    (2, 2),
-    (2, 3),
-    (3, 4),
-    (2, 6),
-    (4, 6),
-    (2, 2, 3),
+    *[(1,)] * 7,
+    *((2,), (3,), (4,), (5,), (8,), (12,), (20,), (32,)),
+    *((2, 2), (2, 4), (3, 5), (2, 8), (4, 8), (2, 2, 5)),
 )
+_ORIGINS = 4  # the most windows that are cut from one series
+_SERIES_PER_ORIGIN = 48  # A smaller batch has fewer origins, and so more different series.
 
 
 class Layout(NamedTuple):
@@ -71,28 +66,48 @@ class Layout(NamedTuple):
 def draw_layout(random: np.random.Generator) -> Layout:
     """Sizes like those of monthly, daily, hourly and other tables. Long windows are favoured."""
     family = _FAMILIES[random.choice(len(_FAMILIES), p=[each.share for each in _FAMILIES])]
-    seasons = (int(random.integers(2, 32)),) if family.seasons == (0,) else family.seasons
-    shortest, longest = family.windows
-    window = round(shortest * (longest / shortest) ** (random.random() ** 0.55))
-    horizon = int(random.integers(family.horizons[0], family.horizons[1] + 1))
-    horizon = min(horizon * (3 if random.random() < 0.03 else 1), max(window, family.horizons[0]))
-    past, known = (int(random.geometric(0.6)) * (random.random() < p) for p in (0.12, 0.3))
-    return Layout(_SHAPES[random.integers(len(_SHAPES))], seasons, window, horizon, past, known)
+    seasons = family.seasons
+    if 0 in seasons:
+        short = int(random.integers(2, 32))
+        longer = short * random.choice([5, 6, 7, 7, 7, random.uniform(1.6, 14)])
+        seasons = (short, int(longer))[: len(seasons)]
+
+    def between(least: int, most: int, power: float) -> int:
+        return round(least * (most / least) ** (random.random() ** power))
+
+    window, horizon = between(*family.windows, 0.4), between(*family.horizons, 0.8)
+    horizon = horizon * (random.integers(2, 5) if random.random() < 0.07 else 1)
+    horizon = int(min(horizon, max(window, 2 * family.horizons[0])))
+    past, known = (int(random.geometric(0.5)) * (random.random() < p) for p in (0.1, 0.35))
+    shape = _SHAPES[random.integers(len(_SHAPES))]
+    return Layout(shape, seasons, window, horizon, min(past, 6), min(known, 6))
 
 
 def draw_group(seed: list[int], series: int, clear: float = 0.0) -> tuple[Layout, Tensor]:
-    """A layout, and ``(copies, steps, cells, features)`` values of about ``series`` series."""
+    """A layout, and ``(copies, steps, cells, features)`` values that cost as ``series`` series do.
+
+    A series of 600 steps with a short horizon counts as one.
+    """
     random = np.random.default_rng([*seed, 0])
     layout = draw_layout(random)
-    copies = max(1, round(series / math.prod(layout.shape)))
-    steps = layout.input_len + layout.horizon
+    window, horizon, cells = layout.input_len, layout.horizon, math.prod(layout.shape)
+    steps = window + horizon
+    cost = (400 + steps * (1 + (layout.past + layout.known) / 6) + window * horizon / 120) / 1000
+    origins = max(1, min(_ORIGINS, series // _SERIES_PER_ORIGIN))
+    copies, apart = max(1, round(series / cost / cells / origins)), horizon + 1
+    shape, length = (copies, *layout.shape), steps + apart * (origins - 1)
     source = SyntheticSource(
-        [*seed, 1], (copies, *layout.shape), steps, layout.seasons, layout.past, layout.known, clear
+        [*seed, 1], shape, length, layout.seasons, layout.past, layout.known, clear
     )
-    rows = source[:]
-    if random.random() < 0.15:  # The window reaches back past the start of the table.
-        rows[: int(random.uniform(0, 0.8) * layout.input_len)] = torch.nan
-    return layout, rows.unflatten(1, (copies, -1)).transpose(0, 1)
+    rows = source[:].flatten(1, -2).unflatten(1, (copies, cells)).transpose(0, 1)
+    rows = torch.cat([rows[:, apart * i : apart * i + steps] for i in range(origins)])
+    # Some tables begin within the window, and some series are new.
+    for size in (len(rows), 1, 1), (len(rows), 1, cells):
+        begins = (window - window ** random.random(size) ** 0.7) * (random.random(size) < 0.05)
+        rows[..., 0].masked_fill_(
+            torch.from_numpy(np.arange(steps)[:, None] < begins - 1), torch.nan
+        )
+    return layout, rows
 
 
 class SyntheticDataModule(LatticeDataModule):

@@ -14,6 +14,7 @@ from td_core.ops.attention import attention
 from td_core.ops.attention_inner import attention_inner
 from td_core.ops.common.rotation import rotate_pairs
 from td_core.ops.dispatch.backends import PORTABLE
+from td_core.ops.dispatch.stand_in import is_kept_on_torch
 from td_core.ops.rotary import rotary
 from td_core.registry import register
 
@@ -65,12 +66,16 @@ class AttentionMixer(_MultiHead):
         if mask is not None:
             x = torch.where(mask[..., None], x, 0)
         rates, H = self._rates(x, ring), self.heads
-        if x.is_cpu:
+        kernels = not is_kept_on_torch(self)
+        if kernels and x.is_cpu:
             keys = x.new_ones(1, x.shape[1], dtype=torch.bool) if mask is None else mask
             y = through(attention_inner, x, self.qkv, self.out_proj, rates, keys, H, int(causal))
             if y is not None:
                 return y
-        if (backend := backend_after(rotary, x, 3 * self.d_model, rates, H)) not in PORTABLE:
+        if (
+            kernels
+            and (backend := backend_after(rotary, x, 3 * self.d_model, rates, H)) not in PORTABLE
+        ):
             q, k, v = rotary.run(backend, self.qkv(x), rates, H)
             return self._attend(q, k, v, mask, causal)
         positions = torch.arange(x.shape[1], device=x.device)

@@ -1,4 +1,4 @@
-"""A backbone for many series: LSTMs within each, and a mixer across them that ignores order."""
+"""A backbone for many series: a mixer within each, and one across them that ignores order."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -8,11 +8,12 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from td_core.checks import one_of
+from td_core.compose.contract import mix
 from td_core.compose.lines import Shape, lines_of
 from td_core.compose.reach import SideBySide, Sweep
 from td_core.compose.scan import LineScan, TimeScan
 from td_core.lattice import TIME, Lattice
-from td_core.mixers import LSTMMixer, SetMixer
+from td_core.mixers import AttentionMixer, LSTMMixer, SetMixer
 from td_core.models.backbone import Backbone
 from td_core.ops.dispatch.stand_in import keep_on_torch
 from td_core.registry import register
@@ -35,7 +36,12 @@ class _AlongSteps(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         by_series = x.unflatten(2, (-1, self.phases)).transpose(1, 2)
         lines = by_series.reshape(-1, x.shape[1] * self.phases, x.shape[-1])
-        return self.mixer(lines).reshape(by_series.shape).transpose(1, 2).flatten(2, 3)
+        return (
+            mix(self.mixer, lines, None, causal=True)
+            .reshape(by_series.shape)
+            .transpose(1, 2)
+            .flatten(2, 3)
+        )
 
 
 class _Across(nn.Module):
@@ -82,12 +88,14 @@ class Folded(Backbone):
     It takes no ``plan``. After the ``fold`` encoder, a series is a lattice of cycle x phase.
 
     Args:
-        order: What the layers sweep, over and over. ``steps`` is an LSTM through all the steps of
-            a series. ``cycles`` is one through its cycles at each phase, which is the same if the
+        order: What the layers sweep, over and over. ``steps`` runs through all the steps of
+            a series. ``cycles`` runs through its cycles at each phase, which is the same if the
             series is not folded. ``across`` mixes the series along every axis, in any order.
+        along_time: The mixer of ``steps`` and ``cycles``.
     """
 
     order: tuple[Direction, ...] = ("steps", "cycles", "across", "steps", "cycles", "steps")
+    along_time: Literal["lstm", "attention"] = "lstm"
 
     def __post_init__(self, layers: int | None) -> None:
         super().__post_init__(layers)
@@ -98,6 +106,7 @@ class Folded(Backbone):
             raise ValueError("Folded follows its own order: it takes no plan or nd_method.")
         if not self.order:
             raise ValueError("order needs at least one layer, as in [steps, across].")
+        one_of("along_time", self.along_time, ("lstm", "attention"))
         for direction in self.order:
             one_of("direction in order", direction, ("steps", "cycles", "across"))
         self.n_layers = self.n_layers or len(self.order)
@@ -110,9 +119,10 @@ class Folded(Backbone):
             axes = [name for name, n in sizes if n > 1 or self.lattice is None]
             axes = [name for name in axes if name not in (PHASE, BLOCK)]
             return _Across(self.d_model, lattice, axes)
+        mixer = (AttentionMixer if self.along_time == "attention" else LSTMMixer)(self.d_model)
         if direction == "steps" and lattice.names[-1:] == (PHASE,):
-            return _AlongSteps(LSTMMixer(self.d_model), lattice.shape[-1])
-        return TimeScan(LSTMMixer(self.d_model), False, False)
+            return _AlongSteps(mixer, lattice.shape[-1])
+        return TimeScan(mixer, False, False)
 
     def _along_time(self) -> list[bool]:
         return [not isinstance(branch, _Across) for branch in self.stack.branches]

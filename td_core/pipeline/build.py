@@ -9,6 +9,7 @@ from torch import nn
 from td_core import schema
 from td_core.checks import positive
 from td_core.heads import encoders, series_readouts, tokens  # noqa: F401  (they register their kinds)
+from td_core.heads.analog import readout as _analog_readout  # noqa: F401
 from td_core.heads.patches import Patches
 from td_core.heads.readouts import Readout
 from td_core.heads.seasonal import encoder as _fold_encoder  # noqa: F401

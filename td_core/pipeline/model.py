@@ -10,8 +10,8 @@ from torch.nn import functional as F
 
 from td_core.checks import positive
 from td_core.heads.encoders import LinearEncoder
+from td_core.heads.pretrained import PretrainedEncoder
 from td_core.heads.readouts import Readout
-from td_core.heads.seasonal.encoder import FoldEncoder
 from td_core.heads.series_readouts import Forecasting, ImputeReadout
 from td_core.lattice import Lattice
 from td_core.lattice.matching import find_cells
@@ -309,7 +309,7 @@ class Model(nn.Module):
 
     def _exported_answer(self, inputs: Inputs) -> Tensor:
         """Block by block, with models that are built outside the graph and are not kept."""
-        can_join = isinstance(self.backbone, Folded) and isinstance(self.encoder, FoldEncoder)
+        can_join = isinstance(self.backbone, Folded) and isinstance(self.encoder, PretrainedEncoder)
         parts = untraced(exported_blocks, self.lattice, self.blocks, self.tiles, can_join)
         answers = [
             self._lent(untraced(self._twin, box), cells)._answer_at_once(inputs.cells(cells))

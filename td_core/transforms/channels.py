@@ -26,6 +26,7 @@ class Window(NamedTuple):
         known: ``(B, [T + horizon], N, width)``, the channels of the covariates known ahead.
         offset: With ``factor``, turns a standardised value ``z`` into ``offset + factor * z``.
         factor: See ``offset``.
+        raw: The values as they were given.
         ahead: Whatever an encoder that reads the window hands on to its readout.
     """
 
@@ -34,6 +35,7 @@ class Window(NamedTuple):
     known: Tensor | None
     offset: Tensor
     factor: Tensor
+    raw: Tensor
     ahead: object = None
 
 
@@ -122,7 +124,7 @@ class Channels(nn.Module):
             # A series that has stopped is taken up where it was last seen.
             offset = torch.where(observed.any(1, keepdim=True), offset, whole.last[:, None])
         z = self._filled(z, observed)
-        return [*channels, _squashed(z)], Window(z, observed, None, offset, factor)
+        return [*channels, _squashed(z)], Window(z, observed, None, offset, factor, values)
 
     def _filled(self, z: Tensor, observed: Tensor) -> Tensor:
         if self.features.fill == "forward":

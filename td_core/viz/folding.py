@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from td_core.heads.seasonal.encoder import BLOCK_CELLS, FoldEncoder
+from td_core.heads.pretrained import BLOCK_CELLS
+from td_core.heads.seasonal.encoder import FoldEncoder
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import Lattice
 from td_core.pipeline.model import Model, reshaped

@@ -8,8 +8,9 @@ from torch import nn
 from data_modules import SeriesDataModule
 from data_modules.baselines.ridge import steps_read
 from data_modules.batching.spec import DataSpec, long_window, window_for
-from td_core.heads.seasonal.encoder import BLOCK_CELLS
-from td_core.heads.seasonal.readout import FoldReadout
+from td_core.heads.pretrained import BLOCK_CELLS, PretrainedReadout
+from td_core.pipeline.build import specs_of
+from td_core.pipeline.model import Model
 from td_lightning.factory.design import Design
 
 # All in pairs of a series and a window. An epoch is short, so the first steps are validated often.
@@ -21,7 +22,7 @@ _MOST_TESTED = 2**16
 
 def is_folding(model: nn.Module | None) -> bool:
     """Whether ``model`` has the built-in forecaster's parts."""
-    return isinstance(getattr(model, "readout", None), FoldReadout)
+    return isinstance(getattr(model, "readout", None), PretrainedReadout)
 
 
 def folding_spec(data: SeriesDataModule, block_cells: int | None) -> DataSpec:
@@ -38,6 +39,15 @@ def folding_spec(data: SeriesDataModule, block_cells: int | None) -> DataSpec:
         batch_size=max(1, round(_BATCH / cells)),
         caps={"train": epoch, "val": max(epoch // 2, _LEAST_VALIDATED), "test": _MOST_TESTED},
     )
+
+
+def parts_like(source: nn.Module | None, design: Design) -> Design:
+    """``design``, with the kinds of encoder and readout of ``source`` if that is pretrained."""
+    if not (isinstance(source, Model) and is_folding(source)):
+        return design
+    specs = specs_of(source.parts)
+    encoder, readout = ({"kind": specs[part]["kind"]} for part in ("encoder", "readout"))
+    return replace(design, encoder=design.encoder | encoder, readout=design.readout | readout)
 
 
 def folding_design(usual: Design, data: SeriesDataModule) -> Design:

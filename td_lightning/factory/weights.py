@@ -65,7 +65,7 @@ def design_from(
     source: nn.Module, design: Design, asked: Mapping[str, Spec], lattice: Lattice
 ) -> Design:
     """``design`` with the architecture of ``source``, for data on ``lattice``."""
-    if is_folding(source) and design.encoder["kind"] != "fold":
+    if is_folding(source) and design.encoder["kind"] not in ("fold", "analog"):
         raise ValueError("model.weights is a pretrained forecaster. Use td_lightning.Forecaster.")
     backbone: Any = getattr(source, "backbone", source)
     spec = schema.describe("model", backbone, omit=["lattice", "dim", "time"])

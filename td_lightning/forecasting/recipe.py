@@ -16,7 +16,7 @@ from data_modules import SeriesDataModule
 from data_modules.baselines.ridge import Ridge
 from data_modules.batching.loaders import Batch
 from data_modules.utils import permutation
-from td_core.heads.seasonal.readout import FoldReadout
+from td_core.heads.pretrained import PretrainedReadout
 from td_lightning.evaluation.masking import masked_sum, observed
 from td_lightning.factory.model_state import ModelState, Refit
 from td_lightning.outputs import folder
@@ -102,7 +102,7 @@ def finish(task: "Forecaster", data: SeriesDataModule, checkpoint: Path | None) 
 
 def _blend(task: "Forecaster", data: SeriesDataModule) -> None:
     """Take in the share of ridge that the fit before a refit had, or else as much as helps."""
-    readout = cast(FoldReadout, task.readout)
+    readout = cast(PretrainedReadout, task.readout)
     share = task.refit.ridge_share if task.refit else None
     with task.evaluating(data):
         ridge = data.ridge() if share or (share is None and data.size("val")) else None

@@ -3,25 +3,27 @@
 torch's own Muon works in bfloat16, which most CPUs emulate slowly, and leaves out AdamW.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 _MOMENTUM = 0.95
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
 _ROUNDS = 5
 
 
-def orthogonalised(matrix: Tensor) -> Tensor:
-    """``matrix`` with all its singular values brought near 1, by Newton-Schulz steps."""
-    if matrix.shape[0] > matrix.shape[1]:
-        return orthogonalised(matrix.T).T
-    x, (a, b, c) = matrix / (matrix.norm() + 1e-12), _POLYNOMIAL
+def orthogonalised(matrices: Tensor) -> Tensor:
+    """``(count, rows, columns)``, with its singular values brought near 1 by Newton-Schulz steps."""
+    if matrices.shape[1] > matrices.shape[2]:
+        return orthogonalised(matrices.mT).mT
+    x, (a, b, c) = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12), _POLYNOMIAL
     for _ in range(_ROUNDS):
-        gram = x @ x.T
-        x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
     return x
 
 
@@ -35,19 +37,31 @@ class Muon(torch.optim.AdamW):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """One update of every parameter."""
         loss = None if closure is None else closure()
-        with torch.no_grad():
-            for group in self.param_groups:
-                for weight in group["params"]:
-                    if id(weight) in self._matrices and weight.grad is not None:
-                        self._update(weight, weight.grad, group["lr"], group["weight_decay"])
-                        weight.grad = None  # AdamW then passes over it.
+        for group in self.param_groups:
+            weights = [w for w in group["params"] if id(w) in self._matrices and w.grad is not None]
+            if weights:
+                self._update(weights, group["lr"], group["weight_decay"])
         super().step()
         return loss
 
-    def _update(self, weight: Tensor, grad: Tensor, lr: float, decay: float) -> None:
-        state = self.state[weight]
-        if not state:
-            state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-        direction = grad.lerp(state["momentum"].lerp_(grad, 1 - _MOMENTUM), _MOMENTUM)
-        size = 0.2 * max(weight.shape) ** 0.5
-        weight.mul_(1 - lr * decay).sub_(orthogonalised(direction), alpha=lr * size)
+    @torch.no_grad()
+    def _update(self, weights: list[Tensor], lr: float, decay: float) -> None:
+        """Matrices of like shape are padded to one batch, which saves a GPU many launches."""
+        for weight in weights:
+            if not self.state[weight]:
+                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+        grads: list[Any] = [weight.grad for weight in weights]
+        momenta = [self.state[weight]["momentum"] for weight in weights]
+        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
+        torch._foreach_lerp_(grads, momenta, _MOMENTUM)
+        torch._foreach_mul_(weights, 1 - lr * decay)
+        alike = defaultdict(list)
+        for w, g in zip(weights, grads, strict=True):
+            pair = (w, g) if w.shape[0] >= w.shape[1] else (w.T, g.T)
+            alike[min(w.shape), max(w.shape) * w.is_cpu].append(pair)
+        for tall in alike.values():
+            steps = orthogonalised(pad_sequence([g for _, g in tall], batch_first=True))
+            for (weight, _), step in zip(tall, steps, strict=True):
+                weight.sub_(step[: len(weight)], alpha=lr * 0.2 * len(weight) ** 0.5)
+        for weight in weights:
+            weight.grad = None  # AdamW then passes over it.

@@ -1,19 +1,22 @@
 """The task that trains one set of weights on lattices of every shape."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 import torch
 from lightning.pytorch.utilities import move_data_to_device
-from torch import Tensor
+from torch import Tensor, nn
 
 from data_modules.modules.synthetic import Layout, SyntheticDataModule
-from td_core.heads.seasonal.readout import LEVELS
+from td_core.heads.analog.encoder import AnalogEncoder
+from td_core.heads.analog.readout import LEVELS
+from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import Lattice
-from td_core.pipeline.model import reshaped
+from td_core.pipeline.model import Model, reshaped
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.factory.design import Design, Spec
+from td_lightning.factory.pretrained import parts_like
 from td_lightning.pretraining import objective
 from td_lightning.pretraining.muon import Muon
 from td_lightning.tasks.base import Batch, Task
@@ -22,6 +25,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANELS = 6
+_ORDER = ["steps", "steps", "across", "steps", "across", "steps", "steps"]
 
 
 class Pretrainer(Task[SyntheticDataModule]):
@@ -50,16 +54,21 @@ class Pretrainer(Task[SyntheticDataModule]):
         super().__init__(
             backbone, None, None, None, lr, weight_decay, warmup_steps, weights=weights
         )
+        self._twins: dict[tuple[int, ...], Model] = {}
 
     def design(self, data: SyntheticDataModule) -> Design:
         """A model for one series. Each batch runs its weights on that batch's own sizes."""
         sizes = {"input_len": 512, "horizon": 16}
+        layers = {"along_time": "attention", "order": _ORDER}
         return Design(
-            encoder={"kind": "fold"},
-            readout={"kind": "fold", **sizes, "quantiles": LEVELS, "mean": True},
+            encoder={"kind": "analog"},
+            readout={"kind": "analog", **sizes, "quantiles": LEVELS, "mean": True},
             features={"scale": "history"},
-            backbone={"kind": "folded", "d_model": 48, "mlp_ratio": 2},
+            backbone={"kind": "folded", "d_model": 128, "mlp_ratio": 2} | layers,
         )
+
+    def _design_for(self, source: nn.Module | None, data: SyntheticDataModule) -> Design:
+        return parts_like(source, self.design(data))
 
     def check(self, data: SyntheticDataModule) -> None:
         """All made-up data can be served."""
@@ -76,14 +85,34 @@ class Pretrainer(Task[SyntheticDataModule]):
         return Muon([{key: group[key] for key in keys} for group in groups], matrices)
 
     def pose(self, batch: Batch) -> Batch:
-        """Add each series' ``unit``. One that has not varied yet has nothing to teach."""
+        """Add each series' ``unit`` and ``spread``. One that has no unit has nothing to teach."""
         seasons = cast(Layout, batch["layout"]).seasons
-        unit = objective.usual_error(batch["values"], seasons[0] if seasons else 1)
-        return batch | {"unit": unit, "targets": batch["targets"].where(unit > 0, torch.nan)}
+        unit, spread = objective.usual_error(batch["values"], seasons[0] if seasons else 1)
+        targets = batch["targets"].where(unit > 0, torch.nan)
+        return batch | {"unit": unit.where(unit > 0, 1), "spread": spread, "targets": targets}
 
     def answer(self, batch: Batch) -> Tensor:
         """The quantiles and the mean, from the model's weights on the batch's layout."""
-        layout = cast(Layout, batch["layout"])
+        layout, values = cast(Layout, batch["layout"]), batch["values"]
+        if not isinstance(self.model.encoder, AnalogEncoder):
+            return self._through(self.model_for(layout), batch)
+        # Building a model for each batch would take longer than a GPU's whole step.
+        twin: Any = self._twins.get(layout.shape)
+        if twin is None or twin.scale.mean.device != values.device:
+            twin = self._twins[layout.shape] = self.model_for(layout)
+        columns = batch.get("covariates"), layout.past, [0] * (layout.past + layout.known)
+        context = twin.encoder.read(values, *columns, layout.seasons, layout.horizon)
+        stream, encoded = twin.encoder.embed(context)
+        y = twin.readout.train(self.training).forecast(twin.backbone(stream), encoded)
+        centre, scale, _, floor, _ = (part[..., None] for part in context.scaling)
+        # A quantile below the floor is raised to it, but still learns from a target above it.
+        raised, targets = y.maximum(floor), batch["targets"].flatten(2).mT.flatten(0, 1)[..., None]
+        if self.training:
+            raised = torch.where(targets == 0, raised, y + (raised - y).detach())
+        return (centre + scale * raised).unflatten(0, values[:, 0].shape).movedim(3, 1)
+
+    def model_for(self, layout: Layout) -> Model:
+        """The model's own weights, for batches of this ``layout``."""
         features = replace(
             self.model.features,
             past=tuple(f"past_{i}" for i in range(layout.past)),
@@ -91,18 +120,23 @@ class Pretrainer(Task[SyntheticDataModule]):
         )
         sizes = {"input_len": layout.input_len, "horizon": layout.horizon}
         lattice = Lattice(layout.shape, time=True)
-        model = reshaped(self.model, lattice, features, layout.seasons, **sizes)
-        return self._through(model, batch)
+        return reshaped(self.model, lattice, features, layout.seasons, **sizes)
+
+    @property
+    def levels(self) -> tuple[float, ...]:
+        """Those of the quantiles in an answer."""
+        return cast(Forecasting, self.model.readout).quantiles
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The pinball loss of the quantiles, and a little of the mean's squared error."""
-        return objective.losses(prediction, batch["targets"], batch["unit"])
+        sizes = batch["unit"], batch["spread"]
+        return objective.losses(prediction, batch["targets"], self.levels, *sizes)
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SyntheticDataModule
     ) -> dict[str, Statistic]:
         """The share of the targets in the 80% interval."""
-        low, high = (prediction[..., LEVELS.index(level)] for level in (0.1, 0.9))
+        low, high = (prediction[..., self.levels.index(level)] for level in (0.1, 0.9))
         return {"coverage": ((low <= batch["targets"]) & (batch["targets"] <= high)).float()}
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
@@ -114,14 +148,14 @@ class Pretrainer(Task[SyntheticDataModule]):
         forecast = outputs["prediction"][0, :, :, 0].transpose(0, 1).float()
         steps = [range(len(forecast)), range(1, forecast.shape[1] + 1)]
         rows = pd.MultiIndex.from_product(steps, names=["series", "lead"])
-        columns = [*(f"value_q{level}" for level in LEVELS), "value_mean"]
+        columns = [*(f"value_q{level}" for level in self.levels), "value_mean"]
         return pd.DataFrame(forecast.flatten(0, 1).numpy(), rows, columns).reset_index()
 
     def picture(self, datamodule: SyntheticDataModule) -> "Figure":
         """The first series of some test batches, with the median and the 80% interval."""
         from td_lightning.outputs.plots.pictures import examples_picture
 
-        examples, levels = [], [LEVELS.index(level) for level in (0.1, 0.5, 0.9)]
+        examples, levels = [], [self.levels.index(level) for level in (0.1, 0.5, 0.9)]
         for number in range(min(_PANELS, datamodule.size("test"))):
             batch = datamodule.batch("test", [number])
             with self.evaluating(), torch.no_grad():

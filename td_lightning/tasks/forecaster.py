@@ -18,8 +18,7 @@ from data_modules.reading.summands import summands
 from td_core import schema
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value, positive
-from td_core.heads.seasonal.encoder import BLOCK_CELLS
-from td_core.heads.seasonal.readout import FoldReadout
+from td_core.heads.pretrained import BLOCK_CELLS, PretrainedReadout
 from td_core.heads.series_readouts import Forecasting
 from td_core.pipeline.model import Model
 from td_core.pipeline.postprocess import Calibration
@@ -32,7 +31,7 @@ from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Sta
 from td_lightning.evaluation.totals import checked_totals
 from td_lightning.factory.design import Design, Spec, series_features
 from td_lightning.factory.model_state import ModelState, Refit
-from td_lightning.factory.pretrained import folding_design, folding_spec, is_folding
+from td_lightning.factory.pretrained import folding_design, folding_spec, is_folding, parts_like
 from td_lightning.factory.weights import read_weights
 from td_lightning.forecasting import calibration, predictor, recipe
 from td_lightning.forecasting import outputs as shown
@@ -174,7 +173,7 @@ class Forecaster(SeriesTask):
             return self.design(data)
         data.serve(plain)
         data.serve(folding_spec(data, self._asked["features"].get("block_cells", BLOCK_CELLS)))
-        return folding_design(self.design(data), data)
+        return parts_like(source, folding_design(self.design(data), data))
 
     def _check_can_unroll(self, model: nn.Module | None) -> None:
         if is_folding(model) and (self.unroll or 1) > 1:
@@ -269,7 +268,7 @@ class Forecaster(SeriesTask):
         """Drop the blend and calibration, which training outdates. A refit notes its last step."""
         super().on_fit_start()
         if self.ridge_share:
-            cast(FoldReadout, self.readout).share.zero_()
+            cast(PretrainedReadout, self.readout).share.zero_()
         if self.refit is None:
             self._set_calibration(None)
             return

@@ -1,12 +1,27 @@
 """Random numbers for a lattice of series, in which neighbours are alike."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+
+@cache
+def _recurrence() -> Callable[[Array, Array], None]:
+    """Adds to each step of ``(series, steps)``, in place, a share of the one before."""
+    import numba
+
+    def run(x: Array, kept: Array) -> None:
+        for row in range(len(x)):
+            for step in range(1, x.shape[1]):
+                x[row, step] += kept[row] * x[row, step - 1]
+
+    return numba.njit(run)
 
 
 class Sampler:
@@ -43,11 +58,19 @@ class Sampler:
         """Standard normal values that no two series share."""
         return self.random.standard_normal((*self.series, steps or self.steps))
 
+    def common(self, steps: int | None = None) -> Array:
+        """Standard normal values that all the series of a lattice share."""
+        return self.random.standard_normal((*self._lattices[:-1], steps or self.steps))
+
     def noise(self, steps: int | None = None, shared: float = 1) -> Array:
         """Values of variance about 1, with factors that are common along each axis and to all."""
+        if math.prod(self.series[1:]) == 1:
+            return self.own(steps)
         steps, rank = steps or self.steps, len(self.series) - 1
         sizes = [self._lattices[:-1]]
-        sizes += [(*self.series[: i + 1], 1, *self.series[i + 2 :]) for i in range(rank)]
+        sizes += [(*self.series[: i + 1], 1, *self.series[i + 2 :]) for i in range(rank)] * (
+            rank > 1
+        )
         weights = [self.per_lattice() ** 3 + 1e-6 for _ in sizes]
         common = sum(
             np.sqrt(weight / sum(weights)) * self.random.standard_normal((*size, steps))
@@ -55,9 +78,8 @@ class Sampler:
         )
         share = self._coupling * self.per_lattice() ** (0.5 / shared) * self.uniform(0.75, 1)
         against = self.random.random((*self.series, 1)) < 0.3 * (self.per_lattice() < 0.15)
-        return np.sqrt(share) * np.where(against, -1, 1) * common + np.sqrt(1 - share) * self.own(
-            steps
-        )
+        common = np.sqrt(share) * np.where(against, -1, 1) * common
+        return common + np.sqrt(1 - share) * self.own(steps)
 
     def heavy(self, shared: float = 1) -> Array:
         """``noise``, with heavy tails in half of the series."""
@@ -66,24 +88,41 @@ class Sampler:
 
     def events(self, rate: Array | float, steps: int | None = None) -> NDArray[np.bool_]:
         """True at about this share of the steps, often in several series at once."""
-        # The logistic curve is close enough to the normal distribution's.
-        x = self.noise(steps, shared=2)
-        return 1 / (1 + np.exp(1.6 * x + 0.07 * x**3)) < rate
+        odds = np.log(1 / np.clip(rate, 1e-9, 1 - 1e-9) - 1)
+        # This is close enough to the normal distribution's quantile.
+        return self.noise(steps, shared=2) > odds / (1.6 + 0.075 * np.abs(odds))
 
     def lingering(self, shocks: Array, kept: Array) -> Array:
         """Each step keeps the share ``kept`` of the one before, and adds its shock."""
-        n = shocks.shape[-1]
-        shocks = shocks * np.where(np.arange(n), 1, np.minimum((1.0001 - kept**2) ** -0.5, 8))
-        kernel = np.fft.rfft(
-            np.abs(kept) ** np.arange(n) * np.where(kept < 0, 1 - np.arange(n) % 2 * 2, 1),
-            2 << n.bit_length(),
+        x = np.array(
+            np.broadcast_to(shocks, np.broadcast_shapes(shocks.shape, kept.shape)), float, order="C"
         )
-        return np.fft.irfft(np.fft.rfft(shocks, 2 << n.bit_length()) * kernel)[..., :n]
+        x[..., :1] *= np.minimum((1.0001 - kept**2) ** -0.5, 8)
+        _recurrence()(x.reshape(-1, x.shape[-1]), np.broadcast_to(kept, x[..., :1].shape).flatten())
+        return x
 
     def wander(self, memory: Array, steps: int | None = None) -> Array:
         """A series of variance 1 that forgets over ``memory`` steps."""
         kept = np.exp(-1 / memory)
         return self.lingering(self.noise(steps), kept) * np.sqrt(1 - kept**2)
+
+    def smooth(self, memory: Array) -> Array:
+        """``wander``, with a slope that changes only gradually."""
+        kept = np.exp(-1 / memory)
+        x = self.wander(memory) * (1 - kept)
+        x[..., :1] /= (1 - kept) * np.minimum((1.0001 - kept**2) ** -0.5, 8)
+        return self.lingering(x, kept) * 1.3
+
+    def regimes(self, rate: Array | float) -> Array:
+        """Standard normal values, each kept until an event at this ``rate`` brings the next."""
+        turn = np.cumsum(self.events(rate), -1) % 64
+        return np.take_along_axis(self.noise(64), turn, -1)
+
+    def sometimes(self, share: float, part: Callable[[], Array]) -> Array:
+        """``part`` in about this share of the series, and 0 in the others."""
+        # Most draws then skip the work.
+        often = min(1.0, 2.5 * share)
+        return part() * self.chance(share / often) if self.random.random() < often else np.zeros(1)
 
     def spells(self, length: Array, share: Array) -> NDArray[np.bool_]:
         """True in runs of about ``length`` steps, which cover about ``share`` of the time."""

@@ -1,9 +1,10 @@
-"""The parts of a made-up series, in units of its noise."""
+"""Made-up series of no particular kind, and their parts, in units of their noise."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
+from data_modules.sources.synthetic.calendar import Calendar
 from data_modules.sources.synthetic.sampler import Array, Sampler
 
 
@@ -42,6 +43,11 @@ def _shapes(draw: Sampler, period: int, count: int, roughness: Array) -> Array:
     return np.fft.irfft(np.concatenate([padding, spectrum], -1), period) * period / 2
 
 
+def pattern_of(draw: Sampler, period: int, roughness: Array) -> Array:
+    """One cycle of a pattern of variance about 1."""
+    return _shapes(draw, period, 1, roughness)[..., 0, :]
+
+
 def pattern(draw: Sampler, period: int, roughest: float = 1, change: Array | float = 1) -> Array:
     """A seasonal pattern of variance about 1, whose shape and size change from cycle to cycle."""
     cycles, roughness = -(-draw.steps // period), draw.uniform(0, roughest)
@@ -70,7 +76,7 @@ def seasons(draw: Sampler, periods: Sequence[int], rough: Array) -> Array:
         week = pattern(draw, longest, 0.8, rough) * size
         total = total + week * draw.scale(0.05, 0.5) * draw.chance(0.25)
     elif longest > short:
-        year = pattern(draw, longest + 1, 0.5) * rough
+        year = pattern(draw, longest + (longest == 52 * short), 0.5) * rough
         total = total + year * draw.scale(0.15, 5) * draw.chance(0.5)
     if longest > 7 * short or short == 52:
         days = draw.events(draw.scale(1, 10) / longest, longest) * draw.noise(longest, shared=3)
@@ -85,41 +91,11 @@ def noise(draw: Sampler, season: int) -> Array:
     kept = draw.uniform(-0.25, 0.9) * draw.chance(0.55)
     size = draw.wander(draw.scale(5, 100)) * draw.uniform(0, 0.6) * draw.chance(0.4)
     if season > 1:
-        by_phase = _shapes(draw, season, 1, draw.uniform(0, 0.6))[..., 0, draw.time % season]
+        by_phase = pattern_of(draw, season, draw.uniform(0, 0.6))[..., draw.time % season]
         size = size + by_phase * draw.uniform(0, 0.6) * draw.chance(0.3)
     spikes = draw.events(draw.scale(0.003, 0.04)) * (draw.noise() + draw.uniform(-1.5, 1.5))
     spikes = spikes * draw.scale(2, 10) * draw.chance(0.3)
     return draw.lingering(draw.heavy(shared=0.5) * np.exp(size) + spikes, kept)
-
-
-def known_covariate(draw: Sampler, periods: Sequence[int]) -> tuple[Array, Array]:
-    """A promotion, a price or a kind of weather, and its effect, which may be none."""
-    on = draw.spells(np.round(draw.scale(1, 16)), draw.scale(0.03, 0.55)) * 1.0
-    strength = np.exp(draw.wander(draw.scale(4, 60)) * draw.uniform(0, 0.6))
-    fading = draw.lingering(np.diff(on, prepend=0), draw.uniform(0.3, 0.9)) * draw.uniform(0, 0.5)
-    lift = (on * strength + fading * draw.chance(0.4)) * draw.scale(0.5, 10)
-    lift = lift * np.where(draw.chance(0.85), 1, -1)
-    kind = draw.per_lattice()
-    depth = draw.wander(draw.scale(5, 50)).clip(-1.5, 3) * 0.4 + 1
-    price = np.cumsum(draw.events(0.02) * draw.own(), -1) * 0.3 - on * depth
-    weather = draw.wander(draw.scale(1, 60))
-    if periods:
-        period = periods[int(draw.random.integers(len(periods)))]
-        weather = weather + pattern(draw, period, 0.2) * draw.uniform(0, 2)
-    bent = weather + np.abs(weather - draw.noise(1)) * draw.noise(1) * draw.chance(0.4)
-    response = (
-        draw.lingering(bent, draw.uniform(0, 0.5)) * draw.noise(1, shared=3) * draw.scale(0.3, 4)
-    )
-    value = np.where(kind < 0.5, on, np.where(kind < 0.7, price, weather))
-    effect = np.where(kind < 0.5, lift, np.where(kind < 0.7, -price * draw.scale(0.4, 5), response))
-    return value, effect * draw.chance(0.75)
-
-
-def past_covariate(draw: Sampler) -> tuple[Array, Array]:
-    """A series that moves with the target or ahead of it, and its effect, which may be none."""
-    value, lag = draw.wander(draw.scale(0.5, 40)), int(draw.random.integers(8))
-    effect = draw.lingering(np.roll(value, lag, -1), draw.uniform(0, 0.7))
-    return value, effect * draw.noise(1, shared=3) * draw.scale(0.3, 4) * draw.chance(0.6)
 
 
 def clear_signal(draw: Sampler, periods: Sequence[int], share: float) -> Array:
@@ -137,3 +113,52 @@ def clear_signal(draw: Sampler, periods: Sequence[int], share: float) -> Array:
         year = pattern(draw, longest + 1, 0.45, 0.2) * draw.scale(2, 20)
         return np.where(draw.chance(0.7), year, signal) * draw.chance(share / 2)
     return signal * draw.chance(share * (1 if periods else 2))
+
+
+def counts(draw: Sampler, rate: Array) -> Array:
+    """Whole numbers with about this mean: evenly spread, in lumps, or in orders of any size."""
+    rate = np.clip(rate, 1e-9, 1e8)
+    lumpiness = draw.scale(0.3, 300) + np.sqrt(rate.mean(-1, keepdims=True))
+    count = draw.random.poisson(draw.random.gamma(lumpiness, rate / lumpiness)) * 1.0
+    rare = rate.mean(-1, keepdims=True) < 2
+    extra = draw.sometimes(
+        0.3, lambda: draw.random.exponential(np.sqrt(count)) * draw.scale(0.3, 12)
+    )
+    return count + np.floor(extra * rare)
+
+
+def anything(draw: Sampler, calendar: Calendar, effect: Array) -> Array:
+    """The parts put together: as a sum, a product, a count, or a timetable."""
+    season = calendar.season
+    # Some series are nearly a formula: a pattern, a straight line and an effect, with no noise.
+    rough = np.where(draw.chance(0.07), draw.scale(0.001, 0.5), 1)
+    line = draw.time * draw.noise(1) * draw.scale(0.002, 0.3) * (1 - rough) * draw.chance(0.5)
+    slow, errors = rough * level(draw, season) + line, rough * noise(draw, season)
+    signal = slow - slow.mean(-1, keepdims=True) + seasons(draw, calendar.seasons, rough) + effect
+    total = signal + errors
+    spread = total.std(-1, keepdims=True) + 1e-9
+    plain = total + spread * np.where(draw.chance(0.6), draw.scale(1, 30), draw.own(1))
+    plain = np.where(draw.chance(0.12), (total + spread * draw.uniform(-0.5, 1.5)).clip(0), plain)
+    product = np.exp((total / spread * draw.scale(0.08, 1.1)).clip(-6, 6))
+    product = (product - draw.uniform(0, 0.5) * draw.chance(0.15)).clip(0)
+
+    calm = signal + errors * draw.uniform(0, 0.7)
+    swing = np.minimum(draw.scale(0.04, 0.5), 1.1 / (calm.std(-1, keepdims=True) + 1e-9))
+    rate = draw.scale(0.04, 60) * np.exp(0.7 * draw.own(1) + (calm * swing).clip(-7, 4))
+    count = counts(draw, rate)
+
+    kind = draw.per_lattice() + 0.3 * (draw.uniform() - 0.5)
+    share = 0.5 if season == 7 else 0.22
+    values = np.where(kind < share, count, np.where(kind < 0.55 + share / 3, product, plain))
+    planned = draw.sometimes(0.08 if season == 7 else 0.03, lambda: _timetable(draw, season) + 1)
+    return np.where(planned > 0, planned - 1, values)
+
+
+def _timetable(draw: Sampler, season: int) -> Array:
+    """Counts that repeat exactly, but for a new plan now and then, and for cancellations."""
+    changes = np.cumsum(draw.events(draw.scale(0.003, 0.04)) * draw.noise(), -1)
+    plan = draw.noise(season, shared=2)[..., draw.time % season] * draw.scale(0.05, 0.6)
+    size = draw.scale(0.4, 15)
+    planned = np.round(size * (1 + plan) + changes * np.sqrt(size) * 0.5).clip(0, 1e4)
+    lost = draw.events(draw.scale(0.005, 0.1)) * draw.uniform(0.1, 0.9) + draw.scale(1e-3, 0.04)
+    return draw.random.binomial(planned.astype(int), 1 - lost) * 1.0

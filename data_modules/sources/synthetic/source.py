@@ -1,15 +1,31 @@
-"""Whole made-up series: how their parts are counted, cut short and left unrecorded."""
+"""Whole made-up series: which kinds a table has, and how they are cut short and recorded."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 
 from data_modules.sources.info import SourceInfo
-from data_modules.sources.synthetic import signals
+from data_modules.sources.synthetic import drivers, people, physical, signals
+from data_modules.sources.synthetic.calendar import Calendar
 from data_modules.sources.synthetic.sampler import Array, Sampler
 from td_core.data import TensorSource
 from td_core.lattice import Lattice
+
+Kind = Callable[[Sampler, Calendar, Array], Array]
+# Each kind's share at steps under a day, of a day, of a week or so, of months, and with no season.
+_KINDS: dict[Kind, tuple[float, ...]] = {
+    signals.anything: (0.2, 0.27, 0.25, 0.27, 0.3),
+    people.daily_life: (0.49, 0, 0, 0, 0),
+    people.demand: (0, 0.47, 0.48, 0.17, 0),
+    people.economy: (0.02, 0.06, 0.12, 0.43, 0.48),
+    physical.weather: (0.21, 0.1, 0.06, 0.03, 0.04),
+    physical.machine: (0.06, 0.04, 0.04, 0.04, 0.14),
+    physical.steady: (0.02, 0.06, 0.05, 0.06, 0.04),
+}
+_MOST_DRAWS = 8  # of a kind, for one source
+_WRONG_SEASONS = 0.04  # the share of series whose seasons are not those declared
 
 
 class SyntheticSource(TensorSource):
@@ -26,7 +42,8 @@ class SyntheticSource(TensorSource):
         seasons: None, one or two lengths in steps, the shorter first.
         past: The number of covariates that are known only up to the present.
         known: The number that are known ahead.
-        clear: About which share of the series get a trend or a long season far above their noise.
+        clear: About which share of the series of no particular kind get a trend or a long season
+            far above their noise.
     """
 
     def __init__(
@@ -39,16 +56,11 @@ class SyntheticSource(TensorSource):
         known: int = 0,
         clear: float = 0.0,
     ) -> None:
-        draw = Sampler(seed, shape[0], shape[1:], steps)
-        covariates = [signals.past_covariate(draw) for _ in range(past)]
-        covariates += [signals.known_covariate(draw, seasons) for _ in range(known)]
-        effect = sum((part for _, part in covariates), np.zeros(1))
-        if clear:
-            effect = effect + signals.clear_signal(draw, seasons, clear)
-        values = _recorded(draw, _measured(draw, seasons, effect))
-        columns = np.stack(np.broadcast_arrays(values, *(x for x, _ in covariates)), -1)
+        parts = np.array_split(range(shape[0]), min(shape[0], _MOST_DRAWS))
+        draws = (Sampler([*seed, i], len(part), shape[1:], steps) for i, part in enumerate(parts))
+        columns = np.concatenate([_lattices(draw, seasons, past, known, clear) for draw in draws])
         names = ["copy", *(f"axis_{i}" for i in range(1, len(shape)))]
-        rows = torch.from_numpy(np.moveaxis(columns, -2, 0).astype(np.float32, order="C"))
+        rows = torch.from_numpy(np.moveaxis(columns, -2, 0).copy())
         super().__init__(rows, Lattice(shape, names, time=True))
         self.info = SourceInfo(
             targets=("value",),
@@ -57,67 +69,71 @@ class SyntheticSource(TensorSource):
         )
 
 
-def _measured(draw: Sampler, seasons: Sequence[int], effect: Array) -> Array:
-    """The parts put together: as a sum, a product, a count, or a timetable."""
-    season = seasons[0] if seasons else 1
-    # Some series are nearly a formula: a pattern, a straight line and an effect, with no noise.
-    rough = np.where(draw.chance(0.07), draw.scale(0.001, 0.5), 1)
-    line = draw.time * draw.noise(1) * draw.scale(0.002, 0.3) * (1 - rough) * draw.chance(0.5)
-    level, noise = (
-        rough * signals.level(draw, season) + line,
-        rough * signals.noise(draw, season),
-    )
-    patterns = signals.seasons(draw, seasons, rough)
-    signal = level - level.mean(-1, keepdims=True) + patterns + effect
-    total = signal + noise
-    spread = total.std(-1, keepdims=True) + 1e-9
-    plain = total + spread * np.where(draw.chance(0.6), draw.scale(1, 30), draw.own(1))
-    plain = np.where(draw.chance(0.12), (total + spread * draw.uniform(-0.5, 1.5)).clip(0), plain)
-    product = np.exp((total / spread * draw.scale(0.08, 1.1)).clip(-6, 6))
-    product = (product - draw.uniform(0, 0.5) * draw.chance(0.15)).clip(0)
-
-    calm = signal + noise * draw.uniform(0, 0.7)
-    swing = np.minimum(draw.scale(0.04, 0.5), 1.1 / (calm.std(-1, keepdims=True) + 1e-9))
-    rate = draw.scale(0.04, 60) * np.exp(0.7 * draw.own(1) + (calm * swing).clip(-7, 4))
-    lumpiness = draw.scale(0.3, 100) + np.sqrt(rate.mean(-1, keepdims=True)) / 2
-    count = draw.random.poisson(draw.random.gamma(lumpiness, rate / lumpiness)) * 1.0
-    amounts = np.ceil(np.exp(draw.own() * draw.uniform(0, 0.8)) * count)
-    count = np.where(draw.chance(0.2), amounts, count)
-
-    kind = draw.per_lattice() + 0.3 * (draw.uniform() - 0.5)
-    counts = 0.5 if season == 7 else 0.22
-    values = np.where(kind < counts, count, np.where(kind < 0.55 + counts / 3, product, plain))
-    return np.where(draw.chance(0.1 if season == 7 else 0.03), _timetable(draw, season), values)
-
-
-def _timetable(draw: Sampler, season: int) -> Array:
-    """Counts that repeat exactly, but for a new plan now and then, and for cancellations."""
-    changes = np.cumsum(draw.events(draw.scale(0.003, 0.04)) * draw.noise(), -1)
-    plan = draw.noise(season, shared=2)[..., draw.time % season] * draw.scale(0.05, 0.6)
-    size = draw.scale(0.4, 15)
-    planned = np.round(size * (1 + plan) + changes * np.sqrt(size) * 0.5).clip(0, 1e4)
-    lost = draw.events(draw.scale(0.005, 0.1)) * draw.uniform(0.1, 0.9) + draw.scale(1e-3, 0.04)
-    return draw.random.binomial(planned.astype(int), 1 - lost) * 1.0
+def _lattices(draw: Sampler, seasons: Sequence[int], past: int, known: int, clear: float) -> Array:
+    """``(copies, *shape, steps, features)``, all of one kind."""
+    if draw.random.random() < _WRONG_SEASONS:
+        seasons = [(), (7, 364), (12,), (int(draw.random.integers(2, 60)),)][
+            draw.random.integers(4)
+        ]
+    calendar = Calendar(draw, seasons)
+    steps = [
+        calendar.per_day > 1,
+        calendar.per_day,
+        calendar.per_year > 20,
+        calendar.per_year > 2,
+        1,
+    ]
+    shares = [each[np.flatnonzero(steps)[0]] for each in _KINDS.values()]
+    kind = list(_KINDS)[draw.random.choice(len(shares), p=shares)]
+    covariates = [drivers.past_covariate(draw, calendar) for _ in range(past)]
+    covariates += [drivers.known_covariate(draw, calendar) for _ in range(known)]
+    effect = sum((each.effect for each in covariates), np.zeros(1)) / max(past + known, 1) ** 0.3
+    if math.prod(draw.series[1:]) > 1:
+        effect = effect + draw.sometimes(0.06, lambda: drivers.followed(draw))
+    if kind is signals.anything:
+        effect = effect + draw.sometimes(
+            0.4, lambda: signals.clear_signal(draw, seasons, 2.5 * clear)
+        )
+    values = kind(draw, calendar, effect) * math.prod(each.factor for each in covariates)
+    columns = np.broadcast_arrays(_recorded(draw, values), *(each.value for each in covariates))
+    return np.stack(columns, -1, dtype=np.float32)
 
 
 def _recorded(draw: Sampler, values: Array) -> Array:
-    """``values`` with launches, ends, closures and gaps."""
-    launch = draw.random.random((*draw.series, 1)) ** 0.7 * draw.steps * draw.chance(0.15)
-    growth = 1 - np.exp(-(draw.time - launch + 1).clip(0) / draw.scale(0.3, 20))
-    whole = (values % 1 == 0).all(-1, keepdims=True)
-    grown = np.floor(values * growth + draw.random.random(values.shape))
-    values = np.where(
-        (launch > 0) & draw.chance(0.4), np.where(whole, grown, values * growth), values
-    )
-    ended = (draw.time > draw.random.random((*draw.series, 1)) * draw.steps) & draw.chance(0.03)
-    closed = draw.spells(np.round(draw.scale(1, 30)), draw.scale(0.005, 0.15)) & draw.chance(0.15)
-    never_negative = values.min(-1, keepdims=True) >= 0
-    values = np.where((ended | closed) & never_negative, 0, values)
-    values = np.where(
-        draw.time < launch, np.where(draw.chance(0.35) & never_negative, 0, np.nan), values
-    )
-    gaps = draw.spells(np.round(draw.scale(1, 20)), draw.scale(0.01, 0.4)) & draw.chance(0.15)
-    stop = draw.steps * draw.random.random((*draw.series, 1)) ** 0.4
+    """``values`` with launches, ends, closures, limits, wild entries and gaps."""
+
+    def now_and_then(share: float, change: Callable[[], Array]) -> Array:
+        changed = draw.sometimes(share, lambda: np.ones(1)) > 0
+        return np.where(changed, change(), values) if changed.any() else values
+
+    def moment(lateness: float = 1) -> Array:
+        return draw.random.random((*draw.series, 1)) ** (1 / lateness) * draw.steps
+
+    def spells(longest: int, most: float) -> Array:
+        return draw.spells(np.round(draw.scale(1, longest)), draw.scale(0.003, most))
+
+    def launched() -> Array:
+        growth = 1 - np.exp(-(draw.time - moment(1.4)).clip(0) / draw.scale(0.1, 20))
+        whole = (values % 1 == 0).all(-1, keepdims=True)
+        grown = np.floor(values * growth + draw.random.random(values.shape))
+        grown = np.where(whole, grown, values * growth)
+        return np.where((growth == 0) & draw.chance(0.5), np.nan, grown)
+
+    def wild() -> Array:
+        entry = values + (spread + 0.3 * np.abs(values)) * draw.scale(3, 3000) * draw.own() ** 2
+        entry = np.where(draw.chance(0.15), 2 * values - entry, entry)
+        return np.where(draw.events(draw.scale(0.5, 3) / max(draw.steps, 100)), entry, values)
+
+    middle, spread = values.mean(-1, keepdims=True), values.std(-1, keepdims=True) + 1e-12
+    rest = np.where(values.min(-1, keepdims=True) >= 0, 0, values)
+    grain = spread * draw.scale(0.03, 0.7)
+    values = now_and_then(0.05, lambda: np.round(values / grain) * grain)
+    values = now_and_then(0.02, lambda: np.minimum(values, middle + spread * draw.uniform(0.3, 2)))
+    values = now_and_then(0.07, lambda: np.where(spells(30, 0.1), rest, values))
+    values = now_and_then(0.015, lambda: np.where(draw.time > moment(), rest, values))
+    values = now_and_then(0.05, wild)
+    values = now_and_then(0.06, launched)
+    values = now_and_then(0.12, lambda: np.where(spells(30, 0.4), np.nan, values))
     # A series that has gone unrecorded for long is found again near the end, to be scored.
-    silent = (draw.time > stop) & (draw.time < draw.steps - 4) & draw.chance(0.06)
-    return np.where(gaps | silent, np.nan, values)
+    silent = (draw.time > moment(2.5)) & (draw.time < draw.steps - 8)
+    return now_and_then(0.03, lambda: np.where(silent, np.nan, values))

@@ -1,1 +1,1 @@
-"""The encoder and readout of the built-in forecaster, which folds a series into cycles."""
+"""The encoder and readout of ``builtin-1``, which folds a series into cycles."""

@@ -8,21 +8,18 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from td_core.heads.patches import Patches
+from td_core.heads.pretrained import PretrainedEncoder, with_axis
 from td_core.heads.seasonal.base_forecasts import BaseForecasts, base_forecasts
 from td_core.heads.seasonal.covariate_effects import covariate_effects
 from td_core.heads.seasonal.input_features import N_INPUT_FEATURES, input_features
-from td_core.lattice import Lattice
 from td_core.lattice.partition import lines_of
 from td_core.models.folded import BLOCK, PHASE
 from td_core.ops.common.precision import no_autocast
 from td_core.registry import register
 from td_core.transforms.channels import Window
-from td_core.transforms.features import Features
 from td_core.transforms.scalers import nonzero
 
 MOST_PHASES = 13  # A longer season has several steps in each token.
-BLOCK_CELLS = 32  # Pretraining shows the model up to 24 series at once.
 PAST_TOKENS = 120  # Older steps reach the network through the forecasts alone.
 _PLAIN_PHASES, _PLAIN_TOKENS_AHEAD = 8, 48  # for a series with no season
 
@@ -45,39 +42,16 @@ class Ahead(NamedTuple):
 
 @register("encoder", "fold")
 @dataclass(eq=False, repr=False, kw_only=True)
-class FoldEncoder(nn.Module):
-    """Tokens for the window's latest cycles and for the steps to forecast, for each target.
-
-    No weight depends on the lattice, the seasons, the window or the horizon.
-
-    Args:
-        seasons: None, one or two lengths in steps, the shorter first, as in ``[24, 168]``.
-        columns: Also learn a direct map from the covariates and the calendar. Those weights are
-            for one table. They start at zero.
-    """
-
-    in_features: int
-    d_model: int
-    lattice: Lattice
-    features: Features
-    seasons: tuple[int, ...] = ()
-    columns: bool = False
-
-    reads_window = True
+class FoldEncoder(PretrainedEncoder):
+    """Tokens for the window's latest cycles and for the steps to forecast, for each target."""
 
     def __post_init__(self) -> None:
-        nn.Module.__init__(self)
-        seasons = list(self.seasons)
-        if len(seasons) > 2 or seasons != sorted(set(seasons)) or min(seasons, default=1) < 1:
-            raise ValueError(
-                f"encoder.seasons takes up to two rising lengths, as in [24, 168], not {seasons}."
-            )
-        self.season = seasons[0] if seasons else 1
+        super().__post_init__()
+        self.season = self.seasons[0] if self.seasons else 1
         self.phases = math.ceil(self.season / math.ceil(self.season / MOST_PHASES))
         self.phases = self.phases if self.season > 1 else _PLAIN_PHASES
-        series = _with_axis(self.lattice, "(target)", self.features.n_values)
-        self.patches = Patches(self.lattice, {})
-        self.patches.tokens = _with_axis(series, PHASE, self.phases)
+        series = with_axis(self.lattice, "(target)", self.features.n_values)
+        self.patches.tokens = with_axis(series, PHASE, self.phases)
         self.lines: Tensor
         sizes = zip(series.names, series.shape, strict=True)
         has_peers = [size > 1 and name != BLOCK for name, size in sizes]
@@ -86,10 +60,7 @@ class FoldEncoder(nn.Module):
         self.embed = nn.Sequential(
             nn.Linear(N_INPUT_FEATURES, width), nn.GELU(), nn.Linear(width, self.d_model)
         )
-        if self.columns:
-            known = sum(map(self.features.width, self.features.known))
-            self.by_column = nn.Linear(self.in_features + known, self.d_model, bias=False)
-            nn.init.zeros_(self.by_column.weight)
+        self._add_columns(self.d_model)
 
     def cycles(self, length: int, horizon: int) -> tuple[int, int, int]:
         """The steps in a cycle, and how many cycles hold the window's end and the horizon."""
@@ -115,8 +86,7 @@ class FoldEncoder(nn.Module):
         tokens = _pooled(told, token, n_cycles * self.phases)
         stream = self.embed(tokens.to(channels.dtype))
         if self.columns:
-            own = F.pad(channels, (0, 0, 0, 0, 0, horizon))
-            own = own if window.known is None else torch.cat([own, window.known.to(own)], -1)
+            own = self._columns(channels, window, horizon)
             own = _pooled(_by_step(own[:, -kept:]), token, len(stream))
             stream = stream + self.by_column(own).repeat_interleave(self.features.n_values, 1)
         stream = stream.unflatten(0, (n_cycles, -1)).unflatten(2, (batch, -1))
@@ -164,13 +134,3 @@ def _pooled(x: Tensor, token: Tensor, n_tokens: int) -> Tensor:
     """The mean of each token's steps, and 0 for a token that has none."""
     sizes = x.new_zeros(n_tokens).index_add(0, token, x.new_ones(len(token))).clamp(min=1)
     return x.new_zeros(n_tokens, *x.shape[1:]).index_add(0, token, x) / sizes[:, None, None]
-
-
-def _with_axis(lattice: Lattice, name: str, size: int) -> Lattice:
-    """``lattice`` with one more axis, last and dense."""
-    shape, names = (*lattice.shape, size), (*lattice.names, name)
-    if lattice.is_dense:
-        return Lattice(shape, names, time=lattice.time)
-    last = torch.arange(size, device="cpu").repeat(lattice.n_valid)[:, None]
-    coords = torch.cat([lattice.coords.repeat_interleave(size, 0), last], 1)
-    return Lattice.from_coords(coords, shape, names, lattice.time)
