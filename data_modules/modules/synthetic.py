@@ -15,6 +15,7 @@ from data_modules.modules.base import LatticeDataModule
 from data_modules.reading.reader import Reader
 from data_modules.sources.synthetic.source import SyntheticSource
 from td_core.checks import plain_arguments, positive
+from td_core.heads.analog.readout import LONGEST_PASS
 
 _DISTINCT_GROUPS = 2**22  # in training; more than any run draws
 
@@ -76,8 +77,8 @@ def draw_layout(random: np.random.Generator) -> Layout:
         return round(least * (most / least) ** (random.random() ** power))
 
     window, horizon = between(*family.windows, 0.4), between(*family.horizons, 0.8)
-    horizon = horizon * (random.integers(2, 5) if random.random() < 0.07 else 1)
-    horizon = int(min(horizon, max(window, 2 * family.horizons[0])))
+    horizon = horizon * (between(2, 12, 1) if random.random() < 0.08 else 1)
+    horizon = int(min(horizon, 1.5 * window + 2 * family.horizons[0], LONGEST_PASS))
     past, known = (int(random.geometric(0.5)) * (random.random() < p) for p in (0.1, 0.35))
     shape = _SHAPES[random.integers(len(_SHAPES))]
     return Layout(shape, seasons, window, horizon, min(past, 6), min(known, 6))

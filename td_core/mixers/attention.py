@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -43,7 +44,8 @@ class _MultiHead(nn.Module):
         return [t.unflatten(-1, (self.heads, -1)) for t in qkv]
 
     def _attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, causal: bool) -> Tensor:
-        y = attention(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, causal)
+        attend = partial(attention.attend, "torch") if is_kept_on_torch(self) else attention
+        y = attend(q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2), mask, causal)
         return dense(y.transpose(1, 2).flatten(2), self.out_proj)
 
 

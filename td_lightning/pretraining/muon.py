@@ -17,7 +17,7 @@ _ROUNDS = 5
 
 
 def orthogonalised(matrices: Tensor) -> Tensor:
-    """``(count, rows, columns)``, with its singular values brought near 1 by Newton-Schulz steps."""
+    """``(count, rows, columns)``, with singular values brought near 1 by Newton-Schulz steps."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
     x, (a, b, c) = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12), _POLYNOMIAL

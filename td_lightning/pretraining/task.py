@@ -1,12 +1,14 @@
 """The task that trains one set of weights on lattices of every shape."""
 
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
 import pandas as pd
 import torch
 from lightning.pytorch.utilities import move_data_to_device
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from data_modules.modules.synthetic import Layout, SyntheticDataModule
 from td_core.heads.analog.encoder import AnalogEncoder
@@ -14,6 +16,7 @@ from td_core.heads.analog.readout import LEVELS
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import Lattice
 from td_core.pipeline.model import Model, reshaped
+from td_core.wrapping import wrapped
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.factory.design import Design, Spec
 from td_lightning.factory.pretrained import parts_like
@@ -25,6 +28,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _PANELS = 6
+_ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 _ORDER = ["steps", "steps", "across", "steps", "across", "steps", "steps"]
 
 
@@ -97,9 +101,16 @@ class Pretrainer(Task[SyntheticDataModule]):
         if not isinstance(self.model.encoder, AnalogEncoder):
             return self._through(self.model_for(layout), batch)
         # Building a model for each batch would take longer than a GPU's whole step.
-        twin: Any = self._twins.get(layout.shape)
+        shape = tuple(layout.shape)  # A loader's workers hand tuples on as lists.
+        twin = self._twins.get(shape)
         if twin is None or twin.scale.mean.device != values.device:
-            twin = self._twins[layout.shape] = self.model_for(layout)
+            twin = self._twins[shape] = self.model_for(layout)
+        # cuDNN's attention would make a plan for each new shape.
+        with sdpa_kernel(_ATTENTION_KERNELS):
+            return wrapped(partial(self._forecast, twin, batch), twin.wrappers)(values)
+
+    def _forecast(self, twin: Any, batch: Batch, values: Tensor) -> Tensor:
+        layout = cast(Layout, batch["layout"])
         columns = batch.get("covariates"), layout.past, [0] * (layout.past + layout.known)
         context = twin.encoder.read(values, *columns, layout.seasons, layout.horizon)
         stream, encoded = twin.encoder.embed(context)

@@ -138,11 +138,11 @@ def _yearly(draw: Sampler, calendar: Calendar) -> Array:
     peak = np.exp((np.cos(turn) - 1) * draw.scale(1, 12)) * draw.scale(0.2, 3)
     peak = peak * np.exp(draw.wander(year * draw.scale(0.3, 1.5)) * draw.uniform(0.1, 0.4))
     smooth = np.where(draw.chance(0.18), peak, wave * draw.scale(0.02, 0.5) * draw.chance(0.7))
-    shape = signals.pattern_of(draw, slots, draw.uniform(0.3, 0.8)) * draw.scale(0.01, 0.25)
+    shape = signals.pattern_of(draw, slots, draw.uniform(0.3, 0.85)) * draw.scale(0.02, 0.45)
     terms = np.tanh(4 * signals.pattern_of(draw, slots, draw.uniform(0.4, 0.65)) + 2) * draw.scale(
         0.03, 0.4
     )
-    shape = shape * draw.chance(0.6) + terms * draw.chance(0.2)
+    shape = shape * draw.chance(0.65) + terms * draw.chance(0.25)
     special = calendar.table(draw, draw.scale(0.7, 8)) * (
         draw.noise(slots, shared=3) + draw.uniform(-1, 1)
     )

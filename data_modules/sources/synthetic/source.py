@@ -95,6 +95,7 @@ def _lattices(draw: Sampler, seasons: Sequence[int], past: int, known: int, clea
             0.4, lambda: signals.clear_signal(draw, seasons, 2.5 * clear)
         )
     values = kind(draw, calendar, effect) * math.prod(each.factor for each in covariates)
+    values = values * (np.abs(values) > 1e-9)  # No instrument records the tail of a decay.
     columns = np.broadcast_arrays(_recorded(draw, values), *(each.value for each in covariates))
     return np.stack(columns, -1, dtype=np.float32)
 

@@ -80,12 +80,12 @@ def read_context(
     others, usable, likeness = u, seen, 0 * seen[:, :1]
     if groups is not None:
         others, present, likeness = neighbours(u * scaling.relative, seen, groups)
-        others = torch.where(present > 0, (others / scaling.relative).clamp(-30, 30), u)
+        others = torch.where(present > 0, scaling.within_reach(others / scaling.relative), u)
         usable = torch.maximum(seen, present * seen.amax(-1, keepdim=True))
     own = torch.where(seen > 0, u, others) * usable
     weight = 0.7 * seen + 0.3 * usable
     level, short, long = _decomposed(own, weight, seasons, length)
-    u = torch.where(usable > 0, own, level + short[:, :steps])
+    u = torch.where(usable > 0, own, scaling.within_reach(level + short[:, :steps]))
     others = torch.where(usable > 0, others, u)
     views = torch.stack([torch.where(seen > 0, z, scaling.linear(u)), u], 1)
     unit, roughness = _unit(views, usable[:, None], seasons[0], spans[-1])
@@ -124,7 +124,12 @@ def read_context(
         usable > 0,
         parts,
         shifts,
-        _trends(torch.stack([scaling.linear(plain), plain], 1), shifts[:, :, 0], spans, horizon),
+        _trends(
+            torch.stack([scaling.linear(scaling.within_reach(plain)), plain], 1),
+            shifts[:, :, 0],
+            spans,
+            horizon,
+        ),
         places,
         torch.cat([*of_series, evidence], -1),
         torch.cat(of_steps, 1).mT,

@@ -16,6 +16,7 @@ from td_core.transforms.channels import Window
 
 LEVELS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MIDDLE = LEVELS.index(0.5)
+LONGEST_PASS = 1024  # the most leads that pretraining forecasts at once
 _HEADS = 4  # Half of them copy in each view.
 _N_TERMS = N_PARTS + N_SPANS + N_SLOPES  # a head's copy, and each of its corrections
 _N_FINDINGS = _N_TERMS + 4

@@ -14,6 +14,7 @@ _WILD, _EXTREMES, _FEWEST_TO_JUDGE = 6.0, 2, 8
 _LOG_FLOOR = 0.1  # The logarithm is of the value plus this share of the series' mean.
 _RARELY = 0.05  # A series that is negative less often than this still has a logarithmic view.
 _STRAIGHT = 1e-4
+_FARTHEST = 30.0  # in z
 _FLAT_SCALE = 0.2  # of its value, for a series that has never changed
 
 
@@ -40,6 +41,12 @@ class Scaling(NamedTuple):
         """The inverse of ``logarithmic``, for any ``(series, ...)``. It cannot overflow."""
         curvature = self.curvature.view(-1, *[1] * (u.ndim - 1))
         return (curvature * u).clamp(max=9).expm1() / curvature
+
+    def within_reach(self, u: Tensor) -> Tensor:
+        """``u``, cut back to values that the series could plausibly have."""
+        return u.clamp(min=-_FARTHEST).minimum(
+            self.logarithmic(torch.full_like(u[:, :1], _FARTHEST))
+        )
 
     @property
     def relative(self) -> Tensor:

@@ -6,7 +6,7 @@ from td_lightning.pretraining.muon import Muon, orthogonalised
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values():
     matrix = torch.randn(12, 5, generator=torch.Generator().manual_seed(0)) * torch.arange(1, 6)
     left, _, right = torch.linalg.svd(matrix, full_matrices=False)
-    middle = left.T @ orthogonalised(matrix) @ right.T
+    middle = left.T @ orthogonalised(matrix[None])[0] @ right.T
     torch.testing.assert_close(middle, middle.diag().diag(), atol=1e-4, rtol=0)
     assert 0.6 < middle.diag().min() <= middle.diag().max() < 1.25
 
