@@ -33,7 +33,7 @@ def load_builtin(
         quantiles: Rising levels, 0.5 among them.
         mean: Forecast the mean too.
         features: The ``features`` block of a config, which names the targets and the covariates.
-        name: ``builtin`` is the newest set of weights, and ``builtin-1`` always the first.
+        name: ``builtin`` means the newest weights. ``builtin-1`` and ``builtin-2`` never change.
     """
     one_of("name", name, BUILTIN)
     options = {"scale": "history", "block_cells": BLOCK_CELLS, "floor_at_zero": True}

@@ -25,7 +25,7 @@ _HEADER, _CRC = "td_core", "td_core_crc32"
 _CELLS = "@cells"  # not a name that a state_dict can hold by accident
 _SUFFIXES = (".safetensors", ".pt", ".pth")
 # The names of the weights in the package. A released set never changes, and the alias moves on.
-BUILTIN = {"builtin": "builtin-1", "builtin-1": "builtin-1"}
+BUILTIN = {"builtin": "builtin-2", "builtin-1": "builtin-1", "builtin-2": "builtin-2"}
 
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
@@ -58,7 +58,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
     """The model that ``save`` wrote, in its saved dtype and in evaluation mode.
 
-    ``path`` may also name the built-in forecaster's weights, as ``builtin`` or ``builtin-1``.
+    ``path`` may also name the built-in forecaster's weights, as ``builtin`` or ``builtin-2``.
     """
     if isinstance(path, str) and path in BUILTIN:
         path = Path(__file__).with_name("weights") / f"{BUILTIN[path]}.safetensors"

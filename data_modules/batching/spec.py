@@ -11,7 +11,7 @@ from data_modules.timelines.timeline import Timeline
 DEFAULT_SPLIT = (0.7, 0.1, 0.2)
 MAX_HORIZON = 100_000
 _MOST_BEYOND_DATA = 10_000  # steps, in a season or a window that is longer than the data
-_SHORTEST_WINDOW, _LONGEST_WINDOW = 28, 1536
+_SHORTEST_WINDOW = 28
 _DAY = 86_400  # seconds
 _WEEK_AND_YEAR = {"day": (7, 364), "business day": (5, 260)}
 
@@ -125,10 +125,3 @@ def seasons_of(timeline: Timeline, given: int | None) -> tuple[int, ...]:
         usual = (_DAY // step, 7 * _DAY // step)
     chosen = usual if given is None or given in usual else (given,)
     return tuple(season for season in chosen if season > 1)
-
-
-def long_window(seasons: Sequence[int], horizon: int) -> int:
-    """The window for a model whose cost hardly grows with it: two long seasons, and more."""
-    short, long = (seasons[0], seasons[-1]) if seasons else (1, 1)
-    wanted = max(42 * short, 2 * long + 6 * short, 6 * horizon, 400)
-    return max(min(wanted, _LONGEST_WINDOW), 3 * short)

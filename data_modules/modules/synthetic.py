@@ -15,7 +15,7 @@ from data_modules.modules.base import LatticeDataModule
 from data_modules.reading.reader import Reader
 from data_modules.sources.synthetic.source import SyntheticSource
 from td_core.checks import plain_arguments, positive
-from td_core.heads.analog.readout import LONGEST_PASS
+from td_core.heads.series_readouts import LONGEST_PASS
 
 _DISTINCT_GROUPS = 2**22  # in training; more than any run draws
 
@@ -102,6 +102,11 @@ def draw_group(seed: list[int], series: int, clear: float = 0.0) -> tuple[Layout
     )
     rows = source[:].flatten(1, -2).unflatten(1, (copies, cells)).transpose(0, 1)
     rows = torch.cat([rows[:, apart * i : apart * i + steps] for i in range(origins)])
+    # Wild values matter most near the origin, where they would seldom fall by chance.
+    copy, cell = (random.random((len(rows), cells)) < 0.02).nonzero()
+    step = window - (window ** random.random(len(copy))).astype(int)
+    usual = rows[copy, :window, cell, 0].abs().nanmean(1)
+    rows[copy, step, cell, 0] += usual * torch.from_numpy(1000 ** random.random(len(copy))).float()
     # Some tables begin within the window, and some series are new.
     for size in (len(rows), 1, 1), (len(rows), 1, cells):
         begins = (window - window ** random.random(size) ** 0.7) * (random.random(size) < 0.05)

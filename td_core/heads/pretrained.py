@@ -47,6 +47,15 @@ class PretrainedEncoder(nn.Module):
             )
         self.patches = Patches(self.lattice, {})
 
+    @staticmethod
+    def window_for(short: int, long: int, horizon: int) -> int:
+        """How many steps it is best given, with a ``short`` and a ``long`` season of 1 or more."""
+        raise NotImplementedError
+
+    def positions(self, steps: int, horizon: int) -> tuple[int, int, str]:
+        """The backbone's time axis: its length in the window and in the horizon, and its sense."""
+        raise NotImplementedError
+
     def _add_columns(self, width: int) -> None:
         if self.columns:
             known = sum(map(self.features.width, self.features.known))
@@ -112,9 +121,11 @@ class PretrainedReadout(Forecasting):
         with no_autocast(y):
             mapped = torch.einsum("btnf,th->bhnf", (filled - level) * begun, self.matrix.to(y))
         # The quantiles move with the median.
-        median = y[..., self.levels.index(0.5), None]
-        own = torch.cat([*[median] * len(self.levels), y[..., -1:]], -1)
-        return y + self.share * begun[:, -1:, ..., None] * ((level + mapped)[..., None] - own)
+        median = y[:, : self.horizon, ..., self.levels.index(0.5), None]
+        own = torch.cat([*[median] * len(self.levels), y[:, : self.horizon, ..., -1:]], -1)
+        move = self.share * begun[:, -1:, ..., None] * ((level + mapped)[..., None] - own)
+        # The map ends at the horizon, and a longer pass is left as it is from there.
+        return y + F.pad(move, (0, 0, 0, 0, 0, 0, 0, y.shape[1] - self.horizon))
 
     def _between(self, y: Tensor, level: float) -> Tensor:
         levels = self.levels

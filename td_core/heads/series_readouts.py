@@ -13,6 +13,7 @@ from td_core.registry import register
 from td_core.transforms.channels import Window
 from td_core.transforms.imputation import neighbours
 
+LONGEST_PASS = 1024  # the most leads that pretraining forecasts at once
 _RECENT_TOKENS = 8  # the head reads this many; older ones reach it through the backbone
 _SEASONS = 4
 _STEP_WIDTH = 32
@@ -46,6 +47,7 @@ class Forecasting(Readout):
     mean: bool = False
 
     answers = "values"
+    forecasts_any_lead = False  # whether its weights serve a longer horizon than its own
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -66,6 +68,10 @@ class Forecasting(Readout):
                 f"input_len is {self.input_len}, shorter than {what} ({steps} steps). Set "
                 f"input_len to at least {steps}, or {key} to at most {self.input_len}."
             )
+
+    def pass_for(self, steps: int) -> int:
+        """How many leads a rollout of ``steps`` forecasts at once."""
+        return max(self.horizon, min(steps, LONGEST_PASS) * self.forecasts_any_lead)
 
     @property
     def n_levels(self) -> int:

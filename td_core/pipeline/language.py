@@ -161,7 +161,7 @@ class TokenModel(Model):
         return Inputs(ids, None, None, None)
 
     def _compute(
-        self, inputs: Inputs, backbone: Callable[[Tensor], Tensor] | None = None
+        self, inputs: Inputs, backbone: Callable[[Tensor], Tensor] | None = None, leads: int = 0
     ) -> Tensor:
         hidden = (self.backbone if backbone is None else backbone)(self.encoder(inputs.values))
         logits = self.readout(hidden, self.encoder.table.weight)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 import torch
@@ -155,15 +156,16 @@ class Model(nn.Module):
         ``times`` and ``covariates`` cover the window and then the ``steps``. The median is fed back
         for the quantiles, and the mean for the mean. Past the trained horizon the intervals are
         too narrow, unless the model has a ``calibration``. In training mode, backward recomputes
-        one forecast's activations at a time.
+        one forecast's activations at a time. The built-in forecaster feeds nothing back for the
+        first 1,024 steps, whatever its horizon.
         """
         readout = self.readout
         if not isinstance(readout, Forecasting):
             raise ValueError("Only a model with the forecast readout can be rolled out.")
         positive(steps=steps)
         window, times, covariates, older = self._checked(values, times, covariates, history, steps)
-        length, horizon = readout.input_len, readout.horizon
-        if times is not None and times.shape[1] == length and steps > horizon:
+        length, horizon = readout.input_len, readout.pass_for(steps)
+        if times is not None and times.shape[1] == length and steps > readout.horizon:
             raise ValueError(f"times must cover the window and all {steps} steps after it.")
         if covariates is not None:
             missing = length + steps + horizon - covariates.shape[1]
@@ -180,16 +182,16 @@ class Model(nn.Module):
         self, inputs: Inputs, steps: int, readout: Forecasting, fed: Callable[[Tensor], Tensor]
     ) -> Tensor:
         window, times, covariates, older = inputs
-        length, horizon = readout.input_len, readout.horizon
+        length, horizon = readout.input_len, readout.pass_for(steps)
         parts: list[Tensor] = []
         for start in range(0, steps, horizon):
             span = slice(start, start + length + horizon)
             when, others = (None if x is None else x[:, span] for x in (times, covariates))
             given = Inputs(window, when, others, older)
             if self.training and steps > horizon and torch.is_grad_enabled():
-                parts.append(recomputed(self, self._answer, given))
+                parts.append(recomputed(self, partial(self._answer, leads=horizon), given))
             else:
-                parts.append(self._answer(given, parts))
+                parts.append(self._answer(given, parts, horizon))
             left, window = torch.cat([window, fed(parts[-1])], 1).split([horizon, length], 1)
             if self._scales_by_history:
                 left = left if others is None else torch.cat([left, others[:, :horizon]], -1)
@@ -282,14 +284,14 @@ class Model(nn.Module):
     def _scales_by_history(self) -> bool:
         return self.features.scale == "history"
 
-    def _answer(self, inputs: Inputs, earlier: Sequence[Tensor] = ()) -> Tensor:
+    def _answer(self, inputs: Inputs, earlier: Sequence[Tensor] = (), leads: int = 0) -> Tensor:
         if len(self.blocks) == 1:
-            y = self._answer_at_once(inputs)
+            y = self._answer_at_once(inputs, leads)
         elif torch.compiler.is_exporting():
-            y = self._exported_answer(inputs)
+            y = self._exported_answer(inputs, leads)
         else:
             y = self._joined(
-                self.block(i)._answer_at_once(inputs.cells(cells))
+                self.block(i)._answer_at_once(inputs.cells(cells), leads)
                 for i, cells in enumerate(self.blocks)
             )
         if self.training or self.readout.answers != "values":
@@ -307,12 +309,12 @@ class Model(nn.Module):
             y = from_neighbours(y, known, self.lines)
         return y
 
-    def _exported_answer(self, inputs: Inputs) -> Tensor:
+    def _exported_answer(self, inputs: Inputs, leads: int) -> Tensor:
         """Block by block, with models that are built outside the graph and are not kept."""
         can_join = isinstance(self.backbone, Folded) and isinstance(self.encoder, PretrainedEncoder)
         parts = untraced(exported_blocks, self.lattice, self.blocks, self.tiles, can_join)
         answers = [
-            self._lent(untraced(self._twin, box), cells)._answer_at_once(inputs.cells(cells))
+            self._lent(untraced(self._twin, box), cells)._answer_at_once(inputs.cells(cells), leads)
             for box, cells in parts
         ]
         return self._joined(answers, [cells for _, cells in parts])
@@ -332,17 +334,22 @@ class Model(nn.Module):
         assert y is not None
         return y.movedim(-1, axis)
 
-    def _answer_at_once(self, inputs: Inputs) -> Tensor:
-        return wrapped(self._compute, self.wrappers)(inputs)
+    def _answer_at_once(self, inputs: Inputs, leads: int) -> Tensor:
+        """``leads`` are those to forecast, if not as many as the readout's horizon."""
+        longer = leads > getattr(self.readout, "horizon", 0)
+        compute = partial(self._compute, leads=leads) if longer else self._compute
+        return wrapped(compute, self.wrappers)(inputs)
 
     def _compute(
-        self, inputs: Inputs, backbone: Callable[[Tensor], Tensor] | None = None
+        self, inputs: Inputs, backbone: Callable[[Tensor], Tensor] | None = None, leads: int = 0
     ) -> Tensor:
         values, readout = inputs.values, self.readout
         channels, window = self.inputs(*inputs)
         channels = channels.to(readout.norm.weight.dtype)
         if getattr(self.encoder, "reads_window", False):
-            stream, window = self.encoder(channels, window, inputs.covariates, readout.horizon)
+            stream, window = self.encoder(
+                channels, window, inputs.covariates, leads or readout.horizon
+            )
         else:
             stream = self.encoder(channels)
         y = readout((self.backbone if backbone is None else backbone)(stream), window)

@@ -80,6 +80,8 @@ def finished(
         floor = torch.where(floored[:, None], 0, floor)
         floor = floor[..., None] if forecast.ndim > floor.ndim else floor
         forecast = forecast.clamp(floor)
+    if earlier and readout.forecasts_any_lead:
+        calibration = calibration or Calibration()
     if calibration is None or not (readout.quantiles or readout.mean):
         return forecast
     levels, mean = forecast[..., : readout.n_levels], forecast[..., readout.n_levels :]
@@ -99,7 +101,9 @@ def _reach(
     own_reach: Tensor, readout: Forecasting, calibration: Calibration, earlier: Sequence[Tensor]
 ) -> Tensor:
     """Each quantile's calibrated distance from the median, from the one that the readout gave."""
-    horizon = readout.horizon
+    horizon = own_reach.shape[1]
+    if readout.forecasts_any_lead:
+        return _direct_reach(own_reach, readout, calibration, earlier)
     first = len(earlier) * horizon
     reach = own_reach * own_reach.new_tensor(calibration.factors(first, horizon))[:, None, None]
     # A window that fills with forecasts looks ever calmer, and the model's own intervals shrink.
@@ -110,6 +114,22 @@ def _reach(
         least = grown * (readout.quantiles_of(then) - readout.point(then)[..., None])
         reach[:, lead - first] = torch.where(least.abs() > own.abs(), least, own)
     return reach
+
+
+def _direct_reach(
+    own_reach: Tensor, readout: Forecasting, calibration: Calibration, earlier: Sequence[Tensor]
+) -> Tensor:
+    """The same for a model whose own intervals grow with the lead, however long its pass."""
+    leads, rows = own_reach.shape[1], calibration.stretch or ((1.0,),)
+    first = len(earlier) * leads
+    factors = [rows[min(lead, len(rows) - 1)] for lead in range(first, first + leads)]
+    reach = own_reach * own_reach.new_tensor(factors)[:, None, None]
+    if not earlier:
+        return reach
+    # A later pass takes forecasts for observations, and would start narrow again.
+    last = earlier[-1][:, leads // 2 :]
+    least = (readout.quantiles_of(last) - readout.point(last)[..., None]).mean(1, keepdim=True)
+    return torch.where(least.abs() > reach.abs(), least, reach)
 
 
 def from_neighbours(y: Tensor, known: Tensor, lines: Tensor) -> Tensor:

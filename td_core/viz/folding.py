@@ -1,11 +1,10 @@
-"""What the page says of a model with the ``fold`` encoder, such as the built-in forecaster."""
+"""What the page says of the built-in forecaster, or of a model like it."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import cast
 
-from td_core.heads.pretrained import BLOCK_CELLS
-from td_core.heads.seasonal.encoder import FoldEncoder
+from td_core.heads.pretrained import BLOCK_CELLS, PretrainedEncoder
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import Lattice
 from td_core.pipeline.model import Model, reshaped
@@ -18,24 +17,24 @@ class Folding:
     Attributes:
         model: The whole model.
         encoder: Its encoder.
-        cycle: The steps of the data in each position of that axis.
-        behind: The positions that hold the end of the window.
+        behind: The positions of that axis that hold the window.
         ahead: Those that hold the forecast.
+        sense: What each position is.
     """
 
     model: Model
-    encoder: FoldEncoder
-    cycle: int
+    encoder: PretrainedEncoder
     behind: int
     ahead: int
+    sense: str
 
     @classmethod
     def of(cls, model: object) -> "Folding | None":
         """The folding of ``model``, if it has one."""
-        if not isinstance(model, Model) or not isinstance(model.encoder, FoldEncoder):
+        if not isinstance(model, Model) or not isinstance(model.encoder, PretrainedEncoder):
             return None
         encoder, readout = model.encoder, cast(Forecasting, model.readout)
-        return cls(model, encoder, *encoder.cycles(readout.input_len, readout.horizon))
+        return cls(model, encoder, *encoder.positions(readout.input_len, readout.horizon))
 
     @property
     def labels(self) -> dict[str, Sequence[object]]:
@@ -51,11 +50,9 @@ class Folding:
         """How to read a page that draws ``steps`` positions of time."""
         if self.model.lattice.n_cells == 1:
             yield "This is the model for one series. Its weights suit any lattice: give a shape."
-        folded = (
-            f"Time counts cycles of {self.cycle:,} steps, each in {self.encoder.phases} phases."
-        )
+        folded = f"Time counts {self.sense}."
         if steps == self.behind + self.ahead:
-            folded += f" The forecast begins with cycle {self.behind:,}."
+            folded += f" The forecast begins at {self.behind:,}."
         yield folded
         yield (
             "Before layer 1, the encoder has read each series' whole window, and the patterns of "

@@ -1,14 +1,14 @@
 """Fitting the built-in forecaster, or one that was pretrained like it, to a table."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeGuard, cast
 
 from torch import nn
 
 from data_modules import SeriesDataModule
 from data_modules.baselines.ridge import steps_read
-from data_modules.batching.spec import DataSpec, long_window, window_for
-from td_core.heads.pretrained import BLOCK_CELLS, PretrainedReadout
+from data_modules.batching.spec import DataSpec, window_for
+from td_core.heads.pretrained import BLOCK_CELLS, PretrainedEncoder, PretrainedReadout
 from td_core.pipeline.build import specs_of
 from td_core.pipeline.model import Model
 from td_lightning.factory.design import Design
@@ -20,15 +20,17 @@ _LEAST_VALIDATED = 1024
 _MOST_TESTED = 2**16
 
 
-def is_folding(model: nn.Module | None) -> bool:
+def is_like_builtin(model: nn.Module | None) -> TypeGuard[Model]:
     """Whether ``model`` has the built-in forecaster's parts."""
     return isinstance(getattr(model, "readout", None), PretrainedReadout)
 
 
-def folding_spec(data: SeriesDataModule, block_cells: int | None) -> DataSpec:
+def pretrained_spec(source: Model, data: SeriesDataModule, block_cells: int | None) -> DataSpec:
     """Long windows, small batches and short epochs: a window costs this model far more."""
     n, horizon, train = len(data.rows), data.horizon, data.bounds["train"][1]
-    window = data.input_len_choice or min(n, long_window(data.seasons, horizon))
+    short, long = (data.seasons[0], data.seasons[-1]) if data.seasons else (1, 1)
+    wanted = cast(PretrainedEncoder, source.encoder).window_for(short, long, horizon)
+    window = data.input_len_choice or min(n, wanted)
     least = data.input_len_choice or min(window, window_for(data.season, horizon, train or n))
     epoch = min(max(_EPOCH_PER_HORIZON * train // horizon, _SHORTEST_EPOCH), _LONGEST_EPOCH)
     cells = min(data.lattice.n_valid, block_cells or data.lattice.n_valid) * len(data.info.targets)
@@ -43,20 +45,21 @@ def folding_spec(data: SeriesDataModule, block_cells: int | None) -> DataSpec:
 
 def parts_like(source: nn.Module | None, design: Design) -> Design:
     """``design``, with the kinds of encoder and readout of ``source`` if that is pretrained."""
-    if not (isinstance(source, Model) and is_folding(source)):
+    if not is_like_builtin(source):
         return design
     specs = specs_of(source.parts)
     encoder, readout = ({"kind": specs[part]["kind"]} for part in ("encoder", "readout"))
     return replace(design, encoder=design.encoder | encoder, readout=design.readout | readout)
 
 
-def folding_design(usual: Design, data: SeriesDataModule) -> Design:
-    """The usual design's columns, window and outputs, for the ``fold`` encoder and readout."""
+def pretrained_design(source: Model, usual: Design, data: SeriesDataModule) -> Design:
+    """The usual design's columns, window and outputs, for the encoder and readout of ``source``."""
     readout: dict[str, Any] = {k: v for k, v in usual.readout.items() if k != "season"}
     linear = max(0, steps_read(data.bounds["train"][1], data.input_len, data.horizon))
-    return replace(
+    design = replace(
         usual,
-        encoder={"kind": "fold", "seasons": list(data.seasons), "columns": True},
-        readout=readout | {"kind": "fold", "linear_steps": linear},
+        encoder={"seasons": list(data.seasons), "columns": True},
+        readout=readout | {"linear_steps": linear},
         features=usual.features | {"centre": False, "block_cells": BLOCK_CELLS},
     )
+    return parts_like(source, design)

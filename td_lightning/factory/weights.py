@@ -23,7 +23,7 @@ from td_core.transforms.features import CYCLES
 from td_lightning.factory.design import Design, Spec
 from td_lightning.factory.grids import covers_same_ground
 from td_lightning.factory.model_state import ModelState
-from td_lightning.factory.pretrained import is_folding
+from td_lightning.factory.pretrained import is_like_builtin
 from td_lightning.outputs import folder
 from td_lightning.outputs.folder import MODEL
 from td_lightning.training.callbacks.checkpoints import read_checkpoint
@@ -65,7 +65,7 @@ def design_from(
     source: nn.Module, design: Design, asked: Mapping[str, Spec], lattice: Lattice
 ) -> Design:
     """``design`` with the architecture of ``source``, for data on ``lattice``."""
-    if is_folding(source) and design.encoder["kind"] not in ("fold", "analog"):
+    if is_like_builtin(source) and design.encoder["kind"] not in ("fold", "analog"):
         raise ValueError("model.weights is a pretrained forecaster. Use td_lightning.Forecaster.")
     backbone: Any = getattr(source, "backbone", source)
     spec = schema.describe("model", backbone, omit=["lattice", "dim", "time"])
@@ -88,7 +88,7 @@ def design_from(
     if set(had) != set(lattice.axes):
         spec["plan"] = None  # The same layers then follow the default plan over the new axes.
     design = replace(design, backbone=spec)
-    if not isinstance(source, Model) or is_folding(source):
+    if not isinstance(source, Model) or is_like_builtin(source):
         return design
     if isinstance(source, TokenModel) != (design.encoder["kind"] == "token"):
         return design  # Ids and values have only the backbone in common.

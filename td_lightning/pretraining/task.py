@@ -20,8 +20,8 @@ from td_core.wrapping import wrapped
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.factory.design import Design, Spec
 from td_lightning.factory.pretrained import parts_like
-from td_lightning.pretraining import objective
 from td_lightning.pretraining.muon import Muon
+from td_lightning.pretraining.objective import Yardsticks, losses
 from td_lightning.tasks.base import Batch, Task
 
 if TYPE_CHECKING:
@@ -89,14 +89,13 @@ class Pretrainer(Task[SyntheticDataModule]):
         return Muon([{key: group[key] for key in keys} for group in groups], matrices)
 
     def pose(self, batch: Batch) -> Batch:
-        """Add each series' ``unit`` and ``spread``. One that has no unit has nothing to teach."""
+        """Add each series' yardsticks. One that has no unit has nothing to teach."""
         seasons = cast(Layout, batch["layout"]).seasons
-        unit, spread = objective.usual_error(batch["values"], seasons[0] if seasons else 1)
-        targets = batch["targets"].where(unit > 0, torch.nan)
-        return batch | {"unit": unit.where(unit > 0, 1), "spread": spread, "targets": targets}
+        by = Yardsticks.of(batch["values"], seasons[0] if seasons else 1)
+        return batch | by._asdict() | {"targets": batch["targets"].where(by.unit > 0, torch.nan)}
 
     def answer(self, batch: Batch) -> Tensor:
-        """The quantiles and the mean, from the model's weights on the batch's layout."""
+        """The quantiles and the mean on the batch's layout, before the floor at zero."""
         layout, values = cast(Layout, batch["layout"]), batch["values"]
         if not isinstance(self.model.encoder, AnalogEncoder):
             return self._through(self.model_for(layout), batch)
@@ -115,12 +114,11 @@ class Pretrainer(Task[SyntheticDataModule]):
         context = twin.encoder.read(values, *columns, layout.seasons, layout.horizon)
         stream, encoded = twin.encoder.embed(context)
         y = twin.readout.train(self.training).forecast(twin.backbone(stream), encoded)
-        centre, scale, _, floor, _ = (part[..., None] for part in context.scaling)
-        # A quantile below the floor is raised to it, but still learns from a target above it.
-        raised, targets = y.maximum(floor), batch["targets"].flatten(2).mT.flatten(0, 1)[..., None]
-        if self.training:
-            raised = torch.where(targets == 0, raised, y + (raised - y).detach())
-        return (centre + scale * raised).unflatten(0, values[:, 0].shape).movedim(3, 1)
+        y = context.scaling.centre[..., None] + context.scaling.scale[..., None] * y
+        return y.unflatten(0, values[:, 0].shape).movedim(3, 1)
+
+    def _floored_answer(self, batch: Batch) -> Tensor:
+        return _yardsticks(self.pose(batch)).floored(self.answer(batch))
 
     def model_for(self, layout: Layout) -> Model:
         """The model's own weights, for batches of this ``layout``."""
@@ -140,19 +138,19 @@ class Pretrainer(Task[SyntheticDataModule]):
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The pinball loss of the quantiles, and a little of the mean's squared error."""
-        sizes = batch["unit"], batch["spread"]
-        return objective.losses(prediction, batch["targets"], self.levels, *sizes)
+        return losses(prediction, batch["targets"], self.levels, _yardsticks(batch))
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SyntheticDataModule
     ) -> dict[str, Statistic]:
         """The share of the targets in the 80% interval."""
+        prediction = _yardsticks(batch).floored(prediction)
         low, high = (prediction[..., self.levels.index(level)] for level in (0.1, 0.9))
         return {"coverage": ((low <= batch["targets"]) & (batch["targets"] <= high)).float()}
 
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, and the answer for the batch's first lattice."""
-        return {"index": batch["index"], "prediction": self.answer(batch)[:1]}
+        return {"index": batch["index"], "prediction": self._floored_answer(batch)[:1]}
 
     def predictions_table(self, outputs: Batch, datamodule: SyntheticDataModule) -> pd.DataFrame:
         """The forecast of one made-up lattice: a row per series and lead."""
@@ -170,7 +168,11 @@ class Pretrainer(Task[SyntheticDataModule]):
         for number in range(min(_PANELS, datamodule.size("test"))):
             batch = datamodule.batch("test", [number])
             with self.evaluating(), torch.no_grad():
-                answer = self.answer(move_data_to_device(batch, self.device)).float().cpu()
+                answer = self._floored_answer(move_data_to_device(batch, self.device)).float().cpu()
             truth = torch.cat([batch["values"], batch["targets"]], 1)
             examples.append((truth[0, :, 0, 0], answer[0, :, 0, 0][:, levels]))
         return examples_picture(examples)
+
+
+def _yardsticks(batch: Batch) -> Yardsticks:
+    return Yardsticks._make(batch[name] for name in Yardsticks._fields)

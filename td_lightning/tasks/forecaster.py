@@ -31,7 +31,7 @@ from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Sta
 from td_lightning.evaluation.totals import checked_totals
 from td_lightning.factory.design import Design, Spec, series_features
 from td_lightning.factory.model_state import ModelState, Refit
-from td_lightning.factory.pretrained import folding_design, folding_spec, is_folding, parts_like
+from td_lightning.factory.pretrained import is_like_builtin, pretrained_design, pretrained_spec
 from td_lightning.factory.weights import read_weights
 from td_lightning.forecasting import calibration, predictor, recipe
 from td_lightning.forecasting import outputs as shown
@@ -168,15 +168,17 @@ class Forecaster(SeriesTask):
         self._check_can_unroll(source)
         # It may have served another model.
         plain = DataSpec() if data.spec.is_capped else data.spec
-        if not is_folding(source):
+        if not is_like_builtin(source):
             data.serve(replace(plain, unroll=self.unroll or 1))
             return self.design(data)
         data.serve(plain)
-        data.serve(folding_spec(data, self._asked["features"].get("block_cells", BLOCK_CELLS)))
-        return parts_like(source, folding_design(self.design(data), data))
+        data.serve(
+            pretrained_spec(source, data, self._asked["features"].get("block_cells", BLOCK_CELLS))
+        )
+        return pretrained_design(source, self.design(data), data)
 
     def _check_can_unroll(self, model: nn.Module | None) -> None:
-        if is_folding(model) and (self.unroll or 1) > 1:
+        if is_like_builtin(model) and (self.unroll or 1) > 1:
             raise ValueError(
                 "A pretrained forecaster is not trained on rollouts. Remove model.unroll and raise "
                 "data.horizon, or train from scratch with no model.weights."
@@ -195,12 +197,12 @@ class Forecaster(SeriesTask):
     @property
     def needs_no_fit(self) -> bool:
         """Whether ``weights`` is the built-in forecaster, or one pretrained like it."""
-        return self._weights is not None and is_folding(read_weights(self._weights))
+        return self._weights is not None and is_like_builtin(read_weights(self._weights))
 
     @property
     def is_pretrained(self) -> bool:
         """Whether the model started as such a forecaster."""
-        return is_folding(self.model) and bool(self.model_state.kept)
+        return is_like_builtin(self.model) and bool(self.model_state.kept)
 
     @property
     def must_beat_its_start(self) -> bool:

@@ -38,7 +38,7 @@ class Context(NamedTuple):
 
     Attributes:
         unit: ``(series, views)``, the size of a usual error.
-        count: ``(series, 1)``, the observations.
+        n_seen: ``(series, 1)``, the observations.
         usable: ``(series, steps)``: where it, or a neighbour in its place, has a value.
         parts: ``(series, views, N_PARTS, length)``: the series, and what may be taken out of it
             before it is copied and be put back after.
@@ -52,7 +52,7 @@ class Context(NamedTuple):
 
     scaling: Scaling
     unit: Tensor
-    count: Tensor
+    n_seen: Tensor
     usable: Tensor
     parts: Tensor
     shifts: Tensor
@@ -91,7 +91,7 @@ def read_context(
     unit, roughness = _unit(views, usable[:, None], seasons[0], spans[-1])
 
     x, sure = _drivers(u, seen, columns, groups, seasons, length)
-    fits, evidence, places = u.new_zeros(len(u), 2, 2, length), u.new_zeros(len(u), 4), None
+    fits, evidence, places = u.new_zeros(u.shape[0], 2, 2, length), u.new_zeros(u.shape[0], 4), None
     if x is not None:
         fits, evidence, places = regression.effects(views, seen, x, short, seasons)
     apart = views - torch.stack([scaling.linear(others), others], 1)
@@ -107,14 +107,16 @@ def read_context(
     sizes = _step_sizes(u, usable, plain, level, others, levels[:, 1, 0, 2], seasons, length)
     sizes += [short, long, *(fits[:, 1] - levels[:, 1, 1:3, 2, -1:]).unbind(1)]
     changes = (views - delayed(views, 1))[:, 0] * usable * delayed(usable, 1) / unit[:, 0]
-    marks = [seen, usable - seen, seen * (values == 0), changes.asinh()]
+    # A step was either filled in from neighbours, or cut back as wild, or neither.
+    cut = ((values - scaling.centre) / scaling.scale - z).abs().nan_to_num(0).clamp(max=400)
+    marks = [seen, usable - seen - cut.log1p() / 3, seen * (values == 0), changes.asinh()]
     marks += [*(views * usable[:, None]).asinh().unbind(1)]
     oddness = 0 * short if places is None else places.square().sum(1).log1p()
     of_steps = [
         F.pad(torch.stack(marks, 1), (0, horizon)),
         (torch.stack(sizes, 1) / size[:, None]).asinh() / 1.5,
         torch.stack([oddness, _cycle_before(usable, seasons[-1], length)], 1),
-        _clock(u, seasons, length).expand(len(u), -1, -1),
+        _clock(u, seasons, length).expand(u.shape[0], -1, -1),
     ]
     of_series = [_summary(values, seen, z, scaling, unit, seasons), roughness, likeness, sure]
     return Context(
@@ -151,7 +153,7 @@ def _decomposed(
         return moving_mean(u, weight, *reach), weight * (0.05 + 0.95 * whole)
 
     level, trust = around(short * math.ceil(5 / short))
-    first = second = u.new_zeros(len(u), length)
+    first = second = u.new_zeros(u.shape[0], length)
     if short > 1:
         first = profile(u - level, trust / (1 + (age / (8 * short)).square()), short, length)
     if long > short:

@@ -44,7 +44,7 @@ def covariate_scores(x: Tensor, origin: int) -> Tensor:
 def word_means(words: Tensor, count: int, surprise: Tensor, seen: Tensor) -> Tensor:
     """In place of each word's number, the series' mean ``surprise`` when that word came up."""
     index = words.nan_to_num(count).long().clamp(0, count)
-    empty, past = surprise.new_zeros(len(words), count + 1), index[:, : seen.shape[-1]]
+    empty, past = surprise.new_zeros(words.shape[0], count + 1), index[:, : seen.shape[-1]]
     totals, counts = (empty.scatter_add(1, past, x) for x in (surprise * seen, seen))
     return (totals / (counts + _FEW)).gather(1, index).where(~words.isnan(), torch.nan)
 

@@ -62,6 +62,17 @@ class AnalogEncoder(PretrainedEncoder):
         self.fine = nn.Linear(FINE * STEP_WIDTH, self.d_model)
         self._add_columns(STEP_WIDTH)
 
+    @staticmethod
+    def window_for(short: int, long: int, horizon: int) -> int:
+        """Six weeks of hours, three years of days, or ten of weeks, as in pretraining."""
+        wanted = max(6 * long if long <= 7 * short else 3 * long + 8 * short, 10 * short, 512)
+        return max(min(wanted, 3072 if 2 * long <= 3072 else 4096), 3 * short)
+
+    def positions(self, steps: int, horizon: int) -> tuple[int, int, str]:
+        coarse, fine, ahead = token_counts(steps, horizon)
+        older = f", but for the first {coarse:,}, which have {COARSE}" * bool(coarse)
+        return coarse + fine, ahead, f"tokens of {FINE} steps{older}"
+
     def forward(
         self, channels: Tensor, window: Window, covariates: Tensor | None, horizon: int
     ) -> tuple[Tensor, Window]:

@@ -60,14 +60,14 @@ def lag_features(
         (lag % long == 0) * float(long > short),
         -(lag / short).log1p() / 4,
     ]
-    priors = torch.cat([torch.stack(by_lag).to(x).expand(len(x), -1, -1), better[:, 2:] / 2], 1)
+    priors = torch.cat([torch.stack(by_lag).to(x).expand(x.shape[0], -1, -1), better[:, 2:] / 2], 1)
     rest = [(lag + 1).log() / 4]
     for period in (short, long):
         apart = (lag + period // 2) % period - period // 2
         turn = 2 * math.pi / period * apart
         rest += [turn.cos(), turn.sin(), apart.asinh() / 3, 1 / (1 + apart.square() / 4)]
     own = [better[:, :2], steadier[:, 1:], plain / 2, tried[:, 1:], *alike, shifts.asinh() / 2]
-    return torch.cat([priors, torch.stack(rest).to(x).expand(len(x), -1, -1), *own], 1).mT
+    return torch.cat([priors, torch.stack(rest).to(x).expand(x.shape[0], -1, -1), *own], 1).mT
 
 
 def _errors(x: Tensor, usable: Tensor, span: int, season: int) -> tuple[Tensor, Tensor, Tensor]:

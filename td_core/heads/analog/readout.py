@@ -16,7 +16,6 @@ from td_core.transforms.channels import Window
 
 LEVELS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MIDDLE = LEVELS.index(0.5)
-LONGEST_PASS = 1024  # the most leads that pretraining forecasts at once
 _HEADS = 4  # Half of them copy in each view.
 _N_TERMS = N_PARTS + N_SPANS + N_SLOPES  # a head's copy, and each of its corrections
 _N_FINDINGS = _N_TERMS + 4
@@ -31,6 +30,7 @@ class AnalogReadout(PretrainedReadout):
     """The whole horizon in one pass, after the ``analog`` encoder."""
 
     levels = LEVELS
+    forecasts_any_lead = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -57,7 +57,7 @@ class AnalogReadout(PretrainedReadout):
         y = y.maximum(context.scaling.floor[..., None])
         # A series that has never changed stays as it is. Only a short one may yet surprise.
         spread = F.pad(y[..., :-1] - y[..., _MIDDLE, None], (0, 1))
-        spread = spread * (context.count < _LONG_ENOUGH)[..., None]
+        spread = spread * (context.n_seen < _LONG_ENOUGH)[..., None]
         y = torch.where(context.scaling.varies[..., None], y, spread)
         return y.unflatten(0, window.values[:, 0].shape).movedim(3, 1)
 

@@ -74,7 +74,7 @@ def scaled(values: Tensor) -> tuple[Tensor, Scaling]:
     flat = torch.where(centre != 0, _FLAT_SCALE * centre.abs(), 1)
     scale = torch.where(spread > 0, spread, flat)
     positive = (mean((values < 0).to(weight), weight) < _RARELY) & (centre > 0)
-    curvature = (scale / centre / (1 + _LOG_FLOOR)).where(positive, 0).clamp(_STRAIGHT, 3)
+    curvature = (scale / centre / (1 + _LOG_FLOOR)).where(positive, 0).clamp(_STRAIGHT, 3.0)
     floor = (-centre / scale).where(bottom == 0, -math.inf)
     return (offsets - shift) / scale * weight, Scaling(
         centre, scale, curvature, floor, top > bottom

@@ -62,6 +62,14 @@ class FoldEncoder(PretrainedEncoder):
         )
         self._add_columns(self.d_model)
 
+    @staticmethod
+    def window_for(short: int, long: int, horizon: int) -> int:
+        return max(min(max(42 * short, 2 * long + 6 * short, 6 * horizon, 400), 1536), 3 * short)
+
+    def positions(self, steps: int, horizon: int) -> tuple[int, int, str]:
+        cycle, behind, ahead = self.cycles(steps, horizon)
+        return behind, ahead, f"cycles of {cycle:,} steps, each in {self.phases} phases"
+
     def cycles(self, length: int, horizon: int) -> tuple[int, int, int]:
         """The steps in a cycle, and how many cycles hold the window's end and the horizon."""
         cycle = self.season

@@ -17,9 +17,11 @@ TRACE = """([cell, step]) => {
 }"""
 
 
-def builtin(lattice=SHOPS, input_len=6, horizon=3, seasons=(3,), **features):
+def builtin(lattice=SHOPS, input_len=6, horizon=3, seasons=(3,), name="builtin-1", **features):
     features = {"values": ["units", "price"]} | features
-    return td.load_builtin(lattice, input_len, horizon, seasons=seasons, features=features)
+    return td.load_builtin(
+        lattice, input_len, horizon, seasons=seasons, features=features, name=name
+    )
 
 
 def influence(run, x, where):
@@ -105,7 +107,7 @@ def test_the_page_of_the_builtin_forecaster(view):
         "store + item + (target)",
     ]
     assert texts(page, "#warnings li") == []
-    assert "cycles of 3 steps, each in 3 phases. The forecast begins with cycle 2." in (
+    assert "cycles of 3 steps, each in 3 phases. The forecast begins at 2." in (
         page.inner_text("#notes")
     )
     type_cell(page, ["1", "0", "south", "rye", "units"])
@@ -125,18 +127,19 @@ def test_the_page_of_the_builtin_forecaster(view):
     ("input_len", "horizon", "seasons"),
     [(10, 3, [7]), (400, 30, [24, 168]), (200, 14, [7]), (300, 100, []), (20, 5, [])],
 )
-def test_time_is_as_long_as_the_backbone_sees_it(input_len, horizon, seasons):
-    model, shapes = builtin(td.Lattice((1,)), input_len, horizon, seasons), []
+@pytest.mark.parametrize("name", ["builtin-1", "builtin-2"])
+def test_time_is_as_long_as_the_backbone_sees_it(input_len, horizon, seasons, name):
+    model, shapes = builtin(td.Lattice((1,)), input_len, horizon, seasons, name), []
     model.backbone.register_forward_pre_hook(lambda _, inputs: shapes.append(inputs[0].shape))
     model(torch.rand(1, input_len, 1, 2))
     scene = describe(model, None, None)
-    assert shapes[0][1:3] == (scene["steps"], 2 * scene["inner"]["size"])
+    assert shapes[0][1:3] == (scene["steps"], 2 * (scene["inner"] or {"size": 1})["size"])
 
 
 def test_the_bare_weights_take_any_shape(tmp_path):
     alone = scene_in(td.viz.show("builtin", tmp_path / "a.html", open=False))
     assert any("for one series" in note for note in alone["notes"])
-    grid = scene_in(td.viz.show("builtin-1", tmp_path / "b.html", open=False, shape=(8, 5)))
+    grid = scene_in(td.viz.show("builtin-2", tmp_path / "b.html", open=False, shape=(8, 5)))
     assert [axis["size"] for axis in grid["axes"]] == [8, 5, 1]
     assert [block["shape"] for block in grid["blocks"]] == [[4, 5, 1]] * 2
     assert grid["facts"][0] == alone["facts"][0]

@@ -28,7 +28,7 @@ def opened(monkeypatch, tmp_path):
 
 def viewed(arguments):
     outcome = td(f"view {arguments} --output page.html").ok()
-    said = outcome.out.removeprefix("Starting from builtin-1, the built-in forecaster.\n")
+    said = outcome.out.removeprefix("Starting from builtin-2, the built-in forecaster.\n")
     assert said == f"Wrote {Path('page.html').absolute()}\n"
     return scene_in(Path("page.html"))
 
@@ -89,7 +89,7 @@ def test_the_builtin_forecaster_with_no_fit_and_after_one():
 
 def test_the_bare_builtin_weights():
     assert viewed("builtin")["title"] == "Folded"
-    assert [axis["size"] for axis in viewed("builtin-1 --shape 3 4")["axes"]] == [3, 4, 1]
+    assert [axis["size"] for axis in viewed("builtin-2 --shape 3 4")["axes"]] == [3, 4, 1]
 
 
 def test_a_shipped_name():

@@ -86,7 +86,7 @@ def test_the_command_predicts_with_no_fit_and_records_the_weights_own_name():
     td("predict --config sales.yaml --output out.csv").ok()
     forecast = pd.read_csv("out.csv")["units"].to_numpy().reshape(2, 7).T
     assert np.abs(forecast - weekly(77)[70:]).mean() < 0.5
-    assert recorded_weights() == "builtin-1"
+    assert recorded_weights() == "builtin-2"
     write_config(weekly())
     refused = td("predict --config sales.yaml")
     assert refused.status and "--model.weights builtin" in refused.err
@@ -97,7 +97,7 @@ def test_a_table_starts_from_the_built_in_weights_unless_a_part_is_set(key):
     data = data_of(weekly())
     task = built(data, quantiles=[0.1, 0.9])
     assert (
-        task.model_state.builtin == "builtin-1"
+        task.model_state.builtin == "builtin-2"
         and is_as_shipped(task.model)
         and data.input_len == 70
     )
@@ -171,10 +171,10 @@ def test_fine_tuning_that_hurts_is_dropped_also_after_a_resume():
     first = td("fit --config sales.yaml --trainer.max_epochs 1").ok()
     again = td("fit --config sales.yaml --trainer.max_epochs 2 --ckpt_path last").ok()
     for run, outcome in enumerate((first, again)):
-        assert "Chosen: builtin-1 with no fine-tuning" in outcome.out
+        assert "Chosen: builtin-2 with no fine-tuning" in outcome.out
         assert is_as_shipped(td_core.load(f"runs/version_{run}/model.safetensors"))
     assert "Before training" in first.out and "Before training" not in again.out
-    assert recorded_weights() == "builtin-1"
+    assert recorded_weights() == "builtin-2"
 
 
 def test_fine_tuning_that_helps_is_kept(capsys):
@@ -184,7 +184,7 @@ def test_fine_tuning_that_helps_is_kept(capsys):
     data = SeriesDataModule(source, 5, 1, (81, 19, 20), season=1, stride=2)
     with Run(Forecaster(lr=0.02), data, trainer={"max_epochs": 2}) as run:
         run.fit()
-    assert "Chosen: builtin-1 fine-tuned for" in capsys.readouterr().out
+    assert "Chosen: builtin-2 fine-tuned for" in capsys.readouterr().out
     assert not is_as_shipped(td_core.load(run.folder / "model.safetensors"))
 
 
@@ -250,6 +250,6 @@ def test_pretraining_resumes_exactly_and_its_result_forecasts_a_table():
     resumed = pretrained(2, half.folder / "checkpoints/last.ckpt")
     ends = [run.task.model.state_dict() for run in (whole, resumed, half)]
     torch.testing.assert_close(ends[1], ends[0], atol=0, rtol=0)
-    assert not torch.equal(ends[2]["encoder.embed.0.weight"], ends[0]["encoder.embed.0.weight"])
+    assert not torch.equal(ends[2]["encoder.fine.weight"], ends[0]["encoder.fine.weight"])
     model = TableForecaster(**COLUMNS, horizon=7, weights=whole.folder, progress=False)
     assert model.predict(frame_of(weekly()))["units"].between(5, 35).all()
