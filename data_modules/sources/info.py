@@ -54,6 +54,8 @@ class SourceInfo:
         gaps: How a table's missing rows and empty cells were read.
         doubts: What could not be decided, and would change a forecast. A forecaster refuses the
             data with the first of these.
+        leaks: How the data, as an old model needs it read, gives its targets away. A forecaster
+            refuses to be scored on it.
     """
 
     targets: tuple[str, ...]
@@ -70,6 +72,7 @@ class SourceInfo:
     sums: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     gaps: Gaps | None = None
     doubts: tuple[str, ...] = ()
+    leaks: tuple[str, ...] = ()
 
     @property
     def features(self) -> tuple[str, ...]:

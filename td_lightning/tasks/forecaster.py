@@ -339,6 +339,8 @@ class Forecaster(SeriesTask):
         if self.refit:
             self.refit.refuse_steps_trained_on(data, split)
         if self.trainer.state.fn != "fit":
+            if data.info.leaks:
+                raise ValueError(data.info.leaks[0])
             stops = torch.full((data.size(split),), max(data.bounds[split][0], data.least_len))
             if (stride := data.stride_of(split)) != data.stride:
                 log.info(

@@ -98,6 +98,7 @@ class _Settling:
             gaps=Gaps(missing_rows=missing_rows, flags=flags) if self.reading.infers else None,
             notes=(*info.notes, *self.notes, *table.total_notes),
             doubts=(*info.doubts * self.reading.infers, *self.doubts),
+            leaks=() if self.reading.infers else self._leaks(missing_rows != UNOBSERVED),
         )
         return Series(
             table=table,
@@ -246,6 +247,19 @@ class _Settling:
             if tells:
                 self._doubt_if_telling(name, filler)
         return fillers
+
+    def _leaks(self, zero: bool) -> tuple[str, ...]:
+        """On the known covariates whose gaps, if they are not filled, mark the targets of 0."""
+        info, skipped = self.table.info, self.rows.skipped.sum()
+        lacks_rows = zero and skipped > _TELLING * (skipped + len(self.rows))
+        return tuple(
+            f"The known covariate {name!r} has no value where a target is 0, and this model was "
+            "trained to read those gaps, which give the answer away. Its scores would flatter "
+            "it. Fit it again, or give the covariate at every step."
+            for name in info.known
+            if lacks_rows
+            or self._is_blank_at_zeros(np.isnan(self.table.values[:, info.features.index(name)]))
+        )
 
     def _doubt_zeros_at_zeros(self) -> None:
         """Small counts are often 0 by chance, which nothing that is known ahead can foretell."""
