@@ -27,7 +27,7 @@ class Climatology:
     ) -> None:
         seconds = timeline.seconds(0, max(stop, len(rows)) + 1).numpy()
         if timeline.dated:
-            groups = seconds % _DAY // 3600 * (seconds[1] - seconds[0] < _DAY)
+            groups = seconds % _DAY // 3600 * (0 < timeline.length < _DAY * 10**6)
             if seconds[stop] - seconds[0] >= _SHORTEST_YEAR - _DAY:
                 groups += 24 * (seconds.astype("M8[s]").astype("M8[M]").astype(np.int64) % 12)
         else:

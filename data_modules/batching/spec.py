@@ -12,8 +12,6 @@ DEFAULT_SPLIT = (0.7, 0.1, 0.2)
 MAX_HORIZON = 100_000
 _MOST_BEYOND_DATA = 10_000  # steps, in a season or a window that is longer than the data
 _SHORTEST_WINDOW = 28
-_DAY = 86_400  # seconds
-_WEEK_AND_YEAR = {"day": (7, 364), "business day": (5, 260)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -119,9 +117,6 @@ def seasons_of(timeline: Timeline, given: int | None) -> tuple[int, ...]:
     Args:
         given: The user's season. If it is one of the usual two, the other stays.
     """
-    usual = _WEEK_AND_YEAR.get(timeline.step, (timeline.season,))
-    step = int(timeline.seconds(0, 2).diff()) if timeline.dated else 0
-    if 0 < step < _DAY and _DAY % step == 0:
-        usual = (_DAY // step, 7 * _DAY // step)
+    usual = timeline.seasons
     chosen = usual if given is None or given in usual else (given,)
     return tuple(season for season in chosen if season > 1)

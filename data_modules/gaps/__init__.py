@@ -11,7 +11,9 @@
 Every decision can be made from the rows before any step, which is how backtests make it.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, Self
 
 UNOBSERVED, ZERO, ZERO_WHILE_ACTIVE = MISSING_ROWS = ("unobserved", "zero", "zero_while_active")
 
@@ -27,3 +29,10 @@ class Gaps:
 
     missing_rows: str
     flags: tuple[str, ...] = ()
+
+    @classmethod
+    def of(cls, signature: Mapping[str, Any]) -> Self | None:
+        """Those of the table that a data module's ``signature()`` describes, if it says."""
+        if not (stored := signature.get("gaps")):
+            return None
+        return cls(missing_rows=stored["missing_rows"], flags=tuple(stored["flags"]))

@@ -25,7 +25,7 @@ def least_silence(timeline: Timeline) -> int:
     """The fewest steps after which a series can have ended: data that is late has not."""
     if not timeline.dated:
         return 14
-    seconds = max(1, int(timeline.seconds(0, 6).diff().median()))
+    seconds = max(1, timeline.duration)
     return max(3, math.ceil((7 if seconds < _DAY else 14) * _DAY / seconds))
 
 

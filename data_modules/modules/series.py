@@ -24,7 +24,7 @@ from data_modules.batching.spec import (
 from data_modules.batching.splits import Splits, check_shares, unused
 from data_modules.batching.windows import Windows, bounds_of
 from data_modules.modules.base import LatticeDataModule, NewCells, ScalingChoice
-from data_modules.reading.alignment import gaps_of
+from data_modules.reading.alignment import check_version
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import per_cell
 from data_modules.sources.info import Source, info_of
@@ -33,6 +33,8 @@ from td_core.checks import one_of, plain_arguments, positive
 from td_core.data.window import check_window
 
 _FORMS = "three fractions that sum to 1, three step counts, or two dates"
+
+_ANY_DATA_SEASON = 52  # the longest that is the default however short the data is
 
 
 class SeriesDataModule(LatticeDataModule):
@@ -103,7 +105,8 @@ class SeriesDataModule(LatticeDataModule):
     def _read(self, signature: Mapping[str, Any] | None) -> Splits:
         source = self.source
         if signature and hasattr(source, "read_as"):
-            source = source.read_as(gaps_of(signature))
+            check_version(signature)
+            source = source.read_as(signature)
         info = info_of(source)
         timeline = info.timeline or Timeline.steps()
         reader = Reader(
@@ -120,8 +123,10 @@ class SeriesDataModule(LatticeDataModule):
 
     def _windows_of(self, reader: Reader) -> Windows:
         timeline, spec = cast(Timeline, reader.info.timeline), self.spec
-        season = self._season or spec.season or timeline.season
         n, horizon, split = len(reader), self.leads, self.split
+        # A few hours of seconds hold no day to compare with.
+        usual = timeline.season if timeline.season <= max(n // 2, _ANY_DATA_SEASON) else 1
+        season = self._season or spec.season or usual
         check_horizon(horizon, "data.horizon or model.unroll")
         check_span(n, season=self._season, input_len=self._input_len)
         if tuple(split) == DEFAULT_SPLIT:

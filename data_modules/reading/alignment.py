@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data_modules.gaps import Gaps
 from data_modules.reading.new_lattices import grown, other_spacing, regridded
 from data_modules.sources.info import SourceInfo
 from data_modules.timelines.calendars import CalendarTimeline
@@ -16,7 +15,8 @@ from td_core.lattice import Label, Lattice
 from td_core.lattice.matching import find_cells, match_labels
 
 # A signature is of version 1 unless it has a key that a reader of that version would ignore:
-# for version 2 `static`, or for samples `stratified` and `colours`; for version 3 `gaps`.
+# for version 2 `static`, or for samples `stratified` and `colours`; for version 3 `gaps` or
+# `open`.
 SIGNATURE_VERSION = 3
 _ROLES = {"targets": "features", "past": "past-only covariates", "known": "known-ahead covariates"}
 
@@ -32,18 +32,12 @@ def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
     }
     if info.static:
         plain |= {"version": 2, "static": list(info.static)}
+    if info.timeline and info.timeline.dated:
+        plain |= {"version": 3, "open": list(info.timeline.open)}
     if gaps := info.gaps:
         stored = {"missing_rows": gaps.missing_rows, "flags": list(gaps.flags)}
         plain |= {"version": 3, "gaps": stored}
     return plain
-
-
-def gaps_of(signature: Mapping[str, Any]) -> Gaps | None:
-    """How the gaps of the table that it describes were read, if it says."""
-    check_version(signature)
-    if not (stored := signature.get("gaps")):
-        return None
-    return Gaps(missing_rows=stored["missing_rows"], flags=tuple(stored["flags"]))
 
 
 def check_version(signature: Mapping[str, Any]) -> int:

@@ -40,7 +40,8 @@ class Reader:
         self.alignment = None
         own = signature_of(lattice, info) if signature else {}
         if signature:
-            own |= {"version": check_version(signature), "gaps": signature.get("gaps")}
+            own |= {key: signature.get(key) for key in ("gaps", "open")}
+            own["version"] = check_version(signature)
         if signature and any(signature.get(key) != own.get(key) for key in (*own, "static")):
             self.alignment = Alignment(lattice, info, signature, new_cells, grid)
             self.lattice, self.info = self.alignment.lattice, self.alignment.info

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from data_modules.gaps import Gaps
 from data_modules.sources.info import info_of
 from data_modules.utils import chunk_rows
 from td_core.data import LatticeSource
@@ -50,10 +51,10 @@ class AsOf:
         static = {name: tuple(each[i] for i in cells) for name, each in info.static.items()}
         self.info = replace(info, categories=categories, static=static, notes=())
 
-    def read_as(self, gaps: Gaps | None) -> AsOf:
-        """The same, with a table's gaps read like a trained model's."""
+    def read_as(self, signature: Mapping[str, Any]) -> AsOf:
+        """The same, with its source read like a trained model's data."""
         whole = self._whole
-        return AsOf(whole.read_as(gaps), self.origin) if hasattr(whole, "read_as") else self
+        return AsOf(whole.read_as(signature), self.origin) if hasattr(whole, "read_as") else self
 
     def __len__(self) -> int:
         return self.origin

@@ -12,7 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from data_modules.timelines.timeline import DAY, SECOND, StampError, Timeline, parse_step
+from data_modules.timelines.inference import Hints, StampError
+from data_modules.timelines.timeline import Timeline
+from data_modules.timelines.units import DAY, SECOND, parse_step
 
 _TICKS = "microseconds since 1970-01-01"
 _GREGORIAN_REFORM = np.datetime64("1582-10-15", "us").astype(np.int64)
@@ -45,7 +47,7 @@ class CalendarTimeline(Timeline):
         """
         if self.unit == "month":
             return super().seconds(start, stop)
-        days, clock = np.divmod(self._at(np.arange(start, stop, dtype=np.int64)), DAY)
+        days, clock = np.divmod(self.ticks_at(np.arange(start, stop, dtype=np.int64)), DAY)
         distinct, position = np.unique(days, return_inverse=True)
         dates = _dates(distinct * DAY, self.calendar)
         if self.calendar == "360_day":
@@ -61,7 +63,7 @@ class CalendarTimeline(Timeline):
         """The stamp of each of ``steps``, as cftime dates."""
         distinct, position = np.unique(np.asarray(steps, dtype=np.int64), return_inverse=True)
         if self.unit != "month":
-            return _dates(self._at(distinct), self.calendar)[position]
+            return _dates(self.ticks_at(distinct), self.calendar)[position]
         months = self.origin + distinct * self.every
         return np.array([self._in_month(month) for month in months.tolist()])[position]
 
@@ -108,14 +110,14 @@ class CalendarTimeline(Timeline):
         return first + timedelta(min(int(self.day), first.daysinmonth) - 1, 0, self.clock)
 
 
-def timeline_of(dates: np.ndarray, step: str | int | None) -> tuple[Timeline, np.ndarray]:
+def timeline_of(dates: np.ndarray, hints: Hints) -> tuple[Timeline, np.ndarray]:
     """The timeline of cftime ``dates``, and the step that holds each of them."""
-    calendar, ticks = dates[0].calendar, _ticks(dates)
+    calendar, ticks, step = dates[0].calendar, _ticks(dates), hints.step
     stamps = ticks.astype("datetime64[us]")
     if calendar == "proleptic_gregorian" or (
         calendar == "standard" and ticks.min() >= _GREGORIAN_REFORM
     ):
-        plain = Timeline.infer(stamps, step)
+        plain = Timeline.following(stamps, hints)
         return plain, plain.locate(stamps)
     if step and parse_step(step)[0] not in ("month", "microsecond"):
         raise ValueError(
@@ -129,7 +131,7 @@ def timeline_of(dates: np.ndarray, step: str | int | None) -> tuple[Timeline, np
             f"The time {_text(dates[error.position])} does not fit the steps of the others, in "
             f"the {calendar} calendar. Correct it, or set `step`, such as `step: day`."
         ) from None
-    timeline = CalendarTimeline(**asdict(plain), calendar=calendar)
+    timeline = CalendarTimeline(**vars(plain), calendar=calendar)
     return timeline, timeline.locate(dates)
 
 
@@ -137,7 +139,8 @@ def _steps(dates: np.ndarray, ticks: np.ndarray, step: str | int | None) -> Time
     """Months, which are found by the dates' names, or else steps of one length."""
     if step:
         monthly = parse_step(step)[0] == "month"
-        plain = Timeline.infer(_namesakes(dates) if monthly else ticks.astype("M8[us]"), step)
+        stamps = _namesakes(dates) if monthly else ticks.astype("M8[us]")
+        plain = Timeline.following(stamps, Hints(step=step, closes=False))
         return _without_weekdays(plain)
     gaps = np.diff(np.unique(ticks))
     if len(gaps) and np.median(gaps) >= 28 * DAY:

@@ -1,4 +1,4 @@
-"""The units that time is counted in: fixed lengths, business days, months and numbered weeks."""
+"""The units that time is counted in: fixed lengths, months and numbered weeks."""
 
 import re
 
@@ -9,7 +9,10 @@ SECOND = 1_000_000
 HOUR = 3600 * SECOND
 DAY = 24 * HOUR
 WEEK = 7 * DAY
-EPOCH = np.datetime64("1970-01-01")
+MONDAY = -3 * DAY  # 1970 began on a Thursday.
+WEEKDAY_NAMES = ("Mon", "Tue", "Wed", "Thu", "Fri", "Sat", "Sun")
+# The formats of times that are counted from 1970, and the nanoseconds in their units.
+UNIX = {"unix": 10**9, "unix_ms": 10**6, "unix_us": 10**3, "unix_ns": 1}
 
 # Each step's name, its unit and length (longest first), and its short spellings, after pandas.
 _STEPS = {
@@ -79,18 +82,19 @@ def iso_text(tick: int, dated: bool) -> str:
 def units_of(ticks: np.ndarray, unit: str, second_day: int = 16) -> np.ndarray:
     """The number of the unit that holds each tick.
 
-    A weekend belongs to its Friday. A month's second half starts on ``second_day``, or on the 16th
-    if that is earlier.
+    A month's second half starts on ``second_day``, or on the 16th if that is earlier.
     """
     if unit == "half month":
         months = units_of(ticks, "month")
         return 2 * months + (ticks >= in_month(months, min(second_day, 16)))
     if unit == "month":
         return ticks.astype("datetime64[us]").astype("datetime64[M]").astype(np.int64)
-    if unit == "business day":
-        weeks, weekday = np.divmod(ticks // DAY + 3, 7)  # 1970 began on a Thursday
-        return 5 * weeks + np.minimum(weekday, 4) - 3
     return ticks
+
+
+def weekday_of(ticks: np.ndarray) -> np.ndarray:
+    """From 0 for Monday."""
+    return (ticks - MONDAY) // DAY % 7
 
 
 def in_month(months: np.ndarray, day: int | str) -> np.ndarray:
@@ -98,16 +102,20 @@ def in_month(months: np.ndarray, day: int | str) -> np.ndarray:
     first, after = ((months + i).astype("datetime64[M]").astype("datetime64[D]") for i in (0, 1))
     if day == "middle":
         return (ticks_of(first) + ticks_of(after)) // 2
-    if day == "first weekday":
-        return ticks_of(np.busday_offset(first, 0, roll="forward"))
-    if day == "last weekday":
-        return ticks_of(np.busday_offset(after - 1, 0, roll="backward"))
-    return ticks_of(np.minimum(first + (int(day) - 1), after - 1))
+    if isinstance(day, str):
+        which, name = day.split()
+        mask = "1111100" if name == "weekday" else name
+        if which == "last":
+            return ticks_of(np.busday_offset(after - 1, 0, "backward", mask))
+        return ticks_of(
+            np.busday_offset(first, 0 if which == "first" else int(which) - 1, "forward", mask)
+        )
+    return ticks_of(np.minimum(first + (day - 1), after - 1))
 
 
 def a_week_start(weeks: str) -> int:
     """The tick at which some week starts, under this way to number them."""
-    return (4 + WEEKS[weeks][0]) * DAY  # 1970 began on a Thursday
+    return MONDAY + (7 + WEEKS[weeks][0]) * DAY
 
 
 def week_starts(years: np.ndarray, numbers: np.ndarray, weeks: str) -> np.ndarray:

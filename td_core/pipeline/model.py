@@ -26,6 +26,7 @@ from td_core.pipeline.exported_blocks import exported_blocks, untraced
 from td_core.pipeline.postprocess import Calibration, finished, from_neighbours
 from td_core.pipeline.validation import Checker, Inputs
 from td_core.transforms.channels import Channels, whole_history
+from td_core.transforms.clock import ClockChange
 from td_core.transforms.features import Features
 from td_core.transforms.scalers import History, Scale
 from td_core.wrapping import Call, wrapped
@@ -285,15 +286,14 @@ class Model(nn.Module):
         return self.features.scale == "history"
 
     def _answer(self, inputs: Inputs, earlier: Sequence[Tensor] = (), leads: int = 0) -> Tensor:
-        if len(self.blocks) == 1:
-            y = self._answer_at_once(inputs, leads)
-        elif torch.compiler.is_exporting():
-            y = self._exported_answer(inputs, leads)
+        (values, times, covariates, history), step = inputs, self.features.clock_step
+        if step and times is not None and isinstance(self.readout, Forecasting):
+            change = ClockChange.of(times, values.shape[1], step)
+            covariates = None if covariates is None else change.lined_up(covariates)
+            lined_up = Inputs(change.lined_up(values), change.times(times), covariates, history)
+            y = change.undone(self._answer_by_block(lined_up, leads))
         else:
-            y = self._joined(
-                self.block(i)._answer_at_once(inputs.cells(cells), leads)
-                for i, cells in enumerate(self.blocks)
-            )
+            y = self._answer_by_block(inputs, leads)
         if self.training or self.readout.answers != "values":
             return y
         past = whole_history(inputs.values, inputs.history)
@@ -308,6 +308,16 @@ class Model(nn.Module):
         if self._scales_by_history and (not self._reads_values or not known.all()):
             y = from_neighbours(y, known, self.lines)
         return y
+
+    def _answer_by_block(self, inputs: Inputs, leads: int) -> Tensor:
+        if len(self.blocks) == 1:
+            return self._answer_at_once(inputs, leads)
+        if torch.compiler.is_exporting():
+            return self._exported_answer(inputs, leads)
+        return self._joined(
+            self.block(i)._answer_at_once(inputs.cells(cells), leads)
+            for i, cells in enumerate(self.blocks)
+        )
 
     def _exported_answer(self, inputs: Inputs, leads: int) -> Tensor:
         """Block by block, with models that are built outside the graph and are not kept."""

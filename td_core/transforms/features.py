@@ -34,6 +34,8 @@ class Features:
             the history given with it, it has at most one negative value for every ten zeros.
         crop: A larger grid is run in tiles of this size, as in ``{"lat": 64, "lon": 64}``.
         overlap: The share of a tile's length that is blended with each of its neighbours.
+        clock_step: The seconds in a step, if ``times`` are on a local clock that changes. A
+            forecast then lines the steps up by their time of day.
     """
 
     values: int | tuple[str, ...] = 1
@@ -51,11 +53,13 @@ class Features:
     floor_at_zero: bool = False
     crop: Mapping[str, int] | None = None
     overlap: float = 0.25
+    clock_step: int | None = None
 
     def __post_init__(self) -> None:
         positive(**{"features.values": self.n_values, "features.outputs": self.n_outputs})
-        if self.block_cells is not None:
-            positive(**{"features.block_cells": self.block_cells})
+        for name in ("block_cells", "clock_step"):
+            if getattr(self, name) is not None:
+                positive(**{f"features.{name}": getattr(self, name)})
         positive(**{f"features.crop.{axis}": size for axis, size in (self.crop or {}).items()})
         if self.crop and self.block_cells is not None:
             raise ValueError("Give features.crop or features.block_cells, not both.")

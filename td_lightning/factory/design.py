@@ -154,6 +154,7 @@ def series_features(data: SeriesDataModule) -> Spec:
         "known": info.known,
         "categories": info.categories,
         "calendar": _calendar(data),
+        "clock_step": data.timeline.clock_step,
         "centre": True,
         "scale": "history" if data.scaling_choice is None else "stored",
         "block_cells": BLOCK_CELLS if info.categorical_axes else None,

@@ -244,7 +244,7 @@ def _table(whole: SeriesDataModule, origin: int, made: _Made, actual: Tensor) ->
     table = series_table(whole, ahead, parts, made.lacking, predictor.totals, made.sums)
     timeline = whole.timeline
     stamps = list(timeline.columns(np.full(len(table), origin)).values())
-    when = stamps[0] if len(stamps) == 1 else timeline.stamps(np.full(len(table), origin))
+    when = stamps[0] if len(stamps) == 1 else timeline.local(np.full(len(table), origin))
     # Each target's columns lie together at the end, and the truth is the last of them.
     axis = whole.info.targets_axis
     n_targets = whole.lattice.shape[whole.lattice.names.index(axis)] if axis else actual.shape[-1]

@@ -5,6 +5,7 @@ import datetime
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,7 @@ from data_modules import TableSource
 from data_modules.sources.table.formats.frames import flat_pandas, labels_of
 from data_modules.sources.table.raw_columns import fold
 from data_modules.timelines.timeline import Timeline
+from data_modules.timelines.zones import localised
 
 _STEPS_COMPARED = 2000
 _FORMATS = ["%Y-%m-%d", "%Y-%m", "%Y%m%d", "%Y%m", "%Y", "%G-W%V", "%b %Y", "%B %Y", "%b-%y"]
@@ -159,17 +161,21 @@ def _stamps_like(
     if dated and isinstance(dtype, pd.PeriodDtype):
         return stamps.dt.to_period(dtype.freq)
     if dated and dtype.kind == "M":
-        if (zone := getattr(dtype, "tz", None)) is not None and stamps.dt.tz is None:
-            summer = np.ones(len(stamps), bool)
-            stamps = stamps.dt.tz_localize(zone, ambiguous=summer, nonexistent="shift_forward")
+        if (zone := getattr(dtype, "tz", None)) is None:
+            stamps = stamps.dt.tz_localize(None)
+        elif stamps.dt.tz is None:
+            stamps = pd.Series(localised(stamps.to_numpy(), zone))
         return stamps.astype(dtype)
     if dated and isinstance(first := given.iloc[0], datetime.date):
+        stamps = stamps if getattr(first, "tzinfo", None) else stamps.dt.tz_localize(None)
         return stamps if isinstance(first, datetime.datetime) else stamps.dt.date
     if not dated and dtype.kind in "iuf":
         return stamps.astype(dtype)
     # Text, or numbers that stand for dates: take the spelling that gives most of the caller's own.
     texts = given.astype(str).str.removesuffix(".0")
-    spellings = _of_dates(texts.iloc[-1], date_format) if dated else _of_numbers()
+    spellings = (
+        _of_dates(texts.iloc[-1].replace("24:00", "23:00"), date_format) if dated else _of_numbers()
+    )
     matches = {spell: texts.isin(spell(past)).sum() for spell in spellings}
     best = max(matches, key=matches.__getitem__)
     return best(stamps).astype(dtype) if matches[best] else None
@@ -185,10 +191,19 @@ def _of_dates(example: str, date_format: str | None) -> Iterator[Spelling]:
 
         yield spell
         yield lambda s, spell=spell: spell(s).str.replace(r"(?<![\d:])0(?=\d\b)", "", regex=True)  # type: ignore[misc]
+        yield lambda s, spell=spell: spell(s).str.replace(
+            r"([+-]\d\d)(\d\d)$", r"\1:\2", regex=True
+        )  # type: ignore[misc]
+        yield lambda s, spell=spell: spell(s).str.replace(r"\+0000$", "Z", regex=True)  # type: ignore[misc]
+        yield partial(_with_24, str(code))
     for mark in ("Q", "-Q", " Q"):
         yield lambda s, mark=mark: s.dt.year.astype(str) + mark + s.dt.quarter.astype(str)  # type: ignore[misc]
-    for unit in ("s", "ms"):
-        yield lambda s, unit=unit: s.dt.as_unit(unit).astype("int64").astype(str)  # type: ignore[misc]
+
+
+def _with_24(code: str, stamps: pd.Series) -> pd.Series:
+    """Midnight as 24:00 of the day before."""
+    eve = (stamps - pd.Timedelta(days=1)).dt.strftime(code.replace("%H", "24"))
+    return stamps.dt.strftime(code).mask(stamps == stamps.dt.normalize(), eve)
 
 
 def _of_numbers() -> Iterator[Spelling]:

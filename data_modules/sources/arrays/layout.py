@@ -1,14 +1,16 @@
 """How a file lays out its variables, so that predictions can be laid out alike."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from data_modules.sources.arrays.files import File
 from data_modules.timelines.timeline import Timeline
+from data_modules.timelines.units import UNIX
 
 _DEGREES = {"latitude": "degrees?_?(north|N)", "longitude": "degrees?_?(east|E)"}
 # These describe how the source's own values are stored, or what range they had.
@@ -108,6 +110,8 @@ class Layout:
             stamps = own[0] + steps * (float(own[-1]) - float(own[0])) / max(1, len(own) - 1)
         elif hasattr(own[0], "calendar") and stamps.dtype.kind == "M":
             stamps = np.array([type(own[0])(*x.timetuple()[:6]) for x in stamps.tolist()])
+        elif own.dtype.kind in "iuf" and timeline.dated:
+            stamps = _spelt_like(int(own[0]), timeline.stamps(at[:1]), stamps)
         if own.dtype.kind in "iufM":
             stamps = stamps.astype(own.dtype)
         if stamps.dtype == own.dtype:
@@ -134,3 +138,17 @@ class Layout:
             if np.dtype(own.encoding.get("dtype", own.dtype)).kind == "f":
                 encoding["dtype"] = "float64"  # type: ignore[assignment]
         return xarray.Variable(own.dims, values, attributes, encoding)
+
+
+def _spelt_like(number: int, meaning: np.ndarray, stamps: np.ndarray) -> np.ndarray:
+    """``stamps`` as numbers, spelt in the way in which ``number`` has that ``meaning``."""
+
+    def spellings(dates: np.ndarray) -> Iterator[Any]:
+        index = pd.DatetimeIndex(dates)
+        for fields in range(2, 7):
+            yield index.strftime("%Y%m%d%H%M%S"[: 2 * fields]).astype(np.int64)
+        yield from (index.strftime("%G%V").astype(np.int64), 10 * index.year + index.quarter)
+        yield from (index.as_unit("ns").asi8 // unit for unit in UNIX.values())
+
+    pairs = zip(spellings(meaning), spellings(stamps), strict=True)
+    return np.array(min(pairs, key=lambda pair: abs(int(pair[0][0]) - number))[1])

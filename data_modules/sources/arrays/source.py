@@ -1,12 +1,14 @@
 """Gridded data in ``.npy``, NetCDF and zarr, read a few rows at a time."""
 
+import copy
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import pyarrow as pa
 
 from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
 from data_modules.sources.arrays.files import File, Variables, holds_numbers
@@ -16,8 +18,11 @@ from data_modules.sources.arrays.multi_file import Files, OneRow, is_list_of_pat
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.info import SourceInfo, numbered
 from data_modules.sources.paths import absolute
+from data_modules.sources.table.time.dates import parse_times
 from data_modules.timelines.calendars import timeline_of
-from data_modules.timelines.timeline import Timeline
+from data_modules.timelines.inference import Hints
+from data_modules.timelines.timeline import Timeline, Trained
+from data_modules.timelines.units import parse_step
 from data_modules.utils import listed
 from td_core.checks import one_of, plain_arguments
 from td_core.data.source import as_tensor
@@ -79,6 +84,18 @@ class ArraySource(GridSource):
         self.static = names_of(static_covariates or ())
         self.time, self.step = time, step
         self.samples, self.sample_targets = samples, sample_targets
+        self._trained: tuple[str, tuple[int, ...]] | None = None
+
+    def read_as(self, signature: Mapping[str, Any]) -> Self:
+        """The data on the calendar of a trained model's."""
+        trained, timeline = Trained.of(signature), self.info.timeline
+        if not (trained and timeline) or timeline.is_as(trained):
+            return self
+        other = copy.copy(self)
+        for cached in ("_grid", "lattice", "info", "_length"):
+            vars(other).pop(cached, None)
+        other._trained = trained[:2]
+        return other
 
     @property
     def layout(self) -> Layout | None:
@@ -111,7 +128,7 @@ class ArraySource(GridSource):
             if grid.length:
                 grid.drop_sentinels()
         if stamps is not None:
-            return _on_timeline(grid, time, stamps, self.step)
+            return _on_timeline(grid, time, stamps, Hints(step=self.step, trained=self._trained))
         if self.step is not None:
             raise ValueError("step needs time stamps, and the data has none. Give them as time.")
         return grid
@@ -246,6 +263,12 @@ def _time_dimension(file: File, dims: Sequence[str], series: bool) -> str | None
     dated = [dim for dim in dims if dim.lower() == TIME or dim in standard]
     if series and not dated:
         dated = [dim for dim, values in labels.items() if _in_a_calendar(values)]
+        named = (dim for dim in labels if dim.lower() == "date")
+        dated += [
+            dim
+            for dim in named
+            if labels[dim].dtype.kind in "iu" and _as_a_table_reads(labels[dim]).dtype.kind == "M"
+        ]
     if len(dated) > 1:
         raise ValueError(f"The dimensions {dated} could each be time. Name one as time.")
     return dated[0] if dated else None
@@ -265,16 +288,16 @@ def _labels(values: np.ndarray) -> list[Label]:
     return values.tolist() if values.dtype.kind in "iu" else values.astype(str).tolist()
 
 
-def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, step: str | int | None) -> Grid:
+def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, hints: Hints) -> Grid:
     """The grid with one row per step, in order; a step that the file skips is unobserved."""
     if stamps.shape != (grid.length,):
         raise ValueError(
             f"time has shape {stamps.shape}; it needs one stamp for each of {grid.length:,} rows."
         )
     if _in_a_calendar(stamps):
-        timeline, steps = timeline_of(stamps, step)
+        timeline, steps = timeline_of(stamps, hints)
     else:
-        timeline = Timeline.infer(whole := _whole(stamps), step)
+        timeline = Timeline.following(whole := _whole(stamps, hints), hints)
         steps = timeline.locate(whole)
     if grid.layout is not None:
         grid.layout.stamps, grid.layout.steps = stamps, steps
@@ -285,7 +308,9 @@ def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, step: str | int | No
             f"{counts.max()} rows fall in the step {timeline.label(distinct[counts.argmax()])}. "
             "Keep one row per step, or give a finer step."
         )
-    grid = replace(grid, info=replace(grid.info, timeline=timeline))
+    grid = replace(
+        grid, info=replace(grid.info, timeline=timeline, notes=(*grid.info.notes, *timeline.notes))
+    )
     if np.array_equal(steps, np.arange(grid.length)):
         return grid
     if grid.targets is not None:
@@ -299,7 +324,13 @@ def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, step: str | int | No
     return replace(grid, read=_Reordered(grid.read, row_of), length=len(row_of))
 
 
-def _whole(stamps: np.ndarray) -> np.ndarray:
+def _as_a_table_reads(numbers: np.ndarray) -> np.ndarray:
+    """Whole numbers as dates, if they spell those as 20241201 and unix times do."""
+    texts = pa.array(numbers.astype(np.int64)).cast(pa.large_string())
+    return parse_times(texts, None, None).stamps if len(texts) else numbers.astype(np.int64)
+
+
+def _whole(stamps: np.ndarray, hints: Hints) -> np.ndarray:
     """Stamps as datetime64 or as integers."""
     if stamps.dtype.kind in "OU":
         try:
@@ -309,10 +340,12 @@ def _whole(stamps: np.ndarray) -> np.ndarray:
                 f"The time stamps are no dates of the standard calendar ({error}). Give ISO dates, "
                 "or cftime dates for another calendar."
             ) from None
-    if stamps.dtype.kind != "f":
+    if stamps.dtype.kind not in "iuf":
         return stamps
     if (stamps % 1 == 0).all():
-        return stamps.astype(np.int64)
+        step = hints.trained[0] if hints.trained else hints.step
+        counts = step and parse_step(step)[0] == "count"
+        return stamps.astype(np.int64) if counts else _as_a_table_reads(stamps)
     gaps = np.diff(stamps)
     if not ((gaps > 0).all() and np.allclose(gaps, gaps[:1], rtol=0.01, atol=0)):
         raise ValueError(

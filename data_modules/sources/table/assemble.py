@@ -44,7 +44,7 @@ def assemble(parts: Sequence[Part], options: Options) -> Table:
     if not (parts := [part for part in parts if len(part)]):
         raise ValueError(f"{name} has no rows below its header{excluded}.")
     lattice, cells, as_met, blank_notes = _place(parts, options)
-    times = read_time(parts, options)
+    times = read_time(parts, options, cells)
     timeline = times.timeline
     _check_size(name, int(times.steps.max()) + 1, lattice, timeline, options)
     features, categories, notes = _features(parts, options)
@@ -197,8 +197,8 @@ def _duplicate_error(
         f"an earlier one: {', '.join(shown)}{' and more' * (len(repeated) > 3)}. Add the column "
         "that tells them apart to `axes`, or set `duplicates` to sum, mean or last."
     )
-    if timeline.step.endswith(("hour", "minute", "minutes")) and not timeline.utc:
-        problem += " If a clock change repeats local hours, write the times with their offsets."
+    if timeline.step.endswith(("hour", "minute", "minutes")) and not timeline.zone:
+        problem += " If a clock change repeats local hours, set `time_zone`, such as Europe/Berlin."
     return refuse(parts, int(repeats[0]), None, problem)
 
 

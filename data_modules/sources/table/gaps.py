@@ -16,6 +16,7 @@ from data_modules.sources.table.labels import series_name
 from data_modules.sources.table.options import Options
 from data_modules.sources.table.table import Series, Table
 from data_modules.sources.table.time import partial_steps
+from data_modules.timelines.holidays import holiday_names
 from data_modules.timelines.timeline import Timeline
 from data_modules.timelines.units import ticks_of
 
@@ -94,6 +95,7 @@ class _Settling:
                 name: (*words, "") if name in flags else words
                 for name, words in info.categories.items()
             },
+            known=(*info.known, *holiday_names(self.timeline, self.options.holidays)),
             missing_is_zero=missing_rows == ZERO,
             gaps=Gaps(missing_rows=missing_rows, flags=flags) if self.reading.infers else None,
             notes=(*info.notes, *self.notes, *table.total_notes),
@@ -108,6 +110,7 @@ class _Settling:
             zero_from=zero_from,
             incomplete=incomplete,
             fillers=fillers,
+            holidays=self.options.holidays,
             # In a backtest, a row that is missing ahead is part of the answer.
             needs_rows=self.usual_times & (self.reading.origin is None),
         )
@@ -146,8 +149,8 @@ class _Settling:
                 rows, n_summed, targets[rows.index], monthly
             ):
                 return Verdict(True, "the rows are sums of transactions")
-        step = float(self.timeline.seconds(0, 6).diff().double().mean())
-        return judge_values(gappy, targets[gappy.index], self.timeline.dated and _YEAR / step)
+        per_year = self.timeline.dated and _YEAR / self.timeline.duration
+        return judge_values(gappy, targets[gappy.index], per_year)
 
     def _blanks_among(self, rows: Rows) -> int:
         """How many rows with no target lie between those of a series."""

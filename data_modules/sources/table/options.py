@@ -7,8 +7,14 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from data_modules.gaps import MISSING_ROWS
-from data_modules.timelines.units import WEEKS, parse_step
+import numpy as np
+
+from data_modules.gaps import MISSING_ROWS, UNOBSERVED
+from data_modules.timelines.holidays import check_region
+from data_modules.timelines.inference import Hints
+from data_modules.timelines.timeline import Trained
+from data_modules.timelines.units import UNIX, WEEKS, parse_step, ticks_of
+from data_modules.timelines.zones import check_zone
 from td_core.checks import one_of
 from td_core.lattice import TIME
 
@@ -44,6 +50,11 @@ class Options:
     weeks: str | None
     partial_steps: str
     not_missing: tuple[float, ...]
+    time_zone: str | None
+    clock: str
+    fiscal_year_end: str | None
+    holidays: tuple[str, ...]
+    trained: Trained | None = None  # for reading the table again, as a model needs it
 
     def __post_init__(self) -> None:
         if self.missing_rows is not None:
@@ -55,15 +66,24 @@ class Options:
             raise ValueError("A table needs `time`: the column, or columns, of its time stamps.")
         if self.decimal not in (None, ".", ","):
             raise ValueError(f'decimal must be "." or ",", not {self.decimal!r}.')
-        if self.date_format not in (None, "unix", "unix_ms", "excel") and not re.search(
+        if self.date_format not in (None, *UNIX, "excel") and not re.search(
             "%[YyG]", str(self.date_format)
         ):
             raise ValueError(
-                f'date_format must be strftime codes with a year, as in "%d/%m/%Y", or unix, '
-                f"unix_ms or excel, not {self.date_format!r}."
+                f'date_format must be strftime codes with a year, as in "%d/%m/%Y", or '
+                f"{', '.join(UNIX)} or excel, not {self.date_format!r}."
             )
         if self.step is not None:
             parse_step(self.step)
+        one_of("clock", self.clock, ("local", "utc"))
+        if self.time_zone is not None:
+            check_zone(self.time_zone)
+        if not re.fullmatch(r"\d{4}-\d\d-\d\d", self.fiscal_year_end or "2024-02-03"):
+            raise ValueError(
+                f"fiscal_year_end must be a date such as 2024-02-03, not {self.fiscal_year_end!r}."
+            )
+        for region in self.holidays:
+            check_region(region)
         try:
             codecs.lookup(self.encoding)
         except LookupError:
@@ -97,6 +117,18 @@ class Options:
                     f"order lists a label of {name!r} twice: {list(labels)}. In YAML, quote "
                     'labels such as "007".'
                 )
+
+    @property
+    def hints(self) -> Hints:
+        """What these say of the calendar."""
+        end = self.fiscal_year_end
+        return Hints(
+            step=self.step,
+            weeks=self.weeks or "iso",
+            year_end=int(ticks_of(np.array(end, "datetime64[D]"))) if end else None,
+            closes=self.missing_rows in (None, UNOBSERVED),  # Otherwise such a step has a zero.
+            trained=self.trained and self.trained[:2],
+        )
 
     @property
     def all_covariates(self) -> tuple[str, ...]:

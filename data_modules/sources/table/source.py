@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor
@@ -20,6 +20,7 @@ from data_modules.sources.table.gaps import Reading, settle
 from data_modules.sources.table.options import Options
 from data_modules.sources.table.table import Series, Table
 from data_modules.sources.table.values.totals import find_totals
+from data_modules.timelines.timeline import Timeline, Trained
 from td_core.checks import plain_arguments
 from td_core.lattice import Lattice
 
@@ -50,7 +51,8 @@ class TableSource:
             a product's department.
         order: For an axis, all its labels in the order wanted. For a covariate, its categories.
         step: The time step, such as ``day``, ``business day`` or ``15 minutes``, if not inferred.
-        date_format: For unusual or ambiguous dates: strftime codes, unix, unix_ms or excel.
+        date_format: For unusual or ambiguous dates: strftime codes, excel, or unix, unix_ms,
+            unix_us or unix_ns.
         decimal: The decimal mark, a point or a comma, where the numbers are ambiguous.
         encoding: The encoding of text files.
         sheet: The sheet of a workbook, where several have the columns.
@@ -63,6 +65,12 @@ class TableSource:
         partial_steps: For a first or last step that sums only a part of its usual rows:
             ``unobserved`` or ``keep``.
         not_missing: Numbers such as 999 that are real, though they look like marks.
+        time_zone: Where the times are from, such as ``Europe/Berlin``, if they do not say.
+        clock: What the steps and seasons of zoned times follow: the ``local`` clock, or ``utc``
+            for a series that follows the sun.
+        fiscal_year_end: The last day of any year of 52 or 53 weeks, if the times leave that open.
+        holidays: Countries and regions, such as ``US`` or ``[FR, DE-BY]``, whose public holidays
+            become known covariates.
     """
 
     @plain_arguments("path")
@@ -92,6 +100,10 @@ class TableSource:
         weeks: str | None = None,
         partial_steps: str = "unobserved",
         not_missing: Sequence[float] = (),
+        time_zone: str | None = None,
+        clock: str = "local",
+        fiscal_year_end: str | None = None,
+        holidays: Names = (),
     ) -> None:
         self._options = Options(
             axes=_names(axes),
@@ -116,6 +128,10 @@ class TableSource:
             weeks=weeks,
             partial_steps=partial_steps,
             not_missing=tuple(map(float, not_missing)),
+            time_zone=time_zone,
+            clock=clock,
+            fiscal_year_end=None if fiscal_year_end is None else str(fiscal_year_end),
+            holidays=_names(holidays),
         )
         self._frame = None
         self._paths = list(path) if isinstance(path, list | tuple) else [path]
@@ -182,9 +198,14 @@ class TableSource:
         """The table with targets before ``origin`` alone, and its gaps judged by those rows."""
         return self._read_with(replace(self._reading, origin=origin))
 
-    def read_as(self, gaps: Gaps | None) -> Self:
-        """The table with its gaps read like a trained model's, or with None left as they are."""
-        return self._read_with(replace(self._reading, stored=gaps, infers=gaps is not None))
+    def read_as(self, signature: Mapping[str, Any]) -> Self:
+        """The table with its gaps and its calendar read like those of a trained model's data."""
+        source, trained, gaps = self, Trained.of(signature), Gaps.of(signature)
+        if trained and not cast(Timeline, self._parsed().info.timeline).is_as(trained):
+            source = copy.copy(self)
+            source._options = replace(self._options, trained=trained)
+            source._entry = source._table = None
+        return source._read_with(replace(self._reading, stored=gaps, infers=gaps is not None))
 
     def describe(self) -> dict[str, str]:
         """What was read and how, as rows for ``td inspect``."""
@@ -213,7 +234,6 @@ class TableSource:
         if self._table is None and self._frame is not None:
             part = as_rows(read_frame(self._frame, self._options), self._options)
             self._table = assemble([part], self._options)
-            self._frame = None
         if self._table is None:
             if self._entry is None:
                 self._files = find_files([os.fspath(path) for path in self._paths])

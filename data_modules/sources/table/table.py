@@ -1,12 +1,14 @@
 """A table after reading: its rows in the lattice's order, and no trace of its file format."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from data_modules.gaps.covariates import Filler
 from data_modules.sources.info import SourceInfo
+from data_modules.timelines.holidays import holiday_counts
+from data_modules.timelines.timeline import Timeline
 from td_core.lattice import Lattice
 
 
@@ -63,6 +65,7 @@ class Series:
         incomplete: ``(n_valid, 2)``: the steps of a cell's incomplete first and last sum, or -1.
         fillers: By feature, what fills a covariate's gaps.
         needs_rows: A repeating mask of the steps ahead at which a filler may not make up a value.
+        holidays: The regions whose holidays are the last features.
     """
 
     table: Table
@@ -73,6 +76,7 @@ class Series:
     incomplete: np.ndarray | None = None
     fillers: dict[int, Filler] = field(default_factory=dict)
     needs_rows: np.ndarray
+    holidays: tuple[str, ...] = ()
 
     @property
     def n_ahead(self) -> int:
@@ -131,4 +135,11 @@ class Series:
             row, column = np.nonzero(np.isnan(block[..., feature]))
             values, given = filler(steps[row], cells[column])
             block[row, column, feature] = np.where(needs_row[row] & ~given, np.nan, values)
-        return block
+        if not self.holidays:
+            return block
+        extra = np.zeros((*block.shape[:2], len(self.info.features) - block.shape[2]), np.float32)
+        if len(steps):
+            extra += holiday_counts(cast(Timeline, self.info.timeline), self.holidays, steps)[
+                :, None
+            ]
+        return np.concatenate([block, extra], -1)

@@ -30,6 +30,7 @@ def standardised(x: Tensor, weight: Tensor) -> Tensor:
 
 def moving_mean(x: Tensor, weight: Tensor, before: int, after: int = 0) -> Tensor:
     """The weighted mean from ``before`` steps before each step to ``after`` steps after it."""
+    before, after = min(before, x.shape[-1]), min(after, x.shape[-1])
 
     def total(y: Tensor) -> Tensor:
         sums = F.pad(y, (before + 1, after)).cumsum(-1)
@@ -48,6 +49,7 @@ def profile(x: Tensor, weight: Tensor, period: int, length: int = 0, own: bool =
         own: Count the step's own cycle too.
     """
     length = length or x.shape[-1]
+    period = min(period, length)
     padding = (0, length - x.shape[-1] + -length % period)
     parts = (F.pad(part, padding).unflatten(-1, (-1, period)) for part in (x * weight, weight))
     total, count = (p.sum(-2, keepdim=True) - (0 * p if own else p) for p in parts)

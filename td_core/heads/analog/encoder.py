@@ -66,7 +66,7 @@ class AnalogEncoder(PretrainedEncoder):
     def window_for(short: int, long: int, horizon: int) -> int:
         """Six weeks of hours, three years of days, or ten of weeks, as in pretraining."""
         wanted = max(6 * long if long <= 7 * short else 3 * long + 8 * short, 10 * short, 512)
-        return max(min(wanted, 3072 if 2 * long <= 3072 else 4096), 3 * short)
+        return max(min(wanted, 3072 if 2 * long <= 3072 else 4096), min(3 * short, 8192))
 
     def positions(self, steps: int, horizon: int) -> tuple[int, int, str]:
         coarse, fine, ahead = token_counts(steps, horizon)

@@ -235,7 +235,7 @@ def _panels(
 def _stamps(data: SeriesDataModule, start: int, length: int) -> np.ndarray:
     timeline = data.timeline
     steps = start + np.arange(length)
-    return steps if isinstance(timeline, CalendarTimeline) else timeline.stamps(steps)
+    return steps if isinstance(timeline, CalendarTimeline) else timeline.local(steps)
 
 
 def _tick(timeline: Timeline, step: float, _: int) -> str:

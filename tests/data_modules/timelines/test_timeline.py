@@ -4,7 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from data_modules.timelines.timeline import StampError, Timeline
+from data_modules.timelines.inference import Hints, StampError
+from data_modules.timelines.timeline import Timeline
 
 
 def dates(frequency, start="2023-01-01", shift="0h"):
@@ -16,18 +17,18 @@ AXES = {
     "days": (dates("D"), "day", 7),
     "days before 1970": (dates("D", "1969-12-10", "9h"), "day", 7),
     "hours": (dates("h", shift="30min"), "hour", 24),
-    "quarter hours": (dates("15min"), "15 minutes", 1),
-    "tenths of a second": (dates("100ms"), "100 milliseconds", 1),
+    "quarter hours": (dates("15min"), "15 minutes", 96),
+    "tenths of a second": (dates("100ms"), "100 milliseconds", 864_000),
     "business days": (dates("B", shift="16h"), "business day", 5),
     "business days before 1970": (dates("B", "1969-12-01"), "business day", 5),
     "weeks": (dates("W-WED"), "week", 52),
-    "four weeks": (dates("28D"), "4 weeks", 1),
+    "four weeks": (dates("28D"), "4 weeks", 13),
     "thirty days": (dates("30D"), "30 days", 1),
     "the 1st and 15th": (dates("SMS"), "half month", 24),
     "the 1st and 16th": (dates("SMS-16", "2023-01-16", "9h"), "half month", 24),
     "the 15th and the end": (dates("SME"), "half month", 24),
     "the 5th and 20th": (dates("SMS-16", shift="4D"), "half month", 24),
-    "two weeks": (dates("14D", "2023-02-01"), "2 weeks", 1),
+    "two weeks": (dates("14D", "2023-02-01"), "2 weeks", 26),
     "month starts": (MONTHS, "month", 12),
     "month ends": (dates("ME"), "month", 12),
     "the 15th": (dates("MS", shift="14D"), "month", 12),
@@ -131,3 +132,57 @@ def test_a_long_outage_is_no_stray():
 def test_wrong_input_is_refused(stamps, step):
     with pytest.raises(ValueError, match=r"[Ss]tep|stamps must"):
         Timeline.infer(stamps, step)
+
+
+@pytest.mark.parametrize(
+    "frequency, seasons",
+    [
+        ("6h", (4, 28)),
+        ("12h", (2, 14)),
+        ("D", (7, 364)),
+        ("84h", (2, 104)),
+        ("5D", (73,)),
+        ("2MS", (6,)),
+        ("6MS", (2,)),
+        ("7min", (1440, 74_880)),
+        ("11min", ()),
+    ],
+)
+def test_a_step_has_the_seasons_that_it_divides(frequency, seasons):
+    assert Timeline.infer(dates(frequency)).seasons == seasons
+
+
+def test_seasons_count_open_steps():
+    hours = pd.date_range("2025-01-06", periods=24 * 21, freq="h")
+    office = (hours.weekday < 5) & (hours.hour >= 9) & (hours.hour < 17)
+    assert Timeline.infer(hours[office]).seasons == (8, 40)
+    saturdays = Timeline.infer(hours[office | (hours.weekday == 5) & (hours.hour == 9)])
+    assert (
+        saturdays.seasons == (41,) and "Sunday, times outside 09:00 to 16:00" in saturdays.notes[0]
+    )
+    days = hours[(hours.hour == 0) & (hours.weekday < 6)]
+    assert Timeline.infer(days).seasons == (6, 312)
+    assert Timeline.from_dict(json.loads(json.dumps(saturdays.to_dict()))) == saturdays
+
+
+@pytest.mark.parametrize("frequency, count", [("D", 21), ("D", 70), ("h", 100), ("h", 1000)])
+@pytest.mark.parametrize("share", [0.15, 0.5, 0.9])
+def test_gaps_that_fall_by_chance_close_nothing(frequency, count, share):
+    stamps, random = (
+        pd.date_range("2025-01-06", periods=count, freq=frequency),
+        np.random.default_rng(0),
+    )
+    for _ in range(40):
+        kept = stamps[(random.random(count) < share) | (np.arange(count) == 0)]
+        assert not Timeline.infer(kept, f"1{frequency}").open
+
+
+def test_a_fiscal_years_last_day_settles_where_the_53rd_week_falls():
+    starts = pd.Timestamp("2021-01-03") + pd.to_timedelta(7 * np.cumsum([0, *[4, 4, 5] * 12]), "D")
+    retail = Hints(year_end=int(np.datetime64("2024-02-03", "us").astype(int)))
+    usual, told = (Timeline.following(starts, hints) for hints in (Hints(), retail))
+    assert (usual.label(37), told.label(37)) == ("2024-01-28", "2024-02-04")
+    assert "4-5-4 fiscal years that end on the Saturday nearest the end of January" in told.notes[0]
+    assert Timeline.from_dict(json.loads(json.dumps(told.to_dict()))) == told
+    with pytest.raises(ValueError, match="fiscal_year_end"):
+        Timeline.following(starts, Hints(year_end=0))

@@ -1,7 +1,8 @@
 """Dates as people spell them, to datetime64. Only distinct texts come here."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_modules.sources.table.raw_columns import NUMBERED, brief
-from data_modules.timelines.timeline import StampError
-from data_modules.timelines.units import DAY, HOUR, SECOND, WEEKS, week_starts
+from data_modules.timelines.inference import StampError
+from data_modules.timelines.units import DAY, HOUR, SECOND, UNIX, WEEKS, week_starts
 
 _TIME_OF_DAY = (
     r"(?i)^(?P<date>.*?)(?:(?:t|[\s,]+(?:at )?)"
@@ -22,8 +23,9 @@ _WEEKDAY = r"^(mon|tues?|wed(nes)?|thu(rs?)?|fri|sat(ur)?|sun)(day)?\b"
 _PLAIN = ("%Y %m %d", "%d %b %Y", "%b %d %Y", "%Y %b %d", "%d %b %y", "%b %d %y")
 _MONTHS = ("%Y %m", "%m %Y", "%b %Y", "%Y %b", "%b %y")
 _ORDERS = {"day first": "%d %m %Y", "month first": "%m %d %Y", "year first": "%y %m %d"}
-# Times as a count: its start, and its unit in milliseconds.
-_EPOCHS = {"unix": ("1970", 1000), "unix_ms": ("1970", 1), "excel": ("1899-12-30", 86_400_000)}
+_EXCEL = np.datetime64("1899-12-30", "s")
+# A fiscal year, such as 2011-12, FY1995/96 or 2011/2012.
+_TWO_YEARS = r"^(\D*)(\d{4})([-/\u2013])(\d\d|\d{4})$"
 _NAMES = "january|february|march|april|june|july|august|september|sept|october|november|december"
 
 
@@ -35,26 +37,33 @@ class Parsed:
         stamps: As the texts give them, so in local time.
         zoned: Whether they have time zones.
         offsets: Each stamp's microseconds ahead of UTC.
-        prefix: As ``Timeline`` has it, and so has ``digits``.
+        spelling: Fields of ``Timeline`` that say how to write such stamps again.
     """
 
     stamps: np.ndarray
     zoned: bool = False
     notes: tuple[str, ...] = ()
     offsets: np.ndarray | None = None
-    prefix: str = ""
-    digits: int = 0
+    spelling: dict[str, Any] = field(default_factory=dict)
 
 
-def parse_times(texts: pa.Array, date_format: str | None, weeks: str | None) -> Parsed:
-    """Read time stamps, or raise a ``StampError`` with the position of one that cannot be read."""
-    if date_format in _EPOCHS:
+def parse_times(
+    texts: pa.Array, date_format: str | None, weeks: str | None, unix: bool = True
+) -> Parsed:
+    """Read time stamps, or raise a ``StampError`` with the position of one that cannot be read.
+
+    Args:
+        unix: Whether numbers that could be unix times are taken for those.
+    """
+    if date_format in (*UNIX, "excel"):
         return _counted(texts, date_format)
     if date_format is None:
-        whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?\d{1,18}(\.0*)?$"))
+        whole = np.asarray(pc.match_substring_regex(texts, r"^[+-]?[1-8]?\d{1,18}(\.0*)?$"))
         if whole.mean() >= 0.5:
             _require(texts, whole, "is not a whole number, as the other times are. Correct it")
-            return _numbered(pc.replace_substring_regex(texts, r"^\+|\.0*$", ""), weeks)
+            return _numbered(pc.replace_substring_regex(texts, r"^\+|\.0*$", ""), weeks, unix)
+        if (years := _fiscal_years(texts)) is not None:
+            return years
         if (prefixed := _prefixed(texts, weeks)) is not None:
             return prefixed
         try:
@@ -75,15 +84,16 @@ def parse_times(texts: pa.Array, date_format: str | None, weeks: str | None) -> 
     _require(texts, ~np.isnat(days[on_date]) & (clocks >= 0), _unfit(date_format))
     local = days[on_date] + clocks.astype("timedelta64[us]")
     zoned = np.asarray(pc.not_equal(pieces.field(2), ""))
+    spelling = {"ending": True} if (clocks == DAY).any() and clocks.all() else {}
     if not zoned.any():
-        return Parsed(local, notes=notes)
+        return Parsed(local, notes=notes, spelling=spelling)
     _require(
         texts,
         zoned == (zoned.mean() >= 0.5),
         "differs from the other times in having a time zone or none. Give a zone to all or none",
     )
     offsets = np.array([_offset(text) for text in zone.dictionary.to_pylist()])[zone.indices]
-    return Parsed(local, True, notes, offsets)
+    return Parsed(local, True, notes, offsets, spelling)
 
 
 def _clocked(texts: pd.Series, form: str) -> Parsed:
@@ -141,7 +151,7 @@ def _in_one_run(stamps: pd.Series) -> pd.Series:
     return stamps.mask(stamps.dt.year > years[gaps.argmax()], stamps - pd.DateOffset(years=100))
 
 
-def _numbered(texts: pa.Array, weeks: str | None) -> Parsed:
+def _numbered(texts: pa.Array, weeks: str | None, unix: bool) -> Parsed:
     """Whole numbers are steps, unless nearly all spell dates, as 20240131 and 202401 do."""
     numbers = texts.cast(pa.int64()).to_numpy()
     # Once `weeks` is set, 202401 is a week and not a month.
@@ -156,12 +166,31 @@ def _numbered(texts: pa.Array, weeks: str | None) -> Parsed:
                 return Parsed(days, notes=(f"The time's numbers were read as dates, {name}.",))
     if (periods := _periods(texts, numbers, weeks)) is not None:
         return periods
-    for name, (start, unit) in _EPOCHS.items():
-        year = int(start[:4]) + np.median(numbers) * unit / (365.25 * 86_400_000)
-        if 1990 < year < 2050:
-            note = f"The times count as bare steps. If they are dates, set `date_format: {name}`."
-            return Parsed(numbers, notes=(note,))
-    return Parsed(numbers)
+    middle = float(np.median(numbers))
+    for name, nanoseconds in UNIX.items() if unix else ():
+        if 1990 < 1970 + middle * nanoseconds / 1000 / (365.25 * DAY) < 2050:
+            return replace(_counted(texts, name), notes=(f"The times were read as {name} times.",))
+    note = "The times count as bare steps. If they are dates, set `date_format: excel`."
+    return Parsed(numbers, notes=(note,) * (1990 < 1900 + middle / 365.25 < 2050))
+
+
+def _fiscal_years(texts: pa.Array) -> Parsed | None:
+    """Years that each span two, and count as plain years do. Most months are not their year + 1."""
+    if len(texts) < 2 or not re.match(_TWO_YEARS, texts[0].as_py()):
+        return None
+    prefix, year, mark, second = (
+        texts.to_pandas().astype(object).str.extract(_TWO_YEARS).T.to_numpy()
+    )
+    follows = np.array(
+        [b == b and str(int(a) + 1).endswith(b) for a, b in zip(year, second, strict=True)]
+    )
+    if follows.mean() <= 0.5:
+        return None
+    _require(
+        texts, follows, f"is not a year such as {texts[int(follows.argmax())].as_py()}. Correct it"
+    )
+    spelling = {"prefix": prefix[0], "span": mark[0] + "y" * len(second[0])}
+    return Parsed(year.astype(np.int64), spelling=spelling)
 
 
 def _periods(texts: pa.Array, numbers: np.ndarray, weeks: str | None) -> Parsed | None:
@@ -188,12 +217,12 @@ def _prefixed(texts: pa.Array, weeks: str | None) -> Parsed | None:
     if alike.mean() < 0.5:
         return None
     _require(texts, alike, f"is not {prefix!r} and a number, as the other times are. Correct it")
-    parsed = _numbered(pa.array(found[1], pa.large_string()), weeks)
+    parsed = _numbered(pa.array(found[1], pa.large_string()), weeks, False)
     if parsed.stamps.dtype.kind == "M":
         return parsed
     digits = int(found[1].str.len().min()) if found[1].str.match("0.").any() else 0
     note = f"Times such as {texts[0].as_py()} were read as numbered steps, with no dates."
-    return Parsed(parsed.stamps, notes=(note,), prefix=prefix, digits=digits)
+    return Parsed(parsed.stamps, notes=(note,), spelling={"prefix": prefix, "digits": digits})
 
 
 def _weeks(words: pd.Series, weeks: str | None) -> np.ndarray:
@@ -217,12 +246,16 @@ def _weeks(words: pd.Series, weeks: str | None) -> np.ndarray:
 
 
 def _counted(texts: pa.Array, epoch: str) -> Parsed:
-    start, unit = _EPOCHS[epoch]
-    milliseconds = pd.to_numeric(texts.to_pandas(), errors="coerce").to_numpy(float) * unit
-    _require(texts, np.abs(milliseconds) < 1e15, _unfit(epoch))
-    # A fraction of a day has too few digits for anything finer than a second.
-    milliseconds = milliseconds.round(-3 if epoch == "excel" else 0).astype(np.int64)
-    return Parsed(np.datetime64(start, "ms") + milliseconds, zoned=epoch != "excel")
+    """Times that are a count since some day."""
+    numbers = pd.to_numeric(texts.to_pandas(), errors="coerce").to_numpy()
+    seconds = numbers * (86_400.0 if epoch == "excel" else UNIX[epoch] / 1e9)
+    _require(texts, np.abs(seconds) < 9e9 * (100 if epoch == "excel" else 1), _unfit(epoch))
+    if epoch == "excel":  # A fraction of a day has too few digits for anything finer than a second.
+        return Parsed(_EXCEL + seconds.round().astype(np.int64))
+    if numbers.dtype.kind == "f" and (numbers % 1).any():
+        return Parsed((seconds * 1000).round().astype(np.int64).astype("datetime64[ms]"), True)
+    ticks = numbers.astype(np.int64) * UNIX[epoch] // 1000
+    return Parsed(ticks.astype("datetime64[us]"), True, spelling={"epoch": epoch})
 
 
 def _words(dates: pd.Series) -> pd.Series:

@@ -119,12 +119,12 @@ def _incomplete_steps(timeline: Timeline, ticks: np.ndarray, counts: np.ndarray)
         return []
     outer = steps[[0, -1]]
     starts, ends = (ticks_of(timeline.stamps(outer + i)) for i in (0, 1))
-    if timeline.step == "business day":
-        ends = starts + DAY
+    if timeline.open:
+        ends = starts + timeline.slot
     length = int((ends - starts).min())
     if ticks[-1] - ticks[0] < length:
         return []  # there is no other step to go by
-    if timeline.unit in ("count", "microsecond", "business day"):
+    if timeline.unit in ("count", "microsecond", "open slot"):
         periods = (WEEK, DAY) if timeline.dated else ()
         cycles = [_Cycle.of(ticks, counts, (*periods, length), lambda ticks: ticks)]
     else:

@@ -74,15 +74,16 @@ def test_day_or_month_first_names_the_option(tmp_path, clock):
     ],
 )
 def test_date_format(tmp_path, form, times):
-    stamps = HOURS.tz_localize("UTC") if "unix" in form else HOURS
-    assert_stamps(series(tmp_path, times, date_format=form), stamps)
+    source = series(tmp_path, times, date_format=form)
+    assert list(source.info.timeline.stamps(range(len(source)))) == list(HOURS)
+    assert_stamps(source, times if "unix" in form else HOURS)
     assert_refused(series(tmp_path, [*times, "now"], date_format=form), "row 32", "does not fit")
 
 
 def test_numbers_that_may_be_dates_are_steps_with_a_hint(tmp_path):
     source = series(tmp_path, [45304, 45305])
     assert not source.info.timeline.dated and "`date_format: excel`" in source.info.notes[0]
-    assert_refused(series(tmp_path, [45304, 45305], step="week"), "`date_format` to excel")
+    assert_refused(series(tmp_path, [45304, 45305], step="week"), "`date_format`, such as excel")
 
 
 @pytest.mark.parametrize(
@@ -128,7 +129,7 @@ def test_repeated_local_hours_are_duplicates(tmp_path):
 
 def test_local_midnights_stay_days_across_a_clock_change(tmp_path):
     local = pd.date_range("2024-03-28", periods=8, tz="Europe/Berlin")
-    assert_stamps(series(tmp_path, local), local.tz_localize(None))
+    assert_stamps(series(tmp_path, local), local)
 
 
 @pytest.mark.parametrize(

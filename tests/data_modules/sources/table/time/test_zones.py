@@ -42,11 +42,13 @@ def test_finer_steps_and_stamps_that_are_regular_in_utc_stay_in_utc(tmp_path):
     source = series(tmp_path, hours.tz_convert("Europe/Berlin"), step="hour", **SUMMED)
     assert (listed(source[:]), source.info.timeline.label(1)) == (
         [1, 5, 9],
-        "2024-10-26 23:00:00 UTC",
+        "2024-10-27 01:00:00+02:00",
     )
     days = pd.date_range(end="2024-03-11", periods=20, tz="UTC").tz_convert("America/New_York")
     for step in (None, "day"):
-        assert series(tmp_path, days, step=step).info.timeline.label(19) == "2024-03-11 UTC"
+        assert (
+            series(tmp_path, days, step=step).info.timeline.label(19) == "2024-03-10 20:00:00-04:00"
+        )
 
 
 @pytest.mark.parametrize(
@@ -64,10 +66,32 @@ def test_a_day_whose_time_a_clock_change_removed(zone, first, last, freq):
     stamps = days.tz_localize(zone, nonexistent="shift_forward")
     assert (stamps.hour != days.hour).sum() == 1
     source = TableSource(pd.DataFrame({"t": stamps, "y": 1}), time="t")
-    assert list(source.info.timeline.columns(range(len(source)))["t"]) == list(days)
+    assert list(source.info.timeline.columns(range(len(source)))["t"]) == list(stamps)
 
 
 def test_a_late_stamp_at_no_clock_change_is_the_one_refused(tmp_path):
     stamps = list(pd.date_range("2024-03-20", periods=40, tz="Europe/Berlin"))
     stamps[20] += pd.Timedelta("1h")
     assert_refused(series(tmp_path, stamps), "row 22", "2024-04-09 01:00:00 is off")
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_time_zone_tells_the_two_passes_of_a_repeated_hour_apart(order):
+    stamps = pd.date_range("2024-10-26 22:00", periods=12, freq="30min", tz="Europe/Berlin")
+    frame = pd.DataFrame({"t": stamps.tz_localize(None), "y": range(12)})
+    both = pd.concat([frame.assign(shop=shop) for shop in "ab"])[::order]
+    assert_refused(TableSource(both, "shop", "t"), "duplicate", "`time_zone`")
+    source = TableSource(both, "shop", "t", time_zone="Europe/Berlin")
+    assert listed(source[:][:, 1]) == list(range(12))
+    assert list(source.info.timeline.columns(range(12))["t"]) == list(stamps)
+
+
+def test_a_time_that_its_zone_lacks_and_an_unknown_zone_are_refused(tmp_path):
+    hours = pd.date_range("2024-03-31", periods=6, freq="h")
+    assert_refused(series(tmp_path, hours, time_zone="Europe/Berlin"), "row 4", "removed this time")
+    assert (
+        series(tmp_path, hours, time_zone="+01:00").info.timeline.label(2)
+        == "2024-03-31 02:00:00+01:00"
+    )
+    with pytest.raises(ValueError, match="Unknown time_zone"):
+        TableSource("a.csv", time="t", time_zone="Mars/Olympus")
