@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from data_modules.sources.table.options import Options
+from data_modules.sources.table.wide_columns import labelled_columns, period_columns, period_hint
 from td_core.checks import nearest
 from td_core.lattice.matching import as_whole
 
@@ -24,7 +25,7 @@ NUMBERED = re.compile(
     r"(?:uary|ruary|ch|il|e|y|ust|t|tember|ober|ember)?[\W\d_])([^\W\d_]\D*)(\d{1,18})$",
     re.IGNORECASE,
 )
-# How programs print a float that is a whole number: 7.0, 2e+10, 2.0000000001e+10.
+NUMBER = re.compile(r"[-+−]?[.,]?\d[\d.,\s]*(e[-+]?\d+)?", re.IGNORECASE)
 
 
 @dataclass(kw_only=True)
@@ -162,16 +163,43 @@ def header_score(cells: Iterable[str], options: Options) -> tuple[int, bool]:
 def find_columns(name: str, header: Sequence[str], options: Options) -> dict[str, int]:
     """The position in ``header`` of each column to read.
 
-    Where the time and the one target are no columns but the header has times, those are read.
+    Where a time column and the one target are absent but the header has times, those are read.
+    So are all the columns whose names give a configured one a label.
     """
     header = [GUARD.sub("", cell.strip()) for cell in header]
+    if not (labelled := labelled_columns(header, options)):
+        return _find_plain(name, header, options)
+    if twice := [cell for cell, n in Counter(header).items() if n > 1 and cell in labelled]:
+        column, labels = labelled[twice[0]]
+        raise ValueError(f"{name} has two columns {column!r} for {labels}. Rename one.")
+    gained = dict.fromkeys(key for own, labels in labelled.values() for key in (own, *labels))
+    found = _find_plain(name, [*("" if c in labelled else c for c in header), *gained], options)
+    return {column: i for column, i in found.items() if i < len(header)} | {
+        cell: i for i, cell in enumerate(header) if cell in labelled and labelled[cell][0] in found
+    }
+
+
+def has_columns(header: Sequence[str], options: Options) -> bool:
+    """Whether ``find_columns`` takes this header."""
+    try:
+        return bool(find_columns("", header, options))
+    except ValueError:
+        return False
+
+
+def _find_plain(name: str, header: Sequence[str], options: Options) -> dict[str, int]:
     folded = [fold(cell) for cell in header]
     named, others = options.columns, [] if options.targets else [c for c in header if c]
-    melted = options.time + options.targets
-    if len(options.time) == len(options.targets) == 1 and not set(map(fold, melted)) & set(folded):
-        times = _time_headers(name, header, options)
+    absent = [column for column in options.time if fold(column) not in folded]
+    if len(absent) == len(options.targets) == 1 and fold(options.targets[0]) not in folded:
+        configured = set(map(fold, named))
+        free = [cell for cell in header if fold(cell) not in configured]
+        if len(options.time) == 1:
+            times = _time_headers(name, free, configured)
+        else:
+            times = list(period_columns(name, free, absent[0]))
         if len(times) > 1:
-            named, others = options.axes + options.all_covariates, times
+            named, others = tuple(c for c in named if c not in (*absent, *options.targets)), times
     found: dict[str, int] = {}
     for column in named:
         exact = [i for i, cell in enumerate(header) if cell == column]
@@ -179,7 +207,8 @@ def find_columns(name: str, header: Sequence[str], options: Options) -> dict[str
         matches = [i for i in matches if i not in found.values()]
         if not matches:
             shown = [repr(cell[:60])[1:-1] for cell in header if cell]
-            raise ValueError(f"{name} has no column {column!r}. {nearest(column, shown)}")
+            advice = nearest(column, shown) + period_hint(header)
+            raise ValueError(f"{name} has no column {column!r}. {advice}")
         if len(matches) > 1:
             raise ValueError(f"{name} has {len(matches)} columns {column!r}. Rename all but one.")
         found[column] = matches[0]
@@ -194,10 +223,8 @@ def find_columns(name: str, header: Sequence[str], options: Options) -> dict[str
     return found
 
 
-def _time_headers(name: str, header: Sequence[str], options: Options) -> list[str]:
+def _time_headers(name: str, free: Sequence[str], named: set[str]) -> list[str]:
     """The headers that are dates, or else the one long run of numbered ones."""
-    named = set(map(fold, options.columns))
-    free = [cell for cell in header if fold(cell) not in named]
     runs: dict[str, list[str]] = defaultdict(list)
     for cell in free:
         if found := NUMBERED.match(cell):

@@ -7,7 +7,7 @@ import tempfile
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from itertools import chain, islice
+from itertools import chain, islice, product
 from pathlib import Path
 from typing import IO
 
@@ -15,6 +15,8 @@ import duckdb
 import numpy as np
 import pyarrow as pa
 
+from data_modules.sources.table.formats.aligned import is_aligned, read_aligned
+from data_modules.sources.table.formats.stacked_header import find_header, rows_named
 from data_modules.sources.table.options import Options, check_fields
 from data_modules.sources.table.raw_columns import HEADER_ROWS, Part, find_columns, header_score
 
@@ -73,15 +75,12 @@ def read_delimited(path: Path, options: Options) -> Part:
         raise ValueError(f"{path} is empty.")
     if "\0" in top[0]:
         raise _not_text(path, options.encoding)
-    n_above, separator, header = max(
-        (
-            (i + n_lines, separator, cells)
-            for i in range(len(top))
-            for separator in _SEPARATORS
-            for n_lines, cells in islice(_records(iter(top[i:]), separator), 1)
-        ),
-        key=lambda found: header_score(found[2], options),
-    )
+    best, separator, has_names = _likeliest_header(top, options)
+    if not has_names and is_aligned(top):
+        with open_text(path, options.encoding) as stream:
+            return read_aligned(path, stream.read(), options)
+    header, lines = _header(path, top, best, separator, options)
+    n_above = lines.stop
     positions = find_columns(str(path), header, options)
 
     def locate(row: int) -> tuple[int, str]:
@@ -119,9 +118,36 @@ def read_delimited(path: Path, options: Options) -> Part:
         columns=columns,
         locate=locate,
         separator=separator,
-        layout=f"separated by {_SEPARATORS[separator]}, header in row {n_above}",
+        layout=f"separated by {_SEPARATORS[separator]}, {rows_named(lines)}",
         notes=tuple(notes),
     )
+
+
+def _likeliest_header(top: list[str], options: Options) -> tuple[int, str, bool]:
+    """Its line and separator, and whether it has a configured name among several."""
+
+    def score(start: tuple[int, str]) -> tuple[int, bool, int]:
+        _, cells = next(_records(iter(top[start[0] :]), start[1]))
+        n_names, several = header_score(cells, options)
+        # A lone name before tabs is found under any separator.
+        return n_names, several, len(cells) if n_names and not several else 0
+
+    best, separator = max(product(range(len(top)), _SEPARATORS), key=score)
+    return best, separator, all(score((best, separator))[:2])
+
+
+def _header(
+    path: Path, top: list[str], best: int, separator: str, options: Options
+) -> tuple[list[str], range]:
+    """The columns' names, and the lines that they take."""
+    # A title may leave a quote open, so each line above is read by itself.
+    rows = [next(_records(iter([line]), separator))[1] for line in top[:best]]
+    starts = list(range(best + 1))
+    for n_lines, cells in _records(iter(top[best:]), separator):
+        rows.append(cells)
+        starts.append(best + n_lines)
+    header, taken = find_header(str(path), rows, best, options)
+    return header, range(starts[taken.start], starts[taken.stop])
 
 
 def _parse(

@@ -1,5 +1,6 @@
 """From ``path`` to parts: which files are meant, and a reader for each format."""
 
+import ast
 import csv
 import gzip
 import os
@@ -25,11 +26,13 @@ from data_modules.sources.table.formats.delimited import (
     read_delimited,
 )
 from data_modules.sources.table.formats.frames import of_arrow
-from data_modules.sources.table.formats.unpivot import unpivoted
+from data_modules.sources.table.formats.stacked_header import flat_header
+from data_modules.sources.table.formats.stacked_periods import keep_one_period
+from data_modules.sources.table.formats.unpivot import labels_unpivoted, times_unpivoted
 from data_modules.sources.table.formats.workbook import read_workbook
 from data_modules.sources.table.labels import without_excluded
 from data_modules.sources.table.options import Options, check_fields
-from data_modules.sources.table.raw_columns import Part, find_columns, fold
+from data_modules.sources.table.raw_columns import Part, find_columns, fold, has_columns
 from td_core.checks import one_of
 
 _EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -79,9 +82,10 @@ def read_files(files: Sequence[Path], options: Options) -> list[Part]:
                 f"{file} is damaged, or is not in the format that its name says "
                 f"({cause}). Save it again, or correct its suffix."
             ) from None
-        parts.append(as_rows(part, options))
+        parts.append(_unpivoted(part, options))
         options = with_targets(options, parts[0])
         check_fields(str(file), sum(map(len, parts)) * len(options.columns))
+    keep_one_period(parts, options)
     return parts
 
 
@@ -95,8 +99,14 @@ def with_targets(options: Options, part: Part) -> Options:
 
 
 def as_rows(part: Part, options: Options) -> Part:
-    """The part without its excluded labels, and with a row for each label and time."""
-    return unpivoted(without_excluded(part, options), options)
+    """A table of one part, with a row for each label and time that is to be read."""
+    part = _unpivoted(part, options)
+    keep_one_period([part], options)
+    return part
+
+
+def _unpivoted(part: Part, options: Options) -> Part:
+    return times_unpivoted(without_excluded(labels_unpivoted(part, options), options), options)
 
 
 def _in_folder(folder: Path) -> list[Path]:
@@ -131,12 +141,25 @@ def _read_parquet(path: Path, options: Options) -> Part:
         # pandas stores an unnamed index under such a name, and it is no column of the user's.
         index = {c for c in stored if re.fullmatch(r"__index_level_\d+__", c)} - {*options.columns}
         header = ["" if name in index else name for name in stored] + list(keys)
+        levels = (file.schema_arrow.pandas_metadata or {}).get("column_indexes", ())
+        is_flat = fold(options.time[0]) in map(fold, header) and has_columns(header, options)
+        if len(levels) > 1 and not is_flat:
+            header = _of_levels(path, header, [level["name"] or "" for level in levels], options)
         positions = find_columns(str(path), header, options)
         check_fields(str(path), n_rows * len(positions))
         table = file.read([stored[i] for i in positions.values() if i < len(stored)])
     for key, value in keys.items():
         table = table.append_column(key, pa.repeat(pa.scalar(value, pa.string()), n_rows))
-    return of_arrow(str(path), header, {c: table[header[i]] for c, i in positions.items()}, 1)
+    names = [*stored, *keys]
+    return of_arrow(str(path), header, {c: table[names[i]] for c, i in positions.items()}, 1)
+
+
+def _of_levels(path: Path, header: list[str], levels: list[str], options: Options) -> list[str]:
+    """pandas stores a column of several levels under the text of a tuple."""
+    blanks = [""] * (len(levels) - 1)
+    stacks = [ast.literal_eval(c) if c.startswith(("('", '("')) else [c, *blanks] for c in header]
+    rows = [list(map(str, row)) for row in zip(*stacks, strict=True)]
+    return flat_header(str(path), rows, options, levels=list(map(str, levels)))
 
 
 def _partition_keys(path: Path, stored: Sequence[str], options: Options) -> dict[str, str | None]:

@@ -1,5 +1,6 @@
 """Tables that are already in memory: pandas, polars and Arrow frames, and ``datasets``."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from data_modules.sources.table.formats.stacked_header import flat_header
 from data_modules.sources.table.labels import words_of
 from data_modules.sources.table.options import Options, check_fields
 from data_modules.sources.table.raw_columns import Part, find_columns
@@ -75,11 +77,21 @@ def _positions(name: str, header: Sequence[str], n_rows: int, options: Options) 
 
 
 def flat_pandas(frame: pd.DataFrame, options: Options) -> pd.DataFrame:
-    """``frame`` with its named index levels, or its index of times, as columns."""
+    """``frame`` with one level of columns, its named index levels or index of times among them."""
     if isinstance(frame.index, pd.DatetimeIndex | pd.PeriodIndex) and frame.index.name is None:
         frame = frame.rename_axis(options.time[0])
     named = [name for name in frame.index.names if name is not None and name not in frame]
-    return frame.reset_index(named) if named else frame
+    frame = frame.reset_index(named) if named else frame
+    if frame.columns.nlevels == 1 or options.time[0] in map(str, frame.columns):
+        return frame
+    rows = [
+        ["" if pd.isna(cell) else str(cell) for cell in row]
+        for row in zip(*frame.columns, strict=True)
+    ]
+    # pandas.read_csv gives such a name to an empty cell of a header.
+    rows = [[re.sub(r"^Unnamed: \d+_level_\d+$", "", cell) for cell in row] for row in rows]
+    levels = ["" if level is None else str(level) for level in frame.columns.names]
+    return frame.set_axis(flat_header("The DataFrame", rows, options, levels=levels), axis=1)
 
 
 def labels_of(values: pd.Series) -> dict[str, Any]:

@@ -2,8 +2,8 @@
 
 import re
 import zipfile
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
 from itertools import islice
 from pathlib import Path
@@ -13,9 +13,16 @@ import numpy as np
 import pandas as pd
 
 from data_modules.sources.table.formats.frames import of_cells
+from data_modules.sources.table.formats.stacked_header import find_header, rows_named
 from data_modules.sources.table.labels import without_excluded
 from data_modules.sources.table.options import Options
-from data_modules.sources.table.raw_columns import HEADER_ROWS, Part, find_columns, header_score
+from data_modules.sources.table.raw_columns import (
+    HEADER_ROWS,
+    Part,
+    find_columns,
+    has_columns,
+    header_score,
+)
 from td_core.checks import one_of
 
 _RECALCULATE = (
@@ -48,13 +55,16 @@ def read_workbook(path: Path, options: Options) -> Part:
         ]
         markup = _markup(file, title, rows)
     name = f"{path}, sheet {title!r}"
-    header, n_above = _header(rows, top, markup.merged, options)
+    header, n_above = _merged_header(rows, top, markup.merged, options)
     # Unless every column to read is named and found, a header without a result may hide one.
     if not options.targets or header_score(header, options)[0] < len(options.columns):
         for (row, _), formula in markup.uncomputed.items():
             if top <= row < n_above:
                 raise ValueError(f"{name}, row {row + 1}: the formula {formula} {_RECALCULATE}")
-    positions = find_columns(name, header, options)
+    taken = range(top, n_above)
+    if len(taken) == 1 or not has_columns(header, options):
+        header, taken = find_header(name, _top_rows(rows), top, options)
+    n_above, positions = taken.stop, find_columns(name, header, options)
     cells = np.full((len(rows), len(header)), None, object)
     for i, values in enumerate(rows):
         cells[i, : len(values)] = values[: len(header)]
@@ -63,8 +73,10 @@ def read_workbook(path: Path, options: Options) -> Part:
         cells[at] = formula
     notes = _fill_merged(name, cells, markup.merged, n_above, positions, options)
     columns = {c: pd.Series(cells[n_above:, i], dtype=object) for c, i in positions.items()}
-    part = without_excluded(of_cells(name, header, columns, n_above + 1), options)
-    part.layout, part.notes = f"sheet {title!r}, header in row {n_above}", notes
+    exclude = {axis: labels for axis, labels in options.exclude.items() if axis in columns}
+    part = of_cells(name, header, columns, n_above + 1)
+    part = without_excluded(part, replace(options, exclude=exclude))
+    part.layout, part.notes = f"sheet {title!r}, {rows_named(taken)}", notes
     if uncomputed:
         for row, position in enumerate(part.positions.tolist()):
             for column, i in positions.items():
@@ -86,6 +98,13 @@ def _texts(row: Sequence[object]) -> list[str]:
     return ["" if cell is None else str(cell) for cell in row]
 
 
+def _top_rows(rows: Iterable[Sequence[object]]) -> list[list[str]]:
+    """The rows that may hold the header, as text of one width."""
+    top = list(map(_texts, islice(rows, HEADER_ROWS))) or [[]]
+    width = max(map(len, top))
+    return [row + [""] * (width - len(row)) for row in top]
+
+
 def _find_sheet(path: Path, book: Any, options: Options) -> tuple[str, int, Any]:
     """The title of the sheet with the columns, the row of its header, and the sheet."""
     sheets = {sheet.title: sheet for sheet in book.worksheets}
@@ -95,13 +114,13 @@ def _find_sheet(path: Path, book: Any, options: Options) -> tuple[str, int, Any]
     headers = {}
     for title, sheet in sheets.items():
         sheet.reset_dimensions()  # some writers record a wrong size, which would cut rows off
-        rows = list(map(_texts, islice(sheet.iter_rows(values_only=True), HEADER_ROWS))) or [[]]
+        rows = _top_rows(sheet.iter_rows(values_only=True))
         top, header = max(enumerate(rows), key=lambda row: header_score(row[1], options))
-        headers[title] = (header_score(header, options), top, header)
+        headers[title] = (header_score(header, options), top, rows)
     title = max(headers, key=lambda title: headers[title][0])
-    score, top, header = headers[title]
+    score, top, rows = headers[title]
     if len(rivals := [title for title in headers if headers[title][0] == score]) > 1:
-        find_columns(f"{path}, sheet {title!r}", header, options)
+        find_header(f"{path}, sheet {title!r}", rows, top, options)
         raise ValueError(f"{path} has these columns on the sheets {rivals}. Set `sheet` to one.")
     return title, top, sheets[title]
 
@@ -141,7 +160,7 @@ def _is_zero(result: object) -> bool:
     return str(result) in ("0", "00:00:00")
 
 
-def _header(
+def _merged_header(
     rows: list[list[Any]], top: int, merged: list[tuple[range, range]], options: Options
 ) -> tuple[list[str], int]:
     """The header and the rows down to its last, of which it has several if its names are merged."""
