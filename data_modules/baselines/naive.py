@@ -16,10 +16,14 @@ class Baselines:
         series: Its first features are the targets.
         season: Steps per season.
         fallback: ``(n_valid, targets)``: the forecast for a cell with no observation so far.
+        clock: For each step from the first, how many steps its local clock is ahead, if that
+            changes. The last season is then taken by the time of day.
     """
 
-    def __init__(self, series: LatticeSource, season: int, fallback: Tensor) -> None:
-        self.series, self.season, self.fallback = series, season, fallback
+    def __init__(
+        self, series: LatticeSource, season: int, fallback: Tensor, clock: Tensor | None = None
+    ) -> None:
+        self.series, self.season, self.fallback, self.clock = series, season, fallback, clock
         # The latest values before a few steps. They end the search back through a long gap,
         # which would otherwise read the whole history for every batch.
         self._marks = {0: fallback}
@@ -27,9 +31,13 @@ class Baselines:
     def __call__(self, origins: Tensor, horizon: int) -> dict[str, Tensor]:
         """``(B, horizon, n_valid, targets)`` forecasts, from the steps before ``origins``."""
         lags = torch.arange(horizon) % self.season - self.season
-        last = origins[:, None] - 1
+        last, then = origins[:, None] - 1, origins[:, None] + lags
+        if self.clock is not None and self.season > 1:
+            at = torch.stack([last + 1 + torch.arange(horizon), then]).clamp(0, len(self.clock) - 1)
+            then = then + self.clock[at[0]] - self.clock[at[1]]
+            then = torch.where(then > last, then - self.season, then)
         # Every step before the data's start is alike, so -1 stands for them all.
-        steps = torch.cat([last, origins[:, None] + lags], 1).clamp(min=-1)
+        steps = torch.cat([last, then], 1).clamp(min=-1)
         distinct, position = steps.unique(return_inverse=True)
         filled = torch.cat([self._filled(start, stop) for start, stop in runs(distinct)])
         return {

@@ -23,6 +23,7 @@ from data_modules.timelines.timeline import Timeline
 from data_modules.utils import some_cells
 from td_core.data import LatticeSource, LatticeWindow
 from td_core.data.source import read, take
+from td_core.transforms.clock import ClockChange
 
 # With capped epochs, the most pairs of a series and a window in an epoch and in a validation.
 CAPS = {"train": 2**17, "val": 2**15}
@@ -239,7 +240,9 @@ class Windows(Splits):
             batch["history"] = self.histories.before(before, rows, cells, use == "train")
         if steps and use in ("val", "test"):
             if block not in self._baselines:
-                self._baselines = {block: Baselines(rows, self.season, self.fallback[cells])}
+                step, times = self.timeline.clock_step, self.times[None, length:]
+                clock = ClockChange.of(times, 1, step).shift[0] if step else None
+                self._baselines = {block: Baselines(rows, self.season, self.fallback[cells], clock)}
             batch |= self._baselines[block](origins, steps)
         return batch
 

@@ -51,11 +51,13 @@ def _closed(filled: np.ndarray, passed: np.ndarray) -> np.ndarray:
     whole_day = (surprise * times).sum(1, keepdims=True) > enough
     whole_time = (surprise * days).sum(0, keepdims=True) > enough
     recurs = (passed * times).max(1, keepdims=True) >= 2
-    closed = ~days & whole_day & recurs | ~times & whole_time & ((passed * days).sum(0) >= 2)
+    # Two nights are enough, but not the same hour missing twice.
+    often = (passed * days).sum(0) >= (2 if times.mean() < 0.85 else 4)
+    closed = ~days & whole_day & recurs | ~times & whole_time & often
     # Short hours on some days. A quiet hour is judged by how it does on the other days.
     own = filled.sum(0) / ((passed * (filled > 0)).sum(0) + 0.01)
     alone = -np.log1p(-np.minimum(own, rate)) * passed > enough + math.log(filled.size) / 2
-    return closed | (filled == 0) & alone & (passed >= 2)
+    return closed | (filled == 0) & times & alone & (passed >= 2)
 
 
 def seasons_of_open(open_: tuple[int, ...], slot: int) -> tuple[int, ...]:
@@ -73,7 +75,7 @@ def describe_open(open_: tuple[int, ...], slot: int, clock: int) -> str:
     """What is closed, in words."""
     days, times = np.divmod(np.array(open_), DAY // slot)
     closed = [name for day, name in enumerate(calendar.day_name) if day not in days]
-    if len(set(times)) < DAY // slot:
+    if np.ptp(times) + 1 < DAY // slot:
         first, last = (
             iso_text(at * slot + clock + 1, True)[11:16] for at in (min(times), max(times))
         )

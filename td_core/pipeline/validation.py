@@ -68,7 +68,7 @@ class Checker(NamedTuple):
     def times(self, times: Tensor | None, batch: int, lengths: tuple[int, ...]) -> Tensor | None:
         """``(batch, steps)``, with one of ``lengths`` steps."""
         if times is None:
-            if self.features.calendar:
+            if self.features.calendar or self.features.clock_step:
                 warnings.warn(
                     "This model reads the calendar, and is less accurate without times.",
                     stacklevel=2,

@@ -75,7 +75,7 @@ class Interface:
         x[1:, :, -1, 0] = torch.nan
 
         inputs = {"values": x[:, older : older + steps, :, :n_values]}
-        if features.calendar:
+        if features.calendar or features.clock_step:
             later = torch.arange(steps) + 40 * torch.arange(batch)[:, None]
             inputs["times"] = _FIRST_TIME + _TIME_STEP * later
         if features.covariates:

@@ -19,9 +19,17 @@ from data_modules.sources.table.raw_columns import fold
 from data_modules.timelines.timeline import Timeline
 from data_modules.timelines.zones import localised
 
-_STEPS_COMPARED = 2000
+_STEPS_COMPARED = 500
 _FORMATS = ["%Y-%m-%d", "%Y-%m", "%Y%m%d", "%Y%m", "%Y", "%G-W%V", "%b %Y", "%B %Y", "%b-%y"]
-_FORMATS += ["%d/%m/%y", "%m/%d/%y", "%d.%m.%y"]
+_FORMATS += ["%d/%m/%y", "%m/%d/%y", "%d.%m.%y", "%Y %b", "%YM%m"]
+# What strftime cannot do: nothing, capitals, no leading zeros, and offsets as +01:00 and as Z.
+_EDITS = [
+    ("^$", ""),
+    ("[a-z]+", lambda found: found[0].upper()),
+    (r"(?<![\d:])0(?=\d\b)", ""),
+    (r"([+-]\d\d)(\d\d)$", r"\1:\2"),
+    (r"\+0000$", "Z"),
+]
 Spelling = Callable[[pd.Series], pd.Series]
 
 
@@ -173,10 +181,13 @@ def _stamps_like(
         return stamps.astype(dtype)
     # Text, or numbers that stand for dates: take the spelling that gives most of the caller's own.
     texts = given.astype(str).str.removesuffix(".0")
-    spellings = (
-        _of_dates(texts.iloc[-1].replace("24:00", "23:00"), date_format) if dated else _of_numbers()
-    )
-    matches = {spell: texts.isin(spell(past)).sum() for spell in spellings}
+    example = texts.iloc[-1].replace("24:00", "23:00")
+    spellings = _of_dates(example, date_format) if dated else _of_numbers()
+    # A column that stacks periods also has spellings too coarse to tell the steps apart.
+    matches = {
+        spell: (texts.isin(spelt := spell(past)).sum() * (spelt.nunique() >= 0.95 * past.nunique()))
+        for spell in spellings
+    }
     best = max(matches, key=matches.__getitem__)
     return best(stamps).astype(dtype) if matches[best] else None
 
@@ -184,20 +195,16 @@ def _stamps_like(
 def _of_dates(example: str, date_format: str | None) -> Iterator[Spelling]:
     with warnings.catch_warnings(action="ignore"):
         guesses = [guess_datetime_format(example, dayfirst) for dayfirst in (False, True)]
-    for code in filter(lambda code: "%" in (code or ""), [date_format, *guesses, *_FORMATS]):
-
-        def spell(stamps: pd.Series, code: str | None = code) -> pd.Series:
-            return stamps.dt.strftime(code)
-
-        yield spell
-        yield lambda s, spell=spell: spell(s).str.replace(r"(?<![\d:])0(?=\d\b)", "", regex=True)  # type: ignore[misc]
-        yield lambda s, spell=spell: spell(s).str.replace(
-            r"([+-]\d\d)(\d\d)$", r"\1:\2", regex=True
-        )  # type: ignore[misc]
-        yield lambda s, spell=spell: spell(s).str.replace(r"\+0000$", "Z", regex=True)  # type: ignore[misc]
-        yield partial(_with_24, str(code))
+    for code in [date_format, *guesses, *_FORMATS]:
+        if code and "%" in code:
+            yield from (partial(_spelt, code, *edit) for edit in _EDITS)
+            yield partial(_with_24, code)
     for mark in ("Q", "-Q", " Q"):
         yield lambda s, mark=mark: s.dt.year.astype(str) + mark + s.dt.quarter.astype(str)  # type: ignore[misc]
+
+
+def _spelt(code: str, pattern: str, replacement: Any, stamps: pd.Series) -> pd.Series:
+    return stamps.dt.strftime(code).str.replace(pattern, replacement, regex=True)
 
 
 def _with_24(code: str, stamps: pd.Series) -> pd.Series:

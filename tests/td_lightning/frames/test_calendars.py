@@ -120,6 +120,8 @@ def test_the_stamps_that_were_cut_come_back(kind, seed):
     cut = int(random.integers(6, 15))
     table = times[:-cut].assign(amount=10 + random.random(len(times) - cut))
     options = {"time_zone": "Europe/London"} if kind == "settlement periods" else {}
+    if kind == "fiscal quarters":  # Years that end in September and in December can look alike.
+        options = {"fiscal_year_end": stamps[stamps.month == 9][0].date()}
     model = TableForecaster(
         time=list(times), horizon=cut, weights="builtin", input_len=8, progress=False, **options
     )
@@ -147,3 +149,11 @@ def test_holidays_are_a_known_covariate_that_needs_no_rows_ahead():
     model = TableForecaster(time="day", horizon=7, weights="builtin", holidays="US")
     found = model.predict(table[:-7]).set_index("day")["amount"]
     assert found["2024-11-28"] < 80 and found.drop("2024-11-28").min() > 180
+
+
+@pytest.mark.parametrize("end", ["2025-04-02", "2024-10-30"])
+def test_the_seasonal_baseline_follows_the_local_clock_too(end):
+    stamps = pd.date_range(end=end, periods=400, freq="h", tz="Europe/Berlin")
+    table = pd.DataFrame({"when": stamps, "amount": 10.0 + 50 * (stamps.hour == 8)})
+    model = TableForecaster(time="when", horizon=30, weights="builtin", progress=False)
+    assert model.backtest(table, origins=3).scores["seasonal/mae"] == 0

@@ -76,6 +76,6 @@ def test_other_frames_keep_their_kind_and_types(kind):
 
 
 def test_a_spelling_that_cannot_be_matched_is_reported():
-    frame = pd.DataFrame({"k": "a", "t": HOURS.dt.strftime("%Y-%m-%dT%H:%M+01:00"), "y": 1.0})
+    frame = pd.DataFrame({"k": "a", "t": HOURS.dt.strftime("%Y年%m月%d日 %H:%M  UTC+1"), "y": 1.0})
     with pytest.warns(UserWarning, match="could not be spelt"):
         assert next_steps(frame, frame.head(36))["t"].dtype.kind == "M"

@@ -19,7 +19,7 @@ SPLIT = (
     .drop(columns="date")
     .astype({"month": "int64"})
 )
-SPELT = LONG.assign(date=LONG["date"].dt.strftime("%Y-%m"))
+SPELT = LONG.assign(date=LONG["date"].dt.strftime("%Y %b").str.upper())
 LAYOUTS = {
     "levels": (LONG, LONG.pivot(index="date", columns="shop"), {}),
     "months": (

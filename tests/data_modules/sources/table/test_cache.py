@@ -91,7 +91,7 @@ def test_a_change_is_noticed_even_at_the_same_size_and_time(path, root):
 def test_other_options_and_a_new_file_in_a_glob_are_noticed(path):
     glob = str(path.parent / "*.csv")
     assert len(TableSource(glob, **SALES)) == 14
-    assert len(TableSource(glob, step="12 hours", **SALES)) == 27
+    assert len(TableSource(glob, step="12 hours", missing_rows="zero", **SALES)) == 27
     sales(15)[-3:].to_csv(path.with_name("more.csv"), index=False)
     assert len(TableSource(glob, **SALES)) == 15
 
