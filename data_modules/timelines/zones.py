@@ -56,6 +56,5 @@ def zone_of(utc: np.ndarray, offsets: np.ndarray) -> str | None:
         found = ticks_of(wall_clock(times, zone)) - ticks_of(times)
         if np.array_equal(found[: len(telling)], offsets[telling]):
             alike[found.tobytes()].append(zone)
-    return (
-        min(max(alike.values(), key=len), key=lambda zone: zone not in _FAMILIAR) if alike else None
-    )
+    most: list[str] = max(alike.values(), key=len, default=[])
+    return min(most, key=lambda zone: zone not in _FAMILIAR, default=None)
