@@ -20,6 +20,7 @@ from data_modules import SeriesDataModule
 from data_modules.batching.loaders import Batch
 from data_modules.timelines.calendars import CalendarTimeline
 from data_modules.timelines.timeline import Timeline
+from data_modules.timelines.units import DAY
 from td_core.lattice import Lattice
 from td_core.pipeline.model import Model
 
@@ -218,8 +219,7 @@ def _panels(
         if info.targets_axis is None:
             axes.set_ylabel(short(info.targets[target], 24), parse_math=False)
         axes.spines[["top", "right"]].set_visible(False)
-        if isinstance(timeline := info.timeline, CalendarTimeline):
-            # Matplotlib knows only the standard calendar, so these are drawn by step.
+        if (timeline := info.timeline) and _is_drawn_by_step(timeline):
             axes.xaxis.set_major_locator(MaxNLocator(4, integer=True))
             axes.xaxis.set_major_formatter(partial(_tick, timeline))
         elif timeline and timeline.dated:
@@ -232,10 +232,15 @@ def _panels(
         yield axes, (slice(None), cell, target)
 
 
+def _is_drawn_by_step(timeline: Timeline) -> bool:
+    """Matplotlib knows only the standard calendar, and would give closed hours most of the room."""
+    return isinstance(timeline, CalendarTimeline) or 0 < timeline.slot < DAY
+
+
 def _stamps(data: SeriesDataModule, start: int, length: int) -> np.ndarray:
     timeline = data.timeline
     steps = start + np.arange(length)
-    return steps if isinstance(timeline, CalendarTimeline) else timeline.local(steps)
+    return steps if _is_drawn_by_step(timeline) else timeline.local(steps)
 
 
 def _tick(timeline: Timeline, step: float, _: int) -> str:
