@@ -11,10 +11,8 @@ from torch.nn import functional as F
 from td_core.heads.patches import Patches
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import Lattice
-from td_core.ops.common.precision import no_autocast
 from td_core.transforms.channels import Window
 from td_core.transforms.features import Features
-from td_core.transforms.imputation import last_observed
 
 BLOCK_CELLS = 32  # Pretraining shows the model about this many series at once, at the most.
 
@@ -75,57 +73,19 @@ class PretrainedReadout(Forecasting):
 
     The network gives those at ``levels``. Others lie on straight lines through these, on the scale
     on which a normal distribution's would be exact.
-
-    Args:
-        linear_steps: Blend in a linear map of this many steps, which ``set_linear`` gives.
     """
 
-    linear_steps: int = 0
-
     levels: ClassVar[tuple[float, ...]]
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.linear_steps:
-            self._require_in_window("linear_steps", self.linear_steps, "readout.linear_steps")
-            self.matrix: Tensor
-            self.share: Tensor
-            self.register_buffer("matrix", torch.zeros(self.linear_steps, self.horizon))
-            self.register_buffer("share", torch.zeros(()))
-
-    def set_linear(self, matrix: Tensor, share: float) -> None:
-        """Move each forecast this ``share`` of the way to ``level + (window - level) @ matrix``.
-
-        ``level`` is the mean of the last ``linear_steps`` steps, with their gaps filled forward.
-        """
-        self.matrix.copy_(matrix)
-        self.share.fill_(share)
 
     def forward(self, hidden: Tensor, window: Window) -> Tensor:
         """``(B, horizon, N, F)``, or with a last axis for the quantiles and the mean."""
         y = self._distribution(hidden, window)
-        if self.linear_steps:
-            y = self._blended(y, window)
         levels = [self._between(y, level) for level in self.quantiles or (0.5,)]
         return self.joined(torch.stack(levels, -1), y[..., -1] if self.mean else None)
 
     def _distribution(self, hidden: Tensor, window: Window) -> Tensor:
         """``(B, horizon, N, F, levels + 1)``: the quantiles at ``levels``, and then the mean."""
         raise NotImplementedError
-
-    def _blended(self, y: Tensor, window: Window) -> Tensor:
-        recent = (x[:, -self.linear_steps :] for x in (window.values, window.observed))
-        filled, latest = last_observed(*recent)
-        begun = latest >= 0
-        level = filled.sum(1, keepdim=True) / begun.sum(1, keepdim=True).clamp(min=1)
-        with no_autocast(y):
-            mapped = torch.einsum("btnf,th->bhnf", (filled - level) * begun, self.matrix.to(y))
-        # The quantiles move with the median.
-        median = y[:, : self.horizon, ..., self.levels.index(0.5), None]
-        own = torch.cat([*[median] * len(self.levels), y[:, : self.horizon, ..., -1:]], -1)
-        move = self.share * begun[:, -1:, ..., None] * ((level + mapped)[..., None] - own)
-        # The map ends at the horizon, and a longer pass is left as it is from there.
-        return y + F.pad(move, (0, 0, 0, 0, 0, 0, 0, y.shape[1] - self.horizon))
 
     def _between(self, y: Tensor, level: float) -> Tensor:
         levels = self.levels

@@ -25,7 +25,6 @@ class Refit:
         first_run: The folder of that fit, which has the test scores.
         calibration: That model's, as plain values.
         trained_before: The label of the step after the last one trained on.
-        ridge_share: How much of the ridge baseline that model had blended in.
         from_scratch: Whether it did without the built-in weights.
     """
 
@@ -33,7 +32,6 @@ class Refit:
     first_run: str
     calibration: dict[str, Any] | None
     trained_before: str = ""
-    ridge_share: float = 0.0
     from_scratch: bool = False
 
     def refuse_steps_trained_on(self, data: SeriesDataModule, split: str) -> None:
@@ -90,7 +88,11 @@ class ModelState:
                 f"The checkpoint has format version {stored['version']}, and this td-lightning "
                 f"reads up to version {VERSION}. Upgrade td-lightning."
             )
-        refit = Refit(**stored.pop("refit")) if "refit" in stored else None
+        # Version 2 also noted its blend with ridge, which the weights hold.
+        plan = {
+            key: value for key, value in stored.pop("refit", {}).items() if key != "ridge_share"
+        }
+        refit = Refit(**plan) if plan else None
         return cls(spec=DataSpec(**stored.pop("serving", {})), refit=refit, **stored)
 
     def entry(self) -> dict[str, Any]:

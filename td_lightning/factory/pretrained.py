@@ -6,7 +6,6 @@ from typing import Any, TypeGuard, cast
 from torch import nn
 
 from data_modules import SeriesDataModule
-from data_modules.baselines.ridge import steps_read
 from data_modules.batching.spec import DataSpec, window_for
 from td_core.heads.pretrained import BLOCK_CELLS, PretrainedEncoder, PretrainedReadout
 from td_core.pipeline.build import specs_of
@@ -55,11 +54,10 @@ def parts_like(source: nn.Module | None, design: Design) -> Design:
 def pretrained_design(source: Model, usual: Design, data: SeriesDataModule) -> Design:
     """The usual design's columns, window and outputs, for the encoder and readout of ``source``."""
     readout: dict[str, Any] = {k: v for k, v in usual.readout.items() if k != "season"}
-    linear = max(0, steps_read(data.bounds["train"][1], data.input_len, data.horizon))
     design = replace(
         usual,
         encoder={"seasons": list(data.seasons), "columns": True},
-        readout=readout | {"linear_steps": linear},
+        readout=readout,
         features=usual.features | {"centre": False, "block_cells": BLOCK_CELLS},
     )
     return parts_like(source, design)

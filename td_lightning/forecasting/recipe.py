@@ -1,6 +1,6 @@
 """What a fit of a forecaster does, in order.
 
-Steps 1 to 3 are part of any ``Run.fit``, which calls ``finish`` by way of ``Forecaster.after_fit``.
+Steps 1 and 2 are part of any ``Run.fit``, which calls ``finish`` through ``Forecaster.after_fit``.
 """
 
 import math
@@ -10,13 +10,10 @@ from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
 import torch
-from torch import Tensor
 
 from data_modules import SeriesDataModule
-from data_modules.baselines.ridge import Ridge
 from data_modules.batching.loaders import Batch
 from data_modules.utils import permutation
-from td_core.heads.pretrained import PretrainedReadout
 from td_lightning.evaluation.masking import masked_sum, observed
 from td_lightning.factory.model_state import ModelState, Refit
 from td_lightning.outputs import folder
@@ -35,7 +32,6 @@ if TYPE_CHECKING:
 # the given root, or else under the configured one.
 NewRun = Callable[[Path | None], Run]
 
-RIDGE_SHARES = (0.0, 0.25, 0.5, 0.75, 1.0)
 # On a training split with fewer horizons or steps, a model from scratch is not worth the time.
 LEAST_HORIZONS, LEAST_STEPS = 200, 10_000
 _COMPARED = 2**13  # pairs of a series and an origin
@@ -61,80 +57,47 @@ def fit(
     data = cast(SeriesDataModule, run.data)
     if checkpoint and (plan := ModelState.of(read_checkpoint(checkpoint)).refit):
         return _refit(run, new_run, plan, checkpoint)
-    # 1. Train or fine-tune. 2. Blend in ridge. 3. Calibrate.
+    # 1. Train or fine-tune. 2. Calibrate.
     run.fit(checkpoint, then)
     task: Forecaster = run.final_task
-    # 4. On a long table, give a model from scratch its chance.
+    # 3. On a long table, give a model from scratch its chance.
     if run.task.chooses(data) and task.model_state.builtin and run.best and _is_long(data):
         task = _better_of(run, new_run(run.folder / "from_scratch"))
-    # 5. Test.
+    # 4. Test.
     if "test" in then:
         run.test()
     if not refit or data.bounds["train"][1] == len(data.rows):
         return task
-    # 6. Train again on all the data, for as long as validation chose.
+    # 5. Train again on all the data, for as long as validation chose.
     plan = _plan_refit(run, task, data) if run.trainer.is_global_zero else None
     return _refit(run, new_run, cast(Refit, run.trainer.strategy.broadcast(plan)), None)
 
 
 def finish(task: "Forecaster", data: SeriesDataModule, checkpoint: Path | None) -> None:
-    """Blend and calibrate on the validation split, and store that in the ``checkpoint``."""
-    changes = {}
+    """Calibrate on the validation split, and store that in the ``checkpoint``."""
     if task.is_pretrained:
-        _blend(task, data)
         steps = _steps_of(checkpoint, task.global_step)
         tuned = f"fine-tuned for {steps:,} steps" if steps else "with no fine-tuning"
-        blend = f", blended with {task.ridge_share:.0%} of ridge" * bool(task.ridge_share)
-        log.info(
-            f"Chosen: {task.model_state.builtin or task.hparams.get('weights')} {tuned}{blend}."
-        )
-        if task.ridge_share:
-            changes["state_dict"] = task.state_dict()
-    if not task.refit and task.can_calibrate(data):
-        if data.size("val"):
-            task.calibrate(data, *data.bounds["val"])
-            changes |= task.model_state.entry()
-        else:
-            log.info("There is no validation split, so the forecast is not calibrated.")
-    if changes and checkpoint is not None:
-        amend_checkpoint(checkpoint, changes)
-
-
-def _blend(task: "Forecaster", data: SeriesDataModule) -> None:
-    """Take in the share of ridge that the fit before a refit had, or else as much as helps."""
-    readout = cast(PretrainedReadout, task.readout)
-    share = task.refit.ridge_share if task.refit else None
-    with task.evaluating(data):
-        ridge = data.ridge() if share or (share is None and data.size("val")) else None
-        # The lengths differ if the run was resumed on more or less data than it began with.
-        if ridge is None or len(ridge.matrix) != readout.linear_steps:
-            return
-        if share is None:
-            parts = data.validation_items().split(data.batch_size)
-            losses = _losses(task, (data.items("val", items) for items in parts), ridge)
-            lowest = min(losses)
-            share = RIDGE_SHARES[losses.index(lowest)] if lowest < loss_to_beat(losses[0]) else 0.0
-    readout.set_linear(ridge.matrix, share)
+        log.info(f"Chosen: {task.model_state.builtin or task.hparams.get('weights')} {tuned}.")
+    if task.refit or not task.can_calibrate(data):
+        return
+    if not data.size("val"):
+        log.info("There is no validation split, so the forecast is not calibrated.")
+        return
+    task.calibrate(data, *data.bounds["val"])
+    if checkpoint is not None:
+        amend_checkpoint(checkpoint, task.model_state.entry())
 
 
 @torch.no_grad()
-def _losses(
-    task: "Forecaster", batches: Iterable[Batch], ridge: Ridge | None = None
-) -> list[float]:
-    """The mean loss of the task's forecasts; with ``ridge``, blended in at each of the shares."""
-    totals, count = torch.zeros(len(RIDGE_SHARES) if ridge else 1, dtype=torch.float64), 0
+def _mean_loss(task: "Forecaster", batches: Iterable[Batch]) -> float:
+    total, count = 0.0, 0
     for batch in batches:
         batch = {key: x.to(task.device) for key, x in batch.items()}
-        forecast, mask = task.answer(batch), observed(batch["targets"])
-        forecasts: list[Tensor] = [forecast]
-        if ridge:
-            shift = (ridge(batch["values"]) - task.point(forecast)).nan_to_num()
-            shift = shift if shift.ndim == forecast.ndim else shift[..., None]
-            forecasts = [forecast + share * shift for share in RIDGE_SHARES]
-        for i, each in enumerate(forecasts):
-            totals[i] += float(masked_sum(task.losses(each, batch), mask))
+        mask = observed(batch["targets"])
+        total += float(masked_sum(task.losses(task.answer(batch), batch), mask))
         count += int(mask.sum())
-    return (totals / max(count, 1)).tolist()
+    return total / max(count, 1)
 
 
 def _is_long(data: SeriesDataModule) -> bool:
@@ -161,7 +124,7 @@ def _better_of(run: Run, trial: Run) -> "Forecaster":
         task.loss = run.final_task.loss  # Their defaults differ.
         with task.evaluating(own):
             parts = origins.split(own.batch_size)
-            losses += _losses(task, (own.at_origins(part, own.horizon) for part in parts))
+            losses.append(_mean_loss(task, (own.at_origins(part, own.horizon) for part in parts)))
     ours, theirs = run.trainer.strategy.broadcast(losses)
     wins = theirs < loss_to_beat(ours)
     log.info(
@@ -184,7 +147,6 @@ def _plan_refit(run: Run, task: "Forecaster", data: SeriesDataModule) -> Refit:
         steps=steps if run.trainer.max_steps < 0 else min(steps, run.trainer.max_steps),
         first_run=str(run.folder.absolute()),
         calibration=task.model_state.calibration,
-        ridge_share=task.ridge_share,
         from_scratch=task.model_state.builtin is None,
     )
 

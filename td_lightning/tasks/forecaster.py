@@ -18,7 +18,7 @@ from data_modules.reading.summands import summands
 from td_core import schema
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value, positive
-from td_core.heads.pretrained import BLOCK_CELLS, PretrainedReadout
+from td_core.heads.pretrained import BLOCK_CELLS
 from td_core.heads.series_readouts import Forecasting
 from td_core.pipeline.model import Model
 from td_core.pipeline.postprocess import Calibration
@@ -209,11 +209,6 @@ class Forecaster(SeriesTask):
         """Whether training counts only if validation shows it to help."""
         return self.is_pretrained and self.refit is None
 
-    @property
-    def ridge_share(self) -> float:
-        """How much of the ridge baseline the model blends in."""
-        return float(getattr(self.readout, "share", 0.0))
-
     def to_predictor(self) -> Predictor:
         """What forecasts with this model, and needs no trainer."""
         parts = self.model, self.model_state, self.data_spec, self.totals
@@ -258,7 +253,7 @@ class Forecaster(SeriesTask):
             self._set_calibration(schema.dump(found))
 
     def after_fit(self, data: SeriesDataModule, checkpoint: Path | None) -> None:
-        """Blend and calibrate on the validation split, and store that in the ``checkpoint``."""
+        """Calibrate on the validation split, and store that in the ``checkpoint``."""
         recipe.finish(self, data, checkpoint)
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
@@ -267,10 +262,10 @@ class Forecaster(SeriesTask):
         return self.optimisation.optimiser(self.model, gently)
 
     def on_fit_start(self) -> None:
-        """Drop the blend and calibration, which training outdates. A refit notes its last step."""
+        """Drop any blend and calibration, which training outdates. A refit notes its last step."""
         super().on_fit_start()
-        if self.ridge_share:
-            cast(PretrainedReadout, self.readout).share.zero_()
+        if (share := getattr(self.readout, "share", None)) is not None:
+            share.zero_()
         if self.refit is None:
             self._set_calibration(None)
             return

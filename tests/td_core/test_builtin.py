@@ -153,13 +153,14 @@ def test_a_series_that_has_long_been_silent_stays_near_where_it_was():
     assert 27 < forecast.mean() < 46
 
 
-def test_a_blend_moves_the_forecast_towards_the_linear_map_and_is_saved(tmp_path):
-    config = td.to_config(td.load_builtin(ONE, 20, 2, quantiles=(0.1, 0.5)))
+def test_a_stored_blend_moves_the_forecast_towards_its_linear_map(tmp_path):
+    config = td.to_config(td.load_builtin(ONE, 20, 2, quantiles=(0.1, 0.5), name="builtin-1"))
     config["readout"]["linear_steps"] = 3
     model, values = td.build(config).eval(), weekly(20, 1)
-    model.load_state_dict(td.load("builtin").state_dict(), strict=False)
+    model.load_state_dict(td.load("builtin-1").state_dict(), strict=False)
     plain = model(values)
-    model.readout.set_linear(torch.tensor([[0.0, 1], [0, 0], [1, 0]]), 0.5)
+    model.readout.matrix.copy_(torch.tensor([[0.0, 1], [0, 0], [1, 0]]))
+    model.readout.share.fill_(0.5)
     td.save(model, tmp_path / "blend.safetensors")
     blended = td.load(tmp_path / "blend.safetensors")(values)
     torch.testing.assert_close(blended[..., 1], (plain[..., 1] + values[:, [-1, -3]]) / 2)

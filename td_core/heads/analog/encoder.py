@@ -88,10 +88,7 @@ class AnalogEncoder(PretrainedEncoder):
         shape, empty = values[:, :1].shape, ~window.observed.any(1, keepdim=True)
         offset = torch.where(empty, window.offset, context.scaling.centre.view(shape))
         factor = torch.where(empty, window.factor, context.scaling.scale.view(shape))
-        z = context.parts[:, 0, 0, : values.shape[1]].unflatten(0, values[:, 0].shape)
-        return stream, window._replace(
-            values=z.movedim(-1, 1), offset=offset, factor=factor, ahead=encoded
-        )
+        return stream, window._replace(offset=offset, factor=factor, ahead=encoded)
 
     def read(
         self,

@@ -10,8 +10,10 @@ from torch.nn import functional as F
 from td_core.heads.pretrained import PretrainedReadout
 from td_core.heads.seasonal.base_forecasts import N_BASE_FORECASTS, N_CORRECTIONS
 from td_core.heads.seasonal.input_features import N_INPUT_FEATURES
+from td_core.ops.common.precision import no_autocast
 from td_core.registry import register
 from td_core.transforms.channels import Window
+from td_core.transforms.imputation import last_observed
 
 LEVELS = (0.025, 0.1, 0.25, 0.5, 0.75, 0.9, 0.975)
 _MIDDLE = LEVELS.index(0.5)
@@ -20,7 +22,13 @@ _MIDDLE = LEVELS.index(0.5)
 @register("readout", "fold")
 @dataclass(eq=False, repr=False, kw_only=True)
 class FoldReadout(PretrainedReadout):
-    """The whole horizon in one pass, after the ``fold`` encoder."""
+    """The whole horizon in one pass, after the ``fold`` encoder.
+
+    Args:
+        linear_steps: Stored models may blend in a linear map of this many steps.
+    """
+
+    linear_steps: int = 0
 
     levels = LEVELS
 
@@ -33,6 +41,24 @@ class FoldReadout(PretrainedReadout):
         self.out = nn.Linear(width, sum(self.sizes))
         nn.init.normal_(self.out.weight, std=1e-3)
         nn.init.zeros_(self.out.bias)
+        if self.linear_steps:
+            self._require_in_window("linear_steps", self.linear_steps, "readout.linear_steps")
+            self.matrix: Tensor
+            self.share: Tensor
+            self.register_buffer("matrix", torch.zeros(self.linear_steps, self.horizon))
+            self.register_buffer("share", torch.zeros(()))
+
+    def _blended(self, y: Tensor, window: Window) -> Tensor:
+        """``y``, moved by ``share`` of the way to ``level + (window - level) @ matrix``."""
+        recent = (x[:, -self.linear_steps :] for x in (window.values, window.observed))
+        filled, latest = last_observed(*recent)
+        begun = latest >= 0
+        level = filled.sum(1, keepdim=True) / begun.sum(1, keepdim=True).clamp(min=1)
+        with no_autocast(y):
+            mapped = torch.einsum("btnf,th->bhnf", (filled - level) * begun, self.matrix.to(y))
+        # The quantiles move with the median.
+        own = torch.cat([*[y[..., _MIDDLE, None]] * len(LEVELS), y[..., -1:]], -1)
+        return y + self.share * begun[:, -1:, ..., None] * ((level + mapped)[..., None] - own)
 
     def _distribution(self, hidden: Tensor, window: Window) -> Tensor:
         ahead: Any = window.ahead
@@ -57,7 +83,8 @@ class FoldReadout(PretrainedReadout):
         above = gaps[..., _MIDDLE:].cumsum(-1)
         mean = median + (above[..., 1:2] + below[..., 1:2]) * skew / 4 + _lean(above, below)
         y = torch.cat([median - below, median, median + above, mean], -1)
-        return y.unflatten(1, window.values[:, 0].shape).transpose(0, 1)
+        y = y.unflatten(1, window.values[:, 0].shape).transpose(0, 1)
+        return self._blended(y, window) if self.linear_steps else y
 
 
 def _lean(above: Tensor, below: Tensor) -> Tensor:

@@ -210,18 +210,6 @@ def test_with_no_validation_nothing_is_fine_tuned():
     assert is_as_shipped(td_core.load(run.folder / "model.safetensors"))
 
 
-def test_ridge_is_blended_in_where_it_wins_and_the_refit_and_the_file_keep_it(capsys):
-    units = np.sin(np.arange(203)[:, None] * 1.3 + np.arange(4))
-    options = {"input_len": 12, "trainer": {"max_steps": 1}, "lr": 1e-6}
-    model = TableForecaster(**COLUMNS, horizon=3, **options).fit(frame_of(units[:200]))
-    assert capsys.readouterr().out.count("with no fine-tuning, blended with 100% of ridge") == 2
-    td_core.save(model.model, "model.safetensors")
-    window = torch.tensor(units[188:200], dtype=torch.float32)[None, ..., None]
-    forecast = td_core.load("model.safetensors")(window, torch.arange(12))[0, ..., 0].detach()
-    np.testing.assert_allclose(forecast, units[200:], atol=0.01)
-    np.testing.assert_allclose(model.predict()["units"], units[200:].T.flatten(), atol=0.01)
-
-
 @pytest.mark.parametrize("wins", [True, False])
 def test_on_a_long_table_a_model_from_scratch_is_kept_if_it_wins(wins, monkeypatch, capsys):
     monkeypatch.setattr(recipe, "LEAST_STEPS", 40)
@@ -230,7 +218,6 @@ def test_on_a_long_table_a_model_from_scratch_is_kept_if_it_wins(wins, monkeypat
     units = np.random.default_rng(0).normal(size=(70, 2))
     if wins:
         units = np.tile(units[:7], (10, 1))
-        monkeypatch.setattr(SeriesDataModule, "ridge", lambda *_: None)
     options = {"input_len": 7 if wins else 21, "trainer": {"max_steps": 1}, "lr": 1e-6}
     model = TableForecaster(**COLUMNS, horizon=3, **options).fit(frame_of(units))
     assert f"Chosen: the {'first' if wins else 'second'}" in capsys.readouterr().out
