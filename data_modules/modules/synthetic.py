@@ -108,8 +108,8 @@ def draw_group(seed: list[int], series: int, clear: float = 0.0) -> tuple[Layout
     usual = rows[copy, :window, cell, 0].abs().nanmean(1)
     rows[copy, step, cell, 0] += usual * torch.from_numpy(1000 ** random.random(len(copy))).float()
     # Some tables begin within the window, and some series are new.
-    for size in (len(rows), 1, 1), (len(rows), 1, cells):
-        begins = (window - window ** random.random(size) ** 0.7) * (random.random(size) < 0.05)
+    for size, share in ((len(rows), 1, 1), 0.04), ((len(rows), 1, cells), 0.08 * (cells > 1)):
+        begins = (window - window ** random.random(size) ** 0.7) * (random.random(size) < share)
         rows[..., 0].masked_fill_(
             torch.from_numpy(np.arange(steps)[:, None] < begins - 1), torch.nan
         )

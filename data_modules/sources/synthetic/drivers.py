@@ -73,6 +73,7 @@ def _weather(draw: Sampler, calendar: Calendar) -> Driver:
     x = draw.smooth(day * draw.scale(0.15, 8)) + draw.wander(draw.scale(0.5, 10)) * draw.scale(
         0.03, 0.8
     )
+    x = x + draw.sometimes(0.15, lambda: 4 * draw.own())  # a setting that is chosen at each step
     if calendar.per_year > 1:
         x = x + np.sin(2 * np.pi * calendar.turn) * draw.uniform(0, 3) * draw.chance(0.7)
     if day > 2:

@@ -33,7 +33,7 @@ class Sampler:
         self.time = np.arange(steps)
         self._lattices = (count, *[1] * len(shape), 1)
         self._likeness = self.random.random(self._lattices) ** 0.7
-        self._coupling = self.random.uniform(-0.3, 1.2, self._lattices).clip(0, 1)
+        self._coupling = self.random.uniform(-0.2, 1.5, self._lattices).clip(0, 1)
 
     def per_lattice(self) -> Array:
         """Uniform from 0 to 1, the same for all the series of a lattice."""
@@ -76,7 +76,7 @@ class Sampler:
             np.sqrt(weight / sum(weights)) * self.random.standard_normal((*size, steps))
             for weight, size in zip(weights, sizes, strict=True)
         )
-        share = self._coupling * self.per_lattice() ** (0.5 / shared) * self.uniform(0.75, 1)
+        share = self._coupling * self.per_lattice() ** (0.5 / shared) * self.uniform(0.85, 1)
         against = self.random.random((*self.series, 1)) < 0.3 * (self.per_lattice() < 0.15)
         common = np.sqrt(share) * np.where(against, -1, 1) * common
         return common + np.sqrt(1 - share) * self.own(steps)

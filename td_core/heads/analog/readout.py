@@ -1,6 +1,7 @@
 """The ``analog`` readout: each lead chooses which past steps to copy, and how to mend them."""
 
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import torch
 from torch import Tensor, nn
@@ -16,6 +17,7 @@ from td_core.transforms.channels import Window
 
 LEVELS = (0.01, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 _MIDDLE = LEVELS.index(0.5)
+_DEVIATIONS = tuple(map(NormalDist().inv_cdf, LEVELS))
 _HEADS = 4  # Half of them copy in each view.
 _N_TERMS = N_PARTS + N_SPANS + N_SLOPES  # a head's copy, and each of its corrections
 _N_FINDINGS = _N_TERMS + 4
@@ -54,11 +56,11 @@ class AnalogReadout(PretrainedReadout):
         if not isinstance(window.ahead, Encoded):
             raise ValueError("The analog readout needs encoder: {kind: analog}.")
         context, y = window.ahead.context, self.forecast(hidden, window.ahead)
-        y = y.maximum(context.scaling.floor[..., None])
         # A series that has never changed stays as it is. Only a short one may yet surprise.
-        spread = F.pad(y[..., :-1] - y[..., _MIDDLE, None], (0, 1))
-        spread = spread * (context.n_seen < _LONG_ENOUGH)[..., None]
-        y = torch.where(context.scaling.varies[..., None], y, spread)
+        doubt = 2 * (1 - context.n_seen / _LONG_ENOUGH).relu() * context.n_seen.clamp(min=1).rsqrt()
+        flat = torch.cat([doubt * deviation for deviation in (*_DEVIATIONS, 0)], -1)[:, None]
+        y = torch.where(context.scaling.varies[..., None], y, flat)
+        y = y.maximum(context.scaling.floor[..., None])
         return y.unflatten(0, window.values[:, 0].shape).movedim(3, 1)
 
     def forecast(self, hidden: Tensor, encoded: Encoded) -> Tensor:

@@ -3,6 +3,7 @@
 import math
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -67,7 +68,12 @@ def neighbours(x: Tensor, seen: Tensor, groups: Groups) -> tuple[Tensor, Tensor,
     prior = 2 * mean(pooled.square(), present) + 1e-12
     amplitude = ((product + prior) / (square + prior)).clamp(0, 3)
     likeness = product * ((own.square().sum(-1, keepdim=True) + 1e-12) * (square + prior)).rsqrt()
-    return level + amplitude * pooled, present, likeness
+    # Of a new series, its neighbours' likeness among themselves says more.
+    known = both.sum(-1, keepdim=True)
+    known = known / (known + 8)
+    shown = groups.scattered(trust @ groups.gathered(torch.cat([likeness * known, known], -1)))
+    theirs = shown[:, :1] / shown[:, 1:].clamp(min=1e-6)
+    return level + amplitude * pooled, present, torch.lerp(theirs, likeness, known)
 
 
 class Signal(NamedTuple):
