@@ -209,6 +209,23 @@ def economy(draw: Sampler, calendar: Calendar, effect: Array) -> Array:
     return _counted(draw, np.where(draw.chance(0.7), np.exp(log), straight), 0.15, 5, 3000)
 
 
+def timetable(draw: Sampler, calendar: Calendar, effect: Array) -> Array:
+    """Counts that repeat exactly, but for a new plan now and then, holidays and cancellations."""
+    period = calendar.per_day * calendar.per_week or calendar.season
+    slot = np.broadcast_to(calendar.time % period, (*draw.series, draw.steps))
+    plans = np.cumsum(draw.events(draw.scale(0.02, 0.4) / period), -1)
+    size = draw.scale(0.3, 20)
+    usual = np.take_along_axis(signals.pattern_of(draw, period, draw.uniform()), slot, -1)
+    revised = np.take_along_axis(draw.noise(16 * period), plans % 16 * period + slot, -1)
+    level = np.take_along_axis(np.cumsum(draw.noise(64), -1), plans % 64, -1)
+    change = level * draw.scale(0.05, 0.7) + revised * draw.scale(0.03, 0.5)
+    planned = size * (1 + usual * draw.scale(0.03, 0.6) + 0.03 * effect) + change * np.sqrt(size)
+    lost = calendar.holiday * draw.uniform(0, 0.8) * draw.chance(0.6)
+    odd = draw.events(draw.scale(0.003, 0.08)) * draw.uniform(0.05, 0.8) + draw.scale(1e-4, 0.04)
+    kept = (1 - lost - odd * draw.chance(0.6)).clip(0, 1)
+    return draw.random.binomial(np.round(planned).clip(0, 1e4).astype(int), kept) * 1.0
+
+
 def _bursts(draw: Sampler, duration: float, share: float) -> Array:
     """The logarithm of sudden attention that fades, as after news."""
 

@@ -149,16 +149,4 @@ def anything(draw: Sampler, calendar: Calendar, effect: Array) -> Array:
 
     kind = draw.per_lattice() + 0.3 * (draw.uniform() - 0.5)
     share = 0.5 if season == 7 else 0.22
-    values = np.where(kind < share, count, np.where(kind < 0.55 + share / 3, product, plain))
-    planned = draw.sometimes(0.08 if season == 7 else 0.03, lambda: _timetable(draw, season) + 1)
-    return np.where(planned > 0, planned - 1, values)
-
-
-def _timetable(draw: Sampler, season: int) -> Array:
-    """Counts that repeat exactly, but for a new plan now and then, and for cancellations."""
-    changes = np.cumsum(draw.events(draw.scale(0.003, 0.04)) * draw.noise(), -1)
-    plan = draw.noise(season, shared=2)[..., draw.time % season] * draw.scale(0.05, 0.6)
-    size = draw.scale(0.4, 15)
-    planned = np.round(size * (1 + plan) + changes * np.sqrt(size) * 0.5).clip(0, 1e4)
-    lost = draw.events(draw.scale(0.005, 0.1)) * draw.uniform(0.1, 0.9) + draw.scale(1e-3, 0.04)
-    return draw.random.binomial(planned.astype(int), 1 - lost) * 1.0
+    return np.where(kind < share, count, np.where(kind < 0.55 + share / 3, product, plain))

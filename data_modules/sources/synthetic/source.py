@@ -16,9 +16,10 @@ from td_core.lattice import Lattice
 Kind = Callable[[Sampler, Calendar, Array], Array]
 # Each kind's share at steps under a day, of a day, of a week or so, of months, and with no season.
 _KINDS: dict[Kind, tuple[float, ...]] = {
-    signals.anything: (0.2, 0.27, 0.25, 0.27, 0.3),
+    signals.anything: (0.18, 0.21, 0.24, 0.26, 0.29),
+    people.timetable: (0.02, 0.08, 0.01, 0.01, 0.01),
     people.daily_life: (0.49, 0, 0, 0, 0),
-    people.demand: (0, 0.47, 0.48, 0.17, 0),
+    people.demand: (0, 0.45, 0.48, 0.17, 0),
     people.economy: (0.02, 0.06, 0.12, 0.43, 0.48),
     physical.weather: (0.21, 0.1, 0.06, 0.03, 0.04),
     physical.machine: (0.06, 0.04, 0.04, 0.04, 0.14),
