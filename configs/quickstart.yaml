@@ -23,6 +23,7 @@ data:
         time: date
         targets: [flights]
         missing_rows: zero
+        holidays: US
     input_len: 28
     horizon: 7
     split: [255, 37, 73]
