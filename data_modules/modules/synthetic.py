@@ -123,11 +123,11 @@ class SyntheticDataModule(LatticeDataModule):
     and ``covariates`` of a ``SeriesDataModule``'s.
 
     Args:
-        batch_size: About how many series a batch has, on each device.
+        batch_size: About how many series a batch has on each device: more if they are short.
         epoch_batches: The batches in an epoch, over all devices.
         val_batches: The batches in a validation, and in a test. They are always the same.
         seed: Which series are made.
-        clear: About which share of the series get a trend or a long season far above their noise.
+        clear: As for ``SyntheticSource``.
         num_workers: Processes that make batches ahead.
     """
 

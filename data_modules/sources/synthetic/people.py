@@ -211,7 +211,7 @@ def economy(draw: Sampler, calendar: Calendar, effect: Array) -> Array:
 
 def timetable(draw: Sampler, calendar: Calendar, effect: Array) -> Array:
     """Counts that repeat exactly, but for a new plan now and then, holidays and cancellations."""
-    period = calendar.per_day * calendar.per_week or calendar.season
+    period = calendar.per_day * calendar.per_week or max(calendar.season, 2)
     slot = np.broadcast_to(calendar.time % period, (*draw.series, draw.steps))
     plans = np.cumsum(draw.events(draw.scale(0.02, 0.4) / period), -1)
     size = draw.scale(0.3, 20)

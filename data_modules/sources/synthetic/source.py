@@ -70,6 +70,12 @@ class SyntheticSource(TensorSource):
         )
 
 
+def share_of(kind: Kind, calendar: Calendar) -> float:
+    """How often series with such steps are of this ``kind``."""
+    year, day = calendar.per_year, calendar.per_day
+    return _KINDS[kind][[day > 1, day == 1, year > 20, year > 2, True].index(True)]
+
+
 def _lattices(draw: Sampler, seasons: Sequence[int], past: int, known: int, clear: float) -> Array:
     """``(copies, *shape, steps, features)``, all of one kind."""
     if draw.random.random() < _WRONG_SEASONS:
@@ -77,14 +83,7 @@ def _lattices(draw: Sampler, seasons: Sequence[int], past: int, known: int, clea
             draw.random.integers(4)
         ]
     calendar = Calendar(draw, seasons)
-    steps = [
-        calendar.per_day > 1,
-        calendar.per_day,
-        calendar.per_year > 20,
-        calendar.per_year > 2,
-        1,
-    ]
-    shares = [each[np.flatnonzero(steps)[0]] for each in _KINDS.values()]
+    shares = [share_of(kind, calendar) for kind in _KINDS]
     kind = list(_KINDS)[draw.random.choice(len(shares), p=shares)]
     covariates = [drivers.past_covariate(draw, calendar) for _ in range(past)]
     covariates += [drivers.known_covariate(draw, calendar) for _ in range(known)]

@@ -1,8 +1,11 @@
 import numpy as np
+import pytest
 import torch
 
 from data_modules import SeriesDataModule, SyntheticDataModule, SyntheticSource
+from data_modules.sources.synthetic.calendar import Calendar
 from data_modules.sources.synthetic.sampler import Sampler
+from data_modules.sources.synthetic.source import _KINDS, share_of
 
 
 def test_a_source_is_seeded_and_serves_a_series_data_module():
@@ -41,3 +44,13 @@ def test_batches_vary_and_hide_the_future_of_past_covariates():
         layout = batch["layout"]
         assert batch["covariates"][:, layout.input_len :, :, : layout.past].isnan().all()
     assert data.batch("val", [0])["layout"] != batches[0]["layout"]
+
+
+@pytest.mark.parametrize("kind", _KINDS, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("seasons", [(), (2,), (2, 10), (3, 5), (7, 364), (12,), (24, 168), (52,)])
+def test_every_kind_is_finite_at_any_step_that_can_draw_it(kind, seasons):
+    for seed, (shape, steps) in enumerate([((1,), 7), ((2, 2), 90)]):
+        draw = Sampler([seed], 2, shape, steps)
+        calendar = Calendar(draw, seasons)
+        values = kind(draw, calendar, np.zeros(1)) if share_of(kind, calendar) else draw.own()
+        assert values.shape == (2, *shape, steps) and np.isfinite(values).all()
