@@ -16,6 +16,7 @@ from td_core.models.stack import Stack
 from td_core.ops.dispatch.backends import use_backend
 from td_core.pipeline.model import Model
 from td_core.plan import ScanPlan
+from td_core.publishing import push_to_hub, save_pretrained
 from td_core.registry import kinds, register
 
 __all__ = [
@@ -50,8 +51,10 @@ __all__ = [
     "load_builtin",
     "mixers",
     "optimizer_settings",
+    "push_to_hub",
     "register",
     "save",
+    "save_pretrained",
     "testing",
     "to_config",
     "use_backend",

@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from td_core import internals
 from td_core.config import build, to_config
 from td_core.files import replacing
+from td_core.locations import model_file
 
 VERSION = 2  # The layout of version 1, with a config of version 2.
 _HEADER, _CRC = "td_core", "td_core_crc32"
@@ -36,7 +37,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     path = _checked_path(path)
     model = internals.uncompiled(model)
     config = to_config(model)
-    _check_rebuilds(model, config)
+    check_rebuilds(model, config)
 
     tensors: dict[str, Tensor] = {}
     tied: dict[str, str] = {}
@@ -58,11 +59,12 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
 def load(path: str | os.PathLike[str], device: torch.device | str = "cpu") -> Any:
     """The model that ``save`` wrote, in its saved dtype and in evaluation mode.
 
-    ``path`` may also name the built-in forecaster's weights, as ``builtin`` or ``builtin-2``.
+    ``path`` may also be a run folder, a folder from ``save_pretrained``, a repository as
+    ``hf://owner/name[@revision]``, or the built-in forecaster, as ``builtin`` or ``builtin-2``.
     """
     if isinstance(path, str) and path in BUILTIN:
         path = Path(__file__).with_name("weights") / f"{BUILTIN[path]}.safetensors"
-    path = _checked_path(path)
+    path = _checked_path(model_file(path))
     header, tensors = _read(path)
     if header["version"] not in range(1, VERSION + 1):
         raise ValueError(
@@ -171,7 +173,7 @@ def _read(path: Path) -> tuple[dict[str, Any], dict[str, Tensor]]:
     return json.loads(stored[_HEADER]), stored["tensors"]
 
 
-def _check_rebuilds(model: nn.Module, config: Mapping[str, Any]) -> None:
+def check_rebuilds(model: nn.Module, config: Mapping[str, Any]) -> None:
     """Refuse now a model that was altered after it was built, as its file would be another's."""
 
     def layout(module: nn.Module) -> dict[str, object]:
