@@ -13,10 +13,12 @@ from data_modules.sources.info import SourceInfo
 from data_modules.sources.synthetic.source import SyntheticSource
 from data_modules.sources.table import TableSource
 from data_modules.sources.text import TextSource
+from data_modules.sources.torch_dataset import DatasetSource
 from data_modules.timelines.timeline import Timeline
 
 __all__ = [
     "ArraySource",
+    "DatasetSource",
     "HubSource",
     "HubTokenSource",
     "LatticeDataModule",

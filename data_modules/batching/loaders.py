@@ -8,6 +8,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
+from data_modules.batching.draws import seeded
 from data_modules.utils import permutation
 
 Batch = dict[str, Tensor]
@@ -53,10 +55,13 @@ class _Batches(Dataset[Batch]):
     fetch: Callable[[Tensor], Batch]
     shards: Shards
     order: Tensor
+    seed: tuple[int, ...] | None  # of this pass, for a source that may draw random numbers
 
     def __getitem__(self, i: int) -> Batch:
         # A copy, or each batch's index would keep the whole order alive, and ship it when pickled.
-        return self.fetch(self.shards.part(self.order, i).clone())
+        items = self.shards.part(self.order, i).clone()
+        with nullcontext() if self.seed is None else seeded(*self.seed, self.shards.rank, i):
+            return self.fetch(items)
 
 
 def _outlive_sigterm(worker: int) -> None:
@@ -81,10 +86,28 @@ class Loader:
     """Serves one rank's batches in order, each from a single call of ``fetch(indices)``.
 
     It is no ``DataLoader``, so Lightning neither wraps it in a padding sampler nor rebuilds it.
+    If ``fetch`` may be ``random``, each call is seeded from its place, whichever process makes it.
     """
 
-    def __init__(self, fetch: Callable[[Tensor], Batch], shards: Shards, num_workers: int) -> None:
-        self.fetch, self.shards, self.num_workers = fetch, shards, num_workers
+    def __init__(
+        self,
+        fetch: Callable[[Tensor], Batch],
+        shards: Shards,
+        num_workers: int,
+        random: bool = False,
+    ) -> None:
+        self.fetch, self.shards, self.num_workers, self.random = fetch, shards, num_workers, random
+
+    @property
+    def dataset(self) -> range:
+        """The items of a pass. Lightning's batch size finder stops at their number."""
+        return range(self.shards.n)
+
+    def _batches(self, order: Tensor) -> _Batches:
+        return _Batches(self.fetch, self.shards, order, self._pass_seed() if self.random else None)
+
+    def _pass_seed(self) -> tuple[int, ...]:
+        return ()  # Every evaluation sees the same draws, so that its scores compare.
 
     def __len__(self) -> int:
         return len(self.shards)
@@ -93,7 +116,7 @@ class Loader:
         yield from self._serve(torch.arange(self.shards.n))
 
     def _serve(self, order: Tensor, skip: int = 0) -> Iterator[Batch]:
-        batches, numbers = _Batches(self.fetch, self.shards, order), range(skip, len(self))
+        batches, numbers = self._batches(order), range(skip, len(self))
         if not self.num_workers:
             return map(batches.__getitem__, numbers)
         workers = DataLoader(
@@ -125,8 +148,9 @@ class TrainingLoader(Loader):
         trainer: Trainer | None = None,
         n_items: int | None = None,
         any_thread: bool = False,
+        random: bool = False,
     ) -> None:
-        super().__init__(fetch, shards, num_workers)
+        super().__init__(fetch, shards, num_workers, random)
         self.seed, self.trainer, self.n_items = seed, trainer, n_items or shards.n
         self.any_thread = any_thread
         self.epoch, self.served = 0, 0
@@ -150,11 +174,11 @@ class TrainingLoader(Loader):
             return super()._serve(order, skip)
         if self.num_workers:
             return map(Outgoing, super()._serve(order, skip))
-        batches, each = (
-            _Batches(self.fetch, self.shards, order),
-            read_ahead if self.any_thread else map,
-        )
+        batches, each = self._batches(order), read_ahead if self.any_thread else map
         return map(Outgoing, each(lambda i: pinned(batches[i], device), range(skip, len(self))))
+
+    def _pass_seed(self) -> tuple[int, ...]:
+        return self.seed, self.epoch + 1
 
     def _position(self) -> tuple[int, int]:
         """The epoch of the pass that begins, and how many of its batches are already done."""

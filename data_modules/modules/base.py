@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any, Literal
 
@@ -11,6 +12,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from data_modules.batching.draws import seeded
 from data_modules.batching.loaders import Batch, Loader, Shards, TrainingLoader
 from data_modules.batching.spec import DataSpec
 from data_modules.batching.splits import SPLITS, Splits
@@ -153,7 +155,8 @@ class LatticeDataModule(LightningDataModule, ABC):
         size, indices = self.size(split), torch.as_tensor(indices, dtype=torch.long)
         if not len(indices) or indices.min() < -size or indices.max() >= size:
             raise ValueError(f"Choose among the {size} items of {split}, not {indices.tolist()}.")
-        return self._served.batch(split, indices % size)
+        with nullcontext() if self.reader_of(split).deterministic else seeded(0):
+            return self._served.batch(split, indices % size)
 
     def describe(self) -> dict[str, str]:
         """What was read and how it is split, as rows of text."""
@@ -223,7 +226,14 @@ class LatticeDataModule(LightningDataModule, ABC):
         # A user's source may be tied to the thread that opened it; a copy in memory is not.
         held, size = isinstance(self.rows, TensorSource), self.n_items("train")
         loader = TrainingLoader(
-            plain.fetch, plain.shards, self.num_workers, seed, self.trainer, size, any_thread=held
+            plain.fetch,
+            plain.shards,
+            self.num_workers,
+            seed,
+            self.trainer,
+            size,
+            held,
+            plain.random,
         )
         if self._restored:
             loader.load_state_dict(self._restored)
@@ -252,14 +262,15 @@ class LatticeDataModule(LightningDataModule, ABC):
         served.check(split)
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
+        random = not served.reader_of(split).deterministic
         if self.spec.tiling and not (split == "train" or validating):
             # The model blends its tiles itself, and a large grid is scored one item at a time.
             shards = Shards(served.size(split), 1, rank, world_size)
-            return Loader(partial(served.part, split, whole=True), shards, self.num_workers)
+            return Loader(partial(served.part, split, whole=True), shards, self.num_workers, random)
         size = self.n_items(split, split == "train" or validating)
         sample = self.validation_items() if validating else None
         shards = Shards(size, self.batch_size, rank, world_size)
-        return Loader(partial(served.part, split, sample=sample), shards, self.num_workers)
+        return Loader(partial(served.part, split, sample=sample), shards, self.num_workers, random)
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the training order."""

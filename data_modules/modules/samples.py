@@ -17,6 +17,7 @@ from data_modules.reading.scaling import Scaling
 from data_modules.sources.arrays.bare_zarr import rows_of
 from data_modules.sources.hub.source import HubSource
 from data_modules.sources.info import Source, info_of
+from data_modules.sources.torch_dataset import as_source
 from data_modules.targets.labels import Kind, Targets
 from data_modules.targets.shared import share
 from td_core.checks import one_of, plain_arguments
@@ -31,8 +32,8 @@ class SampleDataModule(LatticeDataModule):
     over every sample of a source that has no targets.
 
     Args:
-        source: A ``data_modules.HubSource`` or ``ArraySource``, or any object with ``lattice``,
-            ``__len__`` and ``__getitem__(slice)``.
+        source: A ``data_modules.HubSource`` or ``ArraySource``, a torch ``Dataset``, or any
+            object with ``lattice``, ``__len__`` and ``__getitem__(slice)``.
         targets: An array or a ``.npy`` path, ``(n,)``, ``(n, *shape)`` or ``(n, *shape, K)``.
             The task decides whether those per cell are classes. By default, the source's own
             ``targets``.
@@ -79,7 +80,8 @@ class SampleDataModule(LatticeDataModule):
         self._names = None if classes is None else tuple(map(str, classes))
         if self._names and (isinstance(classes, str) or len(set(self._names)) < len(self._names)):
             raise ValueError(f"classes must be a list of different names, not {classes!r}.")
-        self.source, self.targets, self.test_source = source, targets, test_source
+        self.source, self.test_source = as_source(source), as_source(test_source)
+        self.targets = targets
         self.shuffle, self.unlabelled = shuffle, unlabelled
         self._kind: Kind | None = None
 

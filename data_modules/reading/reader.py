@@ -22,6 +22,7 @@ from td_core.lattice import Lattice
 
 # Data up to this many values (256 MiB) is held in memory, where a batch is one gather.
 HELD_VALUES = 2**26
+_OUR_CODE = ("data_modules.", "td_core.")
 
 
 class Reader:
@@ -99,9 +100,16 @@ class Reader:
         return self._served(rows, len(self) + torch.arange(n)).clone()
 
     @cached_property
+    def deterministic(self) -> bool:
+        """Whether a row is the same at every read. A user's code may augment, unless it says so."""
+        readers = (getattr(type(self.source), name, take) for name in ("__getitem__", "take"))
+        ours = all(getattr(each, "__module__", "").startswith(_OUR_CODE) for each in readers)
+        return bool(getattr(self.source, "deterministic", ours))
+
+    @cached_property
     def rows(self) -> LatticeSource:
-        """What to draw batches from: a copy in memory if that is small, else this reader."""
-        if len(self) * self.row_values > HELD_VALUES:
+        """What to draw batches from: a copy in memory if that is small and true, else this one."""
+        if not self.deterministic or len(self) * self.row_values > HELD_VALUES:
             return self
         held, size = torch.empty(len(self), *self.row_shape), chunk_rows(self.row_values)
         for start in range(0, len(self), size):

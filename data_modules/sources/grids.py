@@ -54,6 +54,7 @@ class Grid:
         targets: For samples: their labels, or their targets per cell.
         target_names: The names of the numbers to regress.
         classes: The names of the classes.
+        files: Gives the file of each row, for samples that come from several.
         static: Each static covariate at every cell of the full grid, in row-major order.
         periodic: The axes that wrap around.
         layout: How the file that it came from names and orders its dimensions.
@@ -69,6 +70,7 @@ class Grid:
     targets: Any = None
     target_names: tuple[str, ...] | None = None
     classes: tuple[str, ...] | None = None
+    files: Callable[[], Sequence[str] | None] | None = None
     static: dict[str, np.ndarray] = field(default_factory=dict)
     periodic: tuple[str, ...] = ()
     layout: Any = None
@@ -158,6 +160,11 @@ class GridSource(ABC):
     def classes(self) -> tuple[str, ...] | None:
         """The names of the classes, if the data gives them."""
         return self._grid.classes
+
+    @property
+    def sample_files(self) -> Sequence[str] | None:
+        """The file that each sample is in, if they come from a folder or a list of files."""
+        return self._grid.files() if self._grid.files else None
 
     @cached_property
     def _length(self) -> int:

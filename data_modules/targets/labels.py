@@ -32,6 +32,10 @@ class _Cells:
     lattice: Lattice
     unobserved: Any  # the number that stands for no value, if any
 
+    @property
+    def deterministic(self) -> bool:
+        return getattr(self.array, "deterministic", True)
+
     def __len__(self) -> int:
         return len(self.array)
 
@@ -221,6 +225,13 @@ class Targets:
         values = take(self.cells.rows, rows)
         if self.classes is None:
             return values[..., self._order]
+        if not self.cells.deterministic:
+            new = values[~(values.isnan() | torch.isin(values, self._values))]
+            if len(new):
+                raise ValueError(
+                    f"A mask now holds {new[0]:g}, which none did when the classes were counted. "
+                    "Have the transform pad with a class that occurs, and resize by nearest."
+                )
         codes = torch.searchsorted(self._values, values[..., 0].contiguous())
         return self._numbers[codes.masked_fill(values[..., 0].isnan(), -1)]
 

@@ -89,7 +89,8 @@ def check_source(source: Any) -> int:
     if lacking or not hasattr(source, "lattice"):
         raise ValueError(
             f"A source needs lattice, __len__ and __getitem__(slice), and {name} has no "
-            f"{' or '.join(lacking or ['lattice'])}. Wrap an array in td_core.data.TensorSource."
+            f"{' or '.join(lacking or ['lattice'])}. Wrap an array in td_core.data.TensorSource, "
+            "and a Dataset in data_modules.DatasetSource."
         )
     if not isinstance(source.lattice, Lattice):
         kind = type(source.lattice).__name__
@@ -112,16 +113,25 @@ def read(source: LatticeSource, start: int, stop: int) -> Tensor:
 
 def take(source: LatticeSource, rows: Tensor) -> Tensor:
     """``(*rows.shape, n_valid, F)``: any rows of any source, each read once."""
-    if isinstance(source, TensorSource):
+    gathers = _has_own_take(type(source))
+    if gathers and isinstance(source, TensorSource):
         return source.take(rows.flatten()).unflatten(0, rows.shape)
     distinct, position = rows.unique(return_inverse=True)
-    if hasattr(source, "take"):
+    if gathers and hasattr(source, "take"):
         values = packed(source.take(distinct), source.lattice)
     else:
         values = torch.cat([read(source, start, stop) for start, stop in runs(distinct)])
     if distinct.equal(rows):
         return values
     return values.index_select(0, position.flatten()).unflatten(0, rows.shape)
+
+
+def _has_own_take(kind: type) -> bool:
+    """False if an inherited ``take`` would skip a subclass's own ``__getitem__``."""
+    for base in kind.__mro__:
+        if "take" in vars(base) or "__getitem__" in vars(base):
+            return "take" in vars(base) or not hasattr(kind, "take")
+    return True
 
 
 def runs(rows: Tensor) -> list[tuple[int, int]]:

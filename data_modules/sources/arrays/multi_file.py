@@ -193,6 +193,15 @@ class Files(File):
             values[where] = part
         return np.moveaxis(values if np.ma.is_masked(values) else values.data, 0, axis)
 
+    def holding(self, name: str) -> list[str] | None:
+        """For each row, the file that has this variable, below the folder that all share."""
+        if name not in self.places:
+            return None
+        paths = [Path(file.path) for file in self.files]
+        root = os.path.commonpath([path.parent for path in paths])
+        names = [*(path.relative_to(root).as_posix() for path in paths), ""]
+        return [names[number] for number in self.places[name][0]]
+
     def notes(self, names: Iterable[str]) -> tuple[str, ...]:
         """What is open to doubt in the first file that holds each variable."""
         return tuple(note for name in names for note in self.first[name].notes([name]))

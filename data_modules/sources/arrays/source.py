@@ -4,6 +4,7 @@ import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
@@ -120,6 +121,8 @@ class ArraySource(GridSource):
         else:
             file = self._joined(paths) if paths and len(paths) > 1 else File(path)
             grid, time, stamps = self._labelled_grid(file)
+            if isinstance(file, Files) and stamps is None:
+                grid.files = partial(file.holding, grid.info.targets[0])
         if all(grid.shape):
             whole = Lattice(grid.shape, grid.names, labels=grid.labels, periodic=self.periodic)
             notes = (*grid.info.notes, *notes_on_wrapping(whole))

@@ -1,6 +1,7 @@
 """A column of images as a lazy array, whose values are those in the files."""
 
 import io
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -60,6 +61,19 @@ class Pictures(Column):
             for row, stored in zip(part, self.rows[chosen].column(0).to_pylist(), strict=True):
                 file = f" ({stored['path']})" if stored and stored["path"] else ""
                 yield _decode(stored, mode, f"Row {row} of column {self.name!r}{file}")
+
+    def files(self, folder: Path) -> list[str] | None:
+        """Each image's path below ``folder``, unless they are stored inside other files."""
+        import pyarrow.compute as pc
+
+        paths, root = [], os.path.join(folder.absolute(), "")
+        for start in range(0, len(self), _ROWS_AT_A_TIME):
+            stored = self.rows[start : start + _ROWS_AT_A_TIME].column(0)
+            for path in pc.struct_field(stored, "path").to_pylist():
+                if not (path and os.path.isabs(path)):
+                    return None
+                paths.append(Path(path.removeprefix(root)).as_posix())
+        return paths
 
     def sized(self, picture: Picture, image: Any, nearest: bool) -> Any:
         """``image``, which is ``picture`` in some mode, at the column's size."""

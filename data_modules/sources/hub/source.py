@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+import os
 from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -87,6 +90,11 @@ class HubSource(GridSource):
 
         data, notes = load_split(self.path, self.split, self.name, self.revision)
         kinds = data.features
+        if data.format["type"] == "custom":
+            raise ValueError(
+                "The data set has a transform, and HubSource reads its stored columns. Apply it "
+                "with map, or have a torch Dataset return (input, target) from it."
+            )
         if not len(data):
             raise ValueError(f"Split {self.split!r} of the data has no rows. Choose another split.")
         labels = [
@@ -113,7 +121,10 @@ class HubSource(GridSource):
                 return Masks(rows, name, self.image_size)
             return Images(rows, name, self.image_size, self.image_mode)
 
-        grid = self._grid_of([column(name) for name in inputs])
+        columns = [column(name) for name in inputs]
+        grid = self._grid_of(columns)
+        if isinstance(columns[0], Images) and isinstance(self.path, str | os.PathLike):
+            grid.files = partial(columns[0].files, Path(self.path).expanduser())
         grid.info = replace(grid.info, notes=(*notes, *grid.info.notes))
         if target:
             grid.targets = column(target)
