@@ -58,7 +58,7 @@ def kind_of(category: str, part: object) -> str:
             return kind
     raise ValueError(
         f"The {category} {getattr(part, '__name__', part)} is not registered, so a file cannot "
-        f"name it. Register it with td_core.register({category!r}, 'some_name')."
+        f"name it. Put @td_core.register({category!r}, 'some_name') above its definition."
     )
 
 

@@ -10,6 +10,7 @@ from lightning.pytorch.strategies.launchers import (
     _MultiProcessingLauncher,
     _SubprocessScriptLauncher,
 )
+from lightning.pytorch.tuner.lr_finder import _ExponentialLR, _LinearLR
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch.distributed.constants import default_pg_timeout
 
@@ -25,6 +26,14 @@ def trainer_of(task: LightningModule) -> Trainer | None:
 def is_accumulating(trainer: Trainer) -> bool:
     """Whether gradients are waiting for an optimiser step."""
     return trainer.fit_loop._should_accumulate()
+
+
+def rate_being_tried(trainer: Trainer) -> float | None:
+    """The rate of this step of the learning rate finder, if that is running."""
+    for config in trainer.lr_scheduler_configs:
+        if isinstance(config.scheduler, _ExponentialLR | _LinearLR):
+            return float(config.scheduler.get_last_lr()[0])
+    return None
 
 
 def log_under_global_step(trainer: Trainer) -> None:

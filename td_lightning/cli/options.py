@@ -90,6 +90,12 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
         False,
         "Train through torch.compile: true, or the name of one of its backends.",
     ),
+    "ema": (
+        ("fit", "backtest"),
+        float | None,
+        None,
+        "Validate and save a moving average of the weights, with this decay, such as 0.999.",
+    ),
     "output": (
         ("fit", "predict", "backtest"),
         str | None,

@@ -37,6 +37,7 @@ def make_run(parsed: Parsed) -> Run:
         config=stored,
         rank_timeout=config.rank_timeout,
         compile=config.compile,
+        ema=config.ema,
     )
 
 

@@ -2,7 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
 
 from data_modules import LatticeDataModule, SampleDataModule, SeriesDataModule
 from td_core import registry, schema
@@ -18,6 +20,10 @@ from td_lightning.factory.static import set_static, static_words
 from td_lightning.training.resources.memory import MAX_LAYERS
 
 Spec = dict[str, Any]
+if TYPE_CHECKING:
+    BackboneSpec = Spec | nn.Module
+else:  # jsonargparse reads this one, and a config holds no built module.
+    BackboneSpec = Spec
 # For a task that names no kind. The studies in docs/results.md chose it.
 DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
 FEATURE_OPTIONS = (
@@ -132,6 +138,13 @@ def plain_spec(name: str, spec: Mapping[str, Any] | str | None) -> Spec:
             f"{name} must be a mapping of options, as td_core.build takes, and not a "
             f"{type(spec).__name__}. Register a part of your own, and name it by its kind."
         )
+    for key, category in (("mixer", "mixer"), ("nd_method", "method")):
+        if callable((spec or {}).get(key)):
+            raise ValueError(
+                f"{name}.{key} is Python code, and a checkpoint can only name it. Put "
+                f'@td_core.register("{category}", "my_{category}") above its definition, and give '
+                f'"{key}": {{"kind": "my_{category}"}}, with any options beside the kind.'
+            )
     return schema.dump(spec or {})
 
 

@@ -14,6 +14,7 @@ from td_core import schema
 from td_core.checkpoint import BUILTIN, load, rebuild
 from td_core.checks import nearest
 from td_core.lattice import Lattice
+from td_core.locations import HUB
 from td_core.pipeline.build import specs_of
 from td_core.pipeline.language import TokenModel
 from td_core.pipeline.model import Model
@@ -38,7 +39,7 @@ _FROM_THE_DATA = ("input_len", "horizon", "season", "quantiles", "mean")
 
 def read_weights(given: str) -> nn.Module:
     """The whole model or bare backbone in a model file, a checkpoint or a run folder."""
-    if given in BUILTIN:
+    if given in BUILTIN or given.startswith(HUB):
         return load(given)
     path = Path(given).expanduser()
     if path.is_dir():
@@ -76,16 +77,15 @@ def design_from(
                     "model.weights has no depth memory, and a new one would change what it has "
                     "learnt. Set model.backbone.memory.zero_init to true."
                 )
-        elif key not in _FREE and not _agrees(backbone, key, value):
+        elif key not in _FREE and not agrees(backbone, key, value):
             raise ValueError(
                 f"model.backbone.{key} is {value}, and the architecture comes from model.weights. "
                 f"Remove it; only {', '.join(_FREE)} may differ."
             )
     if "layers" in asked["backbone"]:
         spec.pop("n_layers", None)
-    swept = {step[:-1] for step in (spec.get("plan") or {}).get("steps", ())}
-    had = backbone.lattice.axes if backbone.lattice else swept
-    if set(had) != set(lattice.axes):
+    same_axes = axes_of(backbone) == set(lattice.axes)
+    if not same_axes:
         spec["plan"] = None  # The same layers then follow the default plan over the new axes.
     design = replace(design, backbone=spec)
     if not isinstance(source, Model) or is_like_builtin(source):
@@ -96,7 +96,7 @@ def design_from(
     encoder = {key: value for key, value in specs["encoder"].items() if key != "vocabulary"}
     if not covers_same_ground(source, lattice):
         del encoder["grid"]  # Its coordinates are then measured from the new grid's own edges.
-    elif set(had) == set(lattice.axes) and (scales := step_scales_on(source.parts, lattice)):
+    elif same_axes and (scales := step_scales_on(source.parts, lattice)):
         design = replace(design, backbone=spec | {"step_scale": scales})
     if set(encoder.get("size", ())) <= set(lattice.axes):
         design = replace(design, encoder=encoder)
@@ -113,7 +113,15 @@ def design_from(
     return design
 
 
-def _agrees(backbone: nn.Module, key: str, value: object) -> bool:
+def axes_of(backbone: Any) -> set[str]:
+    """The axes that ``backbone`` was built for."""
+    if backbone.lattice:
+        return set(backbone.lattice.axes)
+    plan = schema.describe("model", backbone).get("plan") or {}
+    return {step[:-1] for step in plan.get("steps", ())}
+
+
+def agrees(backbone: nn.Module, key: str, value: object) -> bool:
     """Whether ``backbone`` has this option, which may be short for what a model file stores."""
     stored = schema.describe("model", backbone)
     if key in ("n_layers", "layers"):

@@ -129,7 +129,8 @@ def options_in(config: Mapping[str, Any], where: Path) -> tuple[dict[str, Any], 
         options["scaling"] = pkgutil.resolve_name(options["scaling"])
     trainer = _changed(Trainer, config.get("trainer") or {}, TRAINER_DEFAULTS)
     objects = [key for key in ("callbacks", "plugins", "profiler") if trainer.pop(key, None)]
-    if objects := objects + [key for key in ("optimizer", "lr_scheduler") if config.get(key)]:
+    objects += [key for key in ("optimizer", "lr_scheduler", "ema") if config.get(key)]
+    if objects:
         warnings.warn(
             f"A new fit or backtest will go without the run's {', '.join(objects)}.",
             stacklevel=3,

@@ -18,6 +18,7 @@ from data_modules import SampleDataModule, SeriesDataModule
 from data_modules.reading.reader import Reader
 from data_modules.sources.arrays.layout import Layout
 from td_core.files import replacing
+from td_lightning.outputs.tables import files_of
 
 if TYPE_CHECKING:
     from xarray import Dataset
@@ -62,12 +63,17 @@ def sample_dataset(data: SampleDataModule, index: Tensor, fields: Mapping[str, F
     """
     reader = data.reader_of("predict")
     layout = _layout(reader)
+    dim, rows = layout.rows if layout else "sample", index
+    labels = layout.samples(np.arange(len(reader))) if layout else None
     if layout is None:
-        return _dataset(reader, "sample", ("sample", index.numpy()), fields)
-    labels = layout.samples(np.arange(len(reader)))
-    if labels is not None and len(np.unique(labels.values)) == len(reader):
-        return _dataset(reader, layout.rows, labels[index.numpy()], fields)
-    return _dataset(reader, layout.rows, labels, fields, index)
+        dataset = _dataset(reader, dim, (dim, index.numpy()), fields)
+    elif labels is not None and len(np.unique(labels.values)) == len(reader):
+        dataset = _dataset(reader, dim, labels[index.numpy()], fields)
+    else:
+        dataset, rows = _dataset(reader, dim, labels, fields, index), torch.arange(len(reader))
+    if (files := files_of(reader)) is None or "file" in (*dataset.variables, *dataset.dims):
+        return dataset
+    return dataset.assign_coords(file=(dim, np.array(files, object)[rows.numpy()]))
 
 
 def _layout(reader: Reader) -> Layout | None:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.reading.reader import Reader
 from data_modules.reading.summands import summands
 from td_core.lattice import Lattice
 
@@ -97,14 +98,23 @@ def _cell_rows(
 
 
 def sample_table(
-    index: Tensor, lattice: Lattice | None, columns: Mapping[str, Any]
+    index: Tensor, reader: Reader, columns: Mapping[str, Any], per_cell: bool = True
 ) -> pd.DataFrame:
-    """``columns`` after each row's sample number and, given a lattice, its cell."""
-    if lattice is None:
-        return frame_of([("sample", index.numpy()), *columns.items()])
-    cells = cell_columns(lattice, lattice.names, lattice.coords.repeat(len(index), 1))
-    samples = index.repeat_interleave(lattice.n_valid).numpy()
-    return frame_of([("sample", samples), *cells, *columns.items()])
+    """``columns`` after each row's sample number, its file if it has one, and perhaps its cell."""
+    lattice, cells = reader.lattice, []
+    if per_cell:
+        cells = cell_columns(lattice, lattice.names, lattice.coords.repeat(len(index), 1))
+        index = index.repeat_interleave(lattice.n_valid)
+    files = files_of(reader)
+    named = [] if files is None else [("file", words(files, index))]
+    return frame_of([("sample", index.numpy()), *named, *cells, *columns.items()])
+
+
+def files_of(reader: Reader) -> list[str] | None:
+    """The file of each sample, if the source names one for each."""
+    files = getattr(reader.source, "sample_files", None)
+    named = isinstance(files, list | tuple) and len(files) == len(reader)
+    return list(map(str, files or ())) if named else None
 
 
 def words(vocabulary: Sequence[object], codes: Tensor) -> Any:

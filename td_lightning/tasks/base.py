@@ -1,57 +1,40 @@
 """What a task defines, and the steps of training, scoring and predicting that follow from it."""
 
-import os
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
-from lightning.pytorch.trainer.states import TrainerFn
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import Metric
 
-from data_modules import LatticeDataModule
 from data_modules.batching.loaders import Batch
-from data_modules.batching.spec import DataSpec
-from data_modules.reading.reader import Reader
 from td_core import schema
-from td_core.checkpoint import BUILTIN, rebuild, require_intact
 from td_core.checks import plain_value
-from td_core.config import to_config
 from td_core.pipeline.model import Model
 from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.masking import masked_sum, observed, weighted
-from td_lightning.evaluation.scores import Statistic
-from td_lightning.factory import build, grids
-from td_lightning.factory.aligned import AlignedModel
-from td_lightning.factory.design import Design, Spec, plain_spec
-from td_lightning.factory.model_state import KEY, ModelState
-from td_lightning.factory.weights import design_from, freeze_parts, read_weights
-from td_lightning.internals import only_on_the_class, trainer_of
+from td_lightning.evaluation.scores import Ratio, Statistic
+from td_lightning.factory.design import BackboneSpec, Spec
 from td_lightning.tasks.losses import OwnLoss
+from td_lightning.tasks.model_owner import Data, Freeze, ModelOwner
 from td_lightning.tasks.user_code import MetricsSpec, named_metrics, storable
-from td_lightning.training.distributed.fsdp import ShardedStrategy
-from td_lightning.training.optim.module import TrainingModule
 from td_lightning.training.optim.optimiser import Optimisation
-from td_lightning.training.resources.memory import memory_limit
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
     from pandas import DataFrame
 
-Data = TypeVar("Data", bound=LatticeDataModule)
-Freeze = bool | str | Sequence[str]
 
-
-class Task(TrainingModule, ABC, Generic[Data]):
+class Task(ModelOwner[Data]):
     """Trains a whole ``td_core`` model, ``.model``, which it builds for its data module's lattice.
 
     Args:
         backbone: The ``model`` block of ``td_core.build``, less the lattice. With no ``kind``,
-            options laid over the default model.
+            options laid over the default model. From Python, also a built backbone to start from.
         encoder: Options laid over the task's own encoder, or another ``kind``.
         readout: The same for the readout.
         features: The same for ``calendar``, ``fill``, ``centre`` and ``minimum``.
@@ -63,17 +46,13 @@ class Task(TrainingModule, ABC, Generic[Data]):
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
     """
 
-    kind: ClassVar[str]
-    data_class: ClassVar[type[LatticeDataModule]]
     predictions_name: ClassVar[str] = "predictions.csv"
 
-    model: Model
-    model_state: ModelState  # Both exist once there is data, or a checkpoint.
     cell_weights: str | None = None  # For a task with numbers per cell: what weighs them.
 
     def __init__(
         self,
-        backbone: Spec | None = None,
+        backbone: BackboneSpec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,
@@ -86,34 +65,18 @@ class Task(TrainingModule, ABC, Generic[Data]):
         freeze: Freeze = False,
     ) -> None:
         parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
-        asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
-        start = None if weights is None else os.fspath(weights)
-        start = BUILTIN.get(start or "", start)  # The alias may move on, so it is never stored.
-        super().__init__(Optimisation(*plain_value((lr, weight_decay, warmup_steps))))
-        if freeze is True and weights is None:
-            raise ValueError("model.freeze: true freezes what model.weights gives. Set that too.")
-        self._asked, self._weights, self._freeze = asked, start, plain_value(freeze)
-        self._aligned: AlignedModel | None = None
-        # Spawned ranks hand back only a state_dict, to a process that has built no model.
-        self.register_state_dict_post_hook(_attach_state)
-        self.register_load_state_dict_pre_hook(_build_from_state)
+        optimisation = Optimisation(*plain_value((lr, weight_decay, warmup_steps)))
+        super().__init__(optimisation, parts, weights, freeze)
         # predict_horizon belongs to one prediction, so a checkpoint must not bring it back.
-        self.save_hyperparameters(ignore="predict_horizon")
-        if "weights" in self.hparams:
-            self.hparams["weights"] = start
+        self.save_hyperparameters(ignore=["predict_horizon", *self._recorded_as])
+        if self._recorded_as:
+            self.save_hyperparameters(self._recorded_as)
+        self._first_hparams = dict(self.hparams)
         self._metric_specs = metrics
         self._own_metrics: dict[str, Metric] = {}  # made from those in `setup`
         self._own_loss: OwnLoss | None = None
         self._tally: Accumulator | None = None
         self._in_place_of_model: list[Callable[..., Tensor]] = []
-
-    @abstractmethod
-    def design(self, data: Data) -> Design:
-        """The encoder, readout and features that suit ``data``."""
-
-    @abstractmethod
-    def check(self, data: Data) -> None:
-        """Refuse ``data`` if this task cannot run on it."""
 
     @abstractmethod
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
@@ -145,131 +108,6 @@ class Task(TrainingModule, ABC, Generic[Data]):
 
     def after_fit(self, data: Data, checkpoint: Path | None) -> None:
         """Finish the best model of a ``Run``'s fit, and store any change in its ``checkpoint``."""
-
-    @property
-    def data(self) -> Data:
-        """The trainer's data module."""
-        data: Any = getattr(self.trainer, "datamodule", None)
-        if not isinstance(data, self.data_class):
-            got = "none" if data is None else f"a {type(data).__name__}"
-            raise ValueError(
-                f"{type(self).__name__} needs a data_modules.{self.data_class.__name__} as its "
-                f"data module, and got {got}."
-            )
-        return data  # type: ignore[return-value]
-
-    def configure_model(self) -> None:
-        """Build the model for the trainer's data, or fit that data to the model that exists."""
-        if (trainer := trainer_of(self)) is None:
-            return
-        # Lightning has made the GPU the default device, and the data must be read on the host.
-        with torch.device("cpu"):
-            if hasattr(self, "model"):
-                self._align(self.data)
-            elif trainer.strategy.restore_checkpoint_after_setup or (
-                trainer.ckpt_path is None
-                and (trainer.state.fn == TrainerFn.FITTING or self.needs_no_fit)
-            ):
-                self.build(self.data)
-        # Otherwise a checkpoint will bring the model; data to predict on may not define one.
-
-    def build(self, data: Data) -> None:
-        """Make a new ``.model`` for ``data``: untrained, or started from ``weights``."""
-        self.check(data)
-        start = self._start(data)
-        source = None if start is None else read_weights(start)
-        design = self._design_for(source, data)
-        if source is not None:
-            design = design_from(source, design, self._asked, data.lattice)
-        self._check_size(design, data)
-        self.model = model = design.build(self._asked, data)
-        kept = build.start_from(source, start, model) if source is not None and start else []
-        freeze_parts(model, self._freeze, kept)
-        # Data that is tested later may have another training split, or none.
-        z_std = data.z_scale.std[:, : len(data.info.targets)].clone() if data.lattice.time else None
-        self.model_state = ModelState(
-            kind=self.kind,
-            asked=self._asked,
-            config=to_config(model),
-            signature=data.signature(),
-            spec=self._new_spec(model, data),
-            builtin=BUILTIN.get(start or ""),
-            kept=kept,
-            z_std=z_std,
-        )
-        self._aligned = None
-        self._align(data)
-
-    def _start(self, data: Data) -> str | None:
-        """The weights that a new model for ``data`` starts from."""
-        return self._weights
-
-    def _design_for(self, source: nn.Module | None, data: Data) -> Design:
-        """The design of a new model that starts from ``source``."""
-        return self.design(data)
-
-    def _new_spec(self, model: Model, data: Data) -> DataSpec:
-        return build.data_spec(model, data)
-
-    def _check_size(self, design: Design, data: Data) -> None:
-        strategy = self.trainer.strategy if trainer_of(self) else None
-        limit = memory_limit(strategy.root_device if strategy else self.device)
-        shards = self.trainer.world_size if isinstance(strategy, ShardedStrategy) else 1
-        build.check_size(design, self._asked, data, limit, shards)
-
-    @property
-    def needs_no_fit(self) -> bool:
-        """Whether ``weights`` gives a model that can answer for any data as it is."""
-        return False
-
-    @property
-    def data_spec(self) -> DataSpec:
-        """How the model needs its data."""
-        return self.model_state.spec
-
-    def _align(self, data: Data) -> None:
-        data.align_to(self.model_state.signature, self.data_spec)
-        self.check(data)
-        grids.check_can_move(self.model, data)
-        trainer = trainer_of(self)
-        tests = trainer and trainer.state.fn in (TrainerFn.TESTING, TrainerFn.PREDICTING)
-        self._move_to(data.reader_of("test" if tests else "train"))
-
-    def _move_to(self, reader: Reader) -> None:
-        """Run the model on the cells that ``reader`` serves. A test set may have its own."""
-        if self._aligned is None or self._aligned.reader is not reader:
-            self._aligned = AlignedModel(self.model, reader)
-        self._aligned.forget()
-
-    @property
-    def _running(self) -> Model:
-        """``.model`` on the lattice of the data, which may have new cells. They share weights."""
-        return self._aligned(self.model) if self._aligned else self.model
-
-    @property
-    def runs_in_blocks(self) -> bool:
-        """Whether the data's lattice, which may have outgrown the model's, is cut into blocks."""
-        return len(self._running.blocks) > 1
-
-    @only_on_the_class
-    def load_from_checkpoint(cls: Any, checkpoint_path: Any, *arguments: Any, **named: Any) -> Any:
-        """As Lightning's, but a damaged file is refused."""
-        require_intact(checkpoint_path)
-        return super().load_from_checkpoint(checkpoint_path, *arguments, **named)
-
-    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
-        """Take the checkpoint's model, and have the data served on its lattice."""
-        self._restore(ModelState.of(checkpoint))
-        if trainer_of(self) is not None:
-            self._align(self.data)
-
-    def _restore(self, state: ModelState) -> None:
-        state.check_options(self.kind, self._asked)
-        if not hasattr(self, "model_state") or self.model_state.config != state.config:
-            self.model = rebuild(state.config)
-            self.to(self.device, self.dtype)
-            freeze_parts(self.model, self._freeze, state.kept)
-        self.model_state, self._aligned = state, None
 
     def forward(
         self, values: Tensor, times: Tensor | None = None, covariates: Tensor | None = None
@@ -322,6 +160,7 @@ class Task(TrainingModule, ABC, Generic[Data]):
 
     def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Store the model's record and the arguments, as plain values."""
+        super().on_save_checkpoint(checkpoint)
         checkpoint.update(self.model_state.entry())
         own = {
             key: storable(self.hparams[key]) for key in ("loss", "metrics") if key in self.hparams
@@ -343,7 +182,12 @@ class Task(TrainingModule, ABC, Generic[Data]):
         batch = self.pose(batch)
         mask = observed(batch["targets"])
         losses = weighted(self.losses(self.answer(batch), batch), self._cell_weights(batch))
-        return self._mean_loss(masked_sum(losses, mask), mask)
+        counts = self._counts(batch)
+        return self._mean_loss(masked_sum(losses, mask), mask if counts is None else counts)
+
+    def _counts(self, batch: Batch) -> Tensor | None:
+        """The class weight of each target, if the user's loss has any."""
+        return self._own_loss.counts(batch["targets"]) if self._own_loss else None
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Add a batch to the scores."""
@@ -351,7 +195,10 @@ class Task(TrainingModule, ABC, Generic[Data]):
         self._score(self.answer(batch), batch)
 
     def _score(self, prediction: Tensor, batch: Batch) -> None:
-        statistics: dict[str, Statistic] = {"loss": self.losses(prediction, batch)}
+        losses, counts = self.losses(prediction, batch), self._counts(batch)
+        statistics: dict[str, Statistic] = {
+            "loss": losses if counts is None else Ratio(losses, counts)
+        }
         statistics |= self.scores(prediction, batch, self.data)
         targets = batch["targets"]
         if self._tally is None:
@@ -467,18 +314,6 @@ class Task(TrainingModule, ABC, Generic[Data]):
                 batches.append({key: batch[key] for key in batch if key not in drop})
         joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
         return split, joined, torch.cat(answers).cpu()
-
-
-def _attach_state(task: Task, weights: object, prefix: str, metadata: dict[str, Any]) -> None:
-    if hasattr(task, "model_state"):
-        metadata.update(task.model_state.entry())
-
-
-def _build_from_state(
-    task: Task, weights: object, prefix: str, metadata: dict[str, Any], *_: object
-) -> None:
-    if not hasattr(task, "model_state") and metadata.get(KEY):
-        task._restore(ModelState.of(metadata))
 
 
 def of_cells(per_cell: Tensor, batch: Batch) -> Tensor:

@@ -10,7 +10,7 @@ from torchmetrics import Metric
 
 from data_modules import SampleDataModule
 from td_lightning.evaluation.scores import Comparison, Statistic, class_metric, measure
-from td_lightning.factory.design import Design, Spec, check_targets
+from td_lightning.factory.design import BackboneSpec, Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table, words
 from td_lightning.tasks.base import Batch, Freeze, Task
@@ -52,7 +52,7 @@ class Classifier(Task[SampleDataModule]):
 
     def __init__(
         self,
-        backbone: Spec | None = None,
+        backbone: BackboneSpec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,
@@ -123,7 +123,9 @@ class Classifier(Task[SampleDataModule]):
         chances = outputs["probabilities"].numpy()
         columns = {"class": words(self.classes, outputs["class"])}
         columns |= {f"p_{name}": chances[:, i] for i, name in enumerate(self.classes)}
-        return sample_table(outputs["index"], None, columns)
+        return sample_table(
+            outputs["index"], datamodule.reader_of("predict"), columns, per_cell=False
+        )
 
     def picture(self, datamodule: SampleDataModule) -> "Figure":
         """The confusion matrix of up to a thousand test samples."""
@@ -155,7 +157,7 @@ class Segmenter(Classifier):
             "class": words(self.classes, outputs["class"].flatten()),
             "probability": outputs["probability"].flatten().numpy(),
         }
-        return sample_table(outputs["index"], datamodule.reader_of("predict").lattice, columns)
+        return sample_table(outputs["index"], datamodule.reader_of("predict"), columns)
 
     def predictions_dataset(self, outputs: Batch, datamodule: SampleDataModule) -> "Dataset":
         """Each cell's class, under the name and numbers of the targets, and its ``probability``."""

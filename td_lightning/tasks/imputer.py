@@ -11,7 +11,7 @@ from td_core.checks import plain_value, positive
 from td_core.transforms.imputation import last_observed, neighbours
 from td_lightning.evaluation.masking import observed
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
-from td_lightning.factory.design import Design, Spec, series_features
+from td_lightning.factory.design import BackboneSpec, Design, Spec, series_features
 from td_lightning.forecasting.predictor import warn_of_unseen_series
 from td_lightning.outputs.arrays import Field, series_dataset
 from td_lightning.outputs.tables import series_table
@@ -58,7 +58,7 @@ class Imputer(SeriesTask):
 
     def __init__(
         self,
-        backbone: Spec | None = None,
+        backbone: BackboneSpec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,

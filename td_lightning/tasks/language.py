@@ -14,7 +14,7 @@ from td_core.checks import plain_value, positive
 from td_core.pipeline.language import Sampling, TokenModel
 from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.scores import Comparison, Statistic, measure
-from td_lightning.factory.design import Design, Spec
+from td_lightning.factory.design import BackboneSpec, Design, Spec
 from td_lightning.outputs import continuations
 from td_lightning.tasks.base import Batch, Freeze, Task
 from td_lightning.tasks.user_code import MetricsSpec
@@ -54,7 +54,7 @@ class LanguageModel(Task[TokenDataModule]):
 
     def __init__(
         self,
-        backbone: Spec | None = None,
+        backbone: BackboneSpec | None = None,
         encoder: Spec | None = None,
         lr: float = 3e-3,
         weight_decay: float = 0.01,

@@ -1,8 +1,9 @@
 """A task's ``loss`` argument: one of ours, or the user's own."""
 
+import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal
 
 import torch
@@ -16,6 +17,7 @@ from td_lightning.evaluation.scores import pinball
 from td_lightning.tasks.user_code import resolve
 
 LossSpec = dict[str, Any] | str | Callable[..., Any] | None
+_CLASS_LOSSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
 
 
 class OwnLoss:
@@ -23,6 +25,7 @@ class OwnLoss:
 
     def __init__(self, spec: Any) -> None:
         self.spec = spec
+        self._is_first_call = True
 
     @classmethod
     def if_given(cls, spec: LossSpec) -> "OwnLoss | None":
@@ -35,7 +38,9 @@ class OwnLoss:
     @cached_property
     def function(self) -> Callable[..., Any]:
         """It is imported at first use, so that merely opening a checkpoint imports nothing."""
-        function = resolve(self.spec, "loss")
+        function = resolve(_with_tensors(self.spec), "loss")
+        if isinstance(function, partial) and function.func in _CLASS_LOSSES:
+            function = _CLASS_LOSSES[function.func](*function.args, **function.keywords)
         if not callable(function):
             raise ValueError(f"model.loss must be a function or a module, not {function!r}.")
         if isinstance(function, nn.Module) and any(p.requires_grad for p in function.parameters()):
@@ -45,20 +50,80 @@ class OwnLoss:
             )
         return function
 
+    @cached_property
+    def _unreduced(self) -> Any:
+        """For torch's mean over classes, which divides by a batch's own weights: its terms."""
+        function: Any = self.function
+        if type(function) not in _CLASS_LOSSES.values() or function.reduction != "mean":
+            return None
+        function = copy.deepcopy(function)
+        function.reduction = "none"
+        return function
+
+    def counts(self, targets: Tensor) -> Tensor | None:
+        """How much each target adds to the divisor of the mean loss, unless that is always 1."""
+        if (function := self._unreduced) is None or targets.is_floating_point():
+            return None
+        counted = observed(targets) & (targets != function.ignore_index)
+        if function.weight is None:
+            return counted.float()
+        return function.weight.to(targets.device)[targets.where(counted, 0)] * counted
+
     def __call__(self, prediction: Tensor, targets: Tensor) -> Tensor:
-        """The loss of each target. A function that returns a mean gives that to all of them."""
-        mask = observed(targets)
-        if isinstance(self.function, nn.Module):
-            self.function.to(prediction.device)
+        """The loss of each target. A function that returns a mean gives that to all of them.
+
+        One that is no plain mean, such as Dice, is scored item by item, whatever the batch size.
+        """
+        losses, is_one_number = self._of(prediction, targets)
+        scoring, first = not torch.is_grad_enabled(), self._is_first_call
+        self._is_first_call = False
+        if not (is_one_number and (scoring or first)) or self._adds_up(prediction, targets, losses):
+            return losses
+        if targets.ndim == 1:
+            raise ValueError(
+                "model.loss is not the plain mean of its samples' losses, so val/loss would change "
+                "with the batch size. Return one loss for each sample, as reduction='none' does. "
+                "For class weights, give torch.nn.CrossEntropyLoss(weight=...) itself."
+            )
+        return self._in_parts(prediction, targets, len(targets)) if scoring else losses
+
+    @torch.no_grad()
+    def _adds_up(self, prediction: Tensor, targets: Tensor, losses: Tensor) -> bool:
+        halves = self._in_parts(prediction, targets, 2)
+        return halves.mean().allclose(losses.mean(), rtol=1e-4, atol=1e-6, equal_nan=True)
+
+    def _in_parts(self, prediction: Tensor, targets: Tensor, count: int) -> Tensor:
+        parts = zip(prediction.tensor_split(count), targets.tensor_split(count), strict=True)
+        return torch.cat([self._of(*part)[0] for part in parts])
+
+    def _of(self, prediction: Tensor, targets: Tensor) -> tuple[Tensor, bool]:
+        """The loss of each target, and whether the function gave one number for them all."""
+        mask, function = observed(targets), self._unreduced or self.function
+        if isinstance(function, nn.Module):
+            function.to(prediction.device)
+        if function is self._unreduced:
+            function.to(prediction.dtype)
         chosen = prediction[mask]
         # With no target the sum is 0, and still reaches every weight, as DDP requires.
-        result = self.function(chosen, targets[mask]) if len(chosen) else chosen.sum()
+        result = function(chosen, targets[mask]) if len(chosen) else chosen.sum()
         if not isinstance(result, Tensor) or result.shape not in ((), chosen.shape[:1]):
             raise ValueError(
                 f"model.loss must return a tensor: the mean, or one loss for each of the "
                 f"{len(chosen)} targets. It returned {getattr(result, 'shape', result)}."
             )
-        return result.new_zeros(mask.shape).masked_scatter(mask, result.expand(len(chosen)))
+        losses = result.new_zeros(mask.shape).masked_scatter(mask, result.expand(len(chosen)))
+        return losses, not result.ndim
+
+
+def _with_tensors(spec: Any) -> Any:
+    """``spec`` with tensors for the weights that a config gives to one of torch's losses."""
+    if not (isinstance(spec, Mapping) and str(spec.get("class_path")).startswith("torch.nn.")):
+        return spec
+    arguments = dict(spec.get("init_args") or {})
+    for key in ("weight", "pos_weight"):
+        if isinstance(arguments.get(key), list | tuple):
+            arguments[key] = torch.tensor(arguments[key], dtype=torch.float32)
+    return {**spec, "init_args": arguments}
 
 
 @dataclass(frozen=True, kw_only=True)

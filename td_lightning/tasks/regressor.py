@@ -6,7 +6,7 @@ from torch import Tensor
 
 from data_modules import SampleDataModule
 from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
-from td_lightning.factory.design import Design, Spec, check_targets
+from td_lightning.factory.design import BackboneSpec, Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table
 from td_lightning.tasks.base import Batch, Freeze, Task, of_cells
@@ -46,7 +46,7 @@ class CellRegressor(Task[SampleDataModule]):
 
     def __init__(
         self,
-        backbone: Spec | None = None,
+        backbone: BackboneSpec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,
@@ -106,7 +106,7 @@ class CellRegressor(Task[SampleDataModule]):
         """A row per sample and cell, with a column per target."""
         names = cast(tuple[str, ...], self.model.features.outputs)
         columns = dict(zip(names, outputs["prediction"].flatten(0, 1).numpy().T, strict=True))
-        return sample_table(outputs["index"], datamodule.reader_of("predict").lattice, columns)
+        return sample_table(outputs["index"], datamodule.reader_of("predict"), columns)
 
     def predictions_dataset(self, outputs: Batch, datamodule: SampleDataModule) -> "Dataset":
         """A variable per target."""

@@ -31,6 +31,7 @@ from td_lightning.training.callbacks.run_folder import RunFolder
 from td_lightning.training.callbacks.watchdog import Watchdog
 from td_lightning.training.distributed import ranks
 from td_lightning.training.loggers.wandb import WandbSettings
+from td_lightning.training.optim.averaging import moving_average
 from td_lightning.training.resources.cores import sharing_cores
 from td_lightning.training.stopping import Interrupted, Stop, Terminated
 from td_lightning.training.trainer import TRAINER_DEFAULTS, build_trainer, has_length
@@ -58,6 +59,7 @@ class Run:
         config: A config that describes all this, to be stored as the run's config.yaml.
         rank_timeout: The seconds for which ranks wait for each other; half an hour by default.
         compile: Train through ``torch.compile``: true, or the name of one of its backends.
+        ema: The decay of a moving average of the weights, which is then validated and saved.
     """
 
     @plain_arguments("task", "data")
@@ -74,6 +76,7 @@ class Run:
         config: Mapping[str, Any] | None = None,
         rank_timeout: float | None = None,
         compile: bool | str = False,
+        ema: float | None = None,
     ) -> None:
         self.task: Any = task
         self.data = data
@@ -81,6 +84,7 @@ class Run:
         self._patience, self._save_every = patience, (save_every_seconds, save_every_steps)
         self._build_trainer = partial(build_trainer, self._arguments, rank_timeout=rank_timeout)
         self._compiler = compile
+        self._average = None if ema is None else moving_average(ema)
         self._folder = RunFolder(
             Path(self._arguments["default_root_dir"] or ".").expanduser(),
             config or {},
@@ -154,10 +158,11 @@ class Run:
         resuming = Resuming(self._folder, checkpoints)
         watchdog = Watchdog(checkpoints, *self._save_every)
         first_check = FirstCheck(checkpoints, has_length(self._arguments))
-        first = [_CheckData(then), self._folder, resuming, first_check]
+        first = [_CheckData(then), self._folder, resuming, first_check, StepSeeds()]
         first += [Compiling(self._compiler)] if self._compiler else []
+        first += [self._average] if self._average else []
         # The watchdog saves before anything is logged, and waits for the steps that are timed.
-        last = [StepSeeds(), watchdog, Throughput(), *([checkpoints] if checkpoints else [])]
+        last = [watchdog, Throughput(), *([checkpoints] if checkpoints else [])]
         with self._stage():
             self._trainer = trainer = self._build_trainer(first, last, self._patience)
             try:

@@ -17,6 +17,7 @@ from td_lightning.training.callbacks.progress import EpochLines
 from td_lightning.training.callbacks.resume import Patience
 from td_lightning.training.distributed import launchers, ranks
 from td_lightning.training.distributed.fsdp import in_place_of_lightnings
+from td_lightning.training.optim.lightning_callbacks import check_for_run
 from td_lightning.training.resources import quota
 
 MAX_EPOCHS = 20
@@ -51,6 +52,7 @@ def build_trainer(
     """
     settings: dict[str, Any] = TRAINER_DEFAULTS | dict(arguments)
     own = launchers.listed(settings.get("callbacks"))
+    check_for_run(own)
     callbacks = [*first, *own, *last]
     if patience and not any(isinstance(callback, EarlyStopping) for callback in own):
         callbacks.append(Patience(int(patience)))

@@ -7,6 +7,7 @@ from typing import Any
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger
+from lightning.pytorch.profilers import Profiler
 
 from td_lightning.outputs import config_file, folder
 from td_lightning.outputs.console import log, show_notes
@@ -41,6 +42,7 @@ class RunFolder(Callback):
         self.wandb_id: str | None = None
         self._loggers: list[Logger] = []
         self._savers_without_a_folder: list[ModelCheckpoint] = []
+        self._profiler: Profiler | None = None  # one that was given no folder
 
     def setup(self, trainer: Trainer, pl_module: LightningModule, stage: str) -> None:
         self._savers_without_a_folder = [
@@ -48,6 +50,8 @@ class RunFolder(Callback):
             for saver in trainer.checkpoint_callbacks
             if isinstance(saver, ModelCheckpoint) and saver.dirpath is None
         ]
+        profiler = trainer.profiler  # type: ignore[attr-defined]
+        self._profiler = profiler if profiler.dirpath == trainer.log_dir else None
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._start(trainer, pl_module)
@@ -62,6 +66,8 @@ class RunFolder(Callback):
         if not self.is_open:
             self.is_open = True
             self._open(trainer)
+        if self._profiler:
+            self._profiler.dirpath = self.path
         others = [logger for logger in trainer.loggers if logger not in self._loggers]
         trainer.loggers = [*self._loggers, *others]
         for logger in trainer.loggers:

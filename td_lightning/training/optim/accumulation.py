@@ -5,6 +5,8 @@ from lightning.pytorch import Trainer
 from torch import Tensor
 from torch.optim import Optimizer
 
+from td_core.transforms.scalers import nonzero
+
 
 class StepMean:
     """Weighs each target alike, however the step's targets fall among ranks and batches.
@@ -18,19 +20,22 @@ class StepMean:
         self._count = torch.zeros(())
 
     def add(self, trainer: Trainer, total: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
-        """The loss to differentiate and the loss to log, from this rank's sum over ``mask``."""
+        """The loss to differentiate and the loss to log, from this rank's sum over ``mask``.
+
+        With class weights, ``mask`` holds each target's weight.
+        """
         sizes = (mask.sum(), torch.full_like(total, mask.numel()))
         mine = torch.stack([total.detach(), *(size.to(total.dtype) for size in sizes)])
         if trainer.world_size > 1:  # Lightning's reduce has a barrier, at which the host waits.
             torch.distributed.all_reduce(mine)
         overall, count, size = mine
-        divisor = count.clamp(1)
+        divisor = nonzero(count)
         if trainer.accumulate_grad_batches > 1:
             if self._stand_in is None:
                 self._stand_in, self._count = size, torch.zeros_like(count)
             divisor, self._count = self._stand_in, self._count + count
         # The gradients are averaged over the ranks, and this needs their sum.
-        return total * trainer.world_size / divisor, overall / count.clamp(1)
+        return total * trainer.world_size / divisor, overall / nonzero(count)
 
     def correct(self, trainer: Trainer, optimizer: Optimizer) -> None:
         """Turn the accumulated gradients into those of the mean."""
@@ -38,7 +43,7 @@ class StepMean:
             return
         # Lightning has divided each loss by the number of batches.
         factor = trainer.accumulate_grad_batches * self._stand_in
-        factor = factor / self._count.clamp(1)
+        factor = factor / nonzero(self._count)
         self._stand_in = None
         for group in optimizer.param_groups:
             for parameter in group["params"]:
