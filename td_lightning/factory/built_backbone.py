@@ -5,10 +5,11 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from td_core import schema
+from td_core import registry, schema
 from td_core.checkpoint import check_rebuilds
 from td_core.config import to_config
 from td_core.lattice import Lattice
+from td_core.models.backbone import Backbone
 from td_core.pipeline.model import Model
 from td_lightning.factory.weights import agrees, axes_of
 
@@ -25,6 +26,14 @@ class BuiltBackbone:
             raise ValueError(
                 "backbone is a whole model. Give its .backbone, or save it and give the file as "
                 "weights."
+            )
+        known = [registry.lookup("model", kind, "backbone") for kind in registry.kinds("model")]
+        if type(backbone) not in known and not isinstance(backbone, Backbone):
+            raise ValueError(
+                "backbone must be a mapping of options or a registered model, and not a "
+                f"{type(backbone).__name__}. Put @td_core.register('model', 'some_name') above a "
+                "subclass of td_core.Backbone. A layer for one line of cells is a mixer: register "
+                "it as one, and give td_core.AxialScan(mixer=...)."
             )
         check_rebuilds(backbone, to_config(backbone))
         self.spec = schema.describe("model", backbone, omit=["lattice", "dim", "time", "plan"])

@@ -140,6 +140,11 @@ def take_weights(source: nn.Module, model: Model) -> dict[str, Fate]:
         return transfer(source, model)
     given = source.state_dict()
     new = {k: v for k, v in model.backbone.state_dict().items() if k.startswith("stack.memory.")}
+    if unmatched := sorted(model.backbone.state_dict().keys() ^ (new | given).keys()):
+        raise ValueError(
+            f"The backbone has weights of its own for each axis, such as {unmatched[0]}, and was "
+            f"built for other axes than the data's, {list(model.lattice.axes)}."
+        )
     model.backbone.load_state_dict(new | given)  # A depth memory may have been added.
     names = (name for name, _ in model.named_parameters())
     kept = {f"backbone.{name}" for name in given}

@@ -71,7 +71,12 @@ class RateFirst(Callback):
 
 def adapt_callbacks(trainer: Any) -> None:
     """Make the trainer's callbacks fit for a task, or refuse one. A second call changes nothing."""
-    callbacks = [Averaging(c) if isinstance(c, WeightAveraging) else c for c in trainer.callbacks]
+    # A task's own configure_callbacks brings a new one at each stage, in place of the last.
+    kinds = set(map(type, trainer.callbacks))
+    kept = [
+        c for c in trainer.callbacks if not isinstance(c, Averaging) or type(c.given) not in kinds
+    ]
+    callbacks = [Averaging(c) if isinstance(c, WeightAveraging) else c for c in kept]
     trainer.callbacks = [RateFirst(), *(c for c in callbacks if not isinstance(c, RateFirst))]
     if trainer.state.fn != "fit":
         return

@@ -103,6 +103,7 @@ class Unknown(nn.Linear):
         (lambda: {"kind": "axial_scan", "mixer": "unknown"}, r"td_core.register\('mixer'"),
         (lambda: Unknown(8), r"@td_core.register\('model'"),
         (lambda: td.GRU(8, dim=2, plan=["dim1", "dim1"]), "plan of its own"),
+        (lambda: td.S4ND(4, 1, dim=2, d_state=2), "built for other axes"),
         (lambda: td.build({"model": {"kind": "gru"}, "encoder": "linear"}), "whole model"),
     ],
 )

@@ -126,6 +126,17 @@ def test_a_callback_serves_a_second_fit_and_a_file_of_weights_alone_holds_the_av
         assert_close(flat(saved), torch.stack(steps.weights).mean(0))
 
 
+def test_a_task_may_bring_its_own_callback_to_each_stage():
+    class Own(Classifier):
+        def configure_callbacks(self):
+            return WeightAveraging()
+
+    task, data, steps = Own(GRU), DATA[Classifier](), Steps()
+    (fitting := trainer(callbacks=[steps])).validate(task, data, verbose=False)
+    fitting.fit(task, data)
+    assert_close(flat(task), torch.stack(steps.weights).mean(0))
+
+
 class OwnHook(WeightAveraging):
     def on_train_end(self, trainer, pl_module):
         pass
