@@ -13,6 +13,7 @@ from lightning.pytorch import Trainer, seed_everything
 from data_modules import SeriesDataModule, TableSource
 from td_core import schema
 from td_core.checks import nearest
+from td_core.models.backbone import Backbone
 from td_lightning.forecasting.backtest import require_one_device
 from td_lightning.outputs.config_file import FORMAT_VERSION, defaults_of
 from td_lightning.tasks.forecaster import Forecaster
@@ -100,6 +101,11 @@ class Settings:
 def _plain(options: Mapping[str, Any]) -> dict[str, Any]:
     plain = {}
     for name, value in options.items():
+        if isinstance(value, Backbone):  # It would be dumped without its kind and its weights.
+            raise ValueError(
+                "A saved config cannot hold a built backbone. Write it with td_core.save, and give "
+                "that file as weights."
+            )
         try:
             plain[name] = schema.dump(str(value) if isinstance(value, Path) else value)
         except ValueError:

@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 import td_core as td
 from td_lightning import Classifier, Forecaster, Run, Segmenter
+from td_lightning.frames.settings import _plain
 from tests.td_lightning.tasks.small import DATA, GRID, GRU, fitted, scores
 
 WEIGHT = torch.tensor([0.01, 0.07])  # so that a batch's sum is below 1
@@ -88,6 +89,11 @@ def test_its_plan_and_frozen_weights_hold_through_a_run_and_its_files(recwarn):
         assert trained.get_parameter(name).equal(weight) != weight.requires_grad
         assert loaded.model.backbone.get_parameter(name).requires_grad == weight.requires_grad
     assert not [warning for warning in recwarn if "nn.Module" in str(warning.message)]
+
+
+def test_a_saved_config_refuses_a_built_backbone():
+    with pytest.raises(ValueError, match="give that file as weights"):
+        _plain({"backbone": td.GRU(8, 2)})
 
 
 class Unknown(nn.Linear):
