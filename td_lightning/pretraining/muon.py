@@ -5,7 +5,7 @@ torch's own Muon works in bfloat16, which most CPUs emulate slowly, and leaves o
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -47,21 +47,17 @@ class Muon(torch.optim.AdamW):
     @torch.no_grad()
     def _update(self, weights: list[Tensor], lr: float, decay: float) -> None:
         """Matrices of like shape are padded to one batch, which saves a GPU many launches."""
-        for weight in weights:
-            if not self.state[weight]:
-                self.state[weight].update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
-        grads: list[Any] = [weight.grad for weight in weights]
-        momenta = [self.state[weight]["momentum"] for weight in weights]
-        torch._foreach_lerp_(momenta, grads, 1 - _MOMENTUM)
-        torch._foreach_lerp_(grads, momenta, _MOMENTUM)
-        torch._foreach_mul_(weights, 1 - lr * decay)
         alike = defaultdict(list)
-        for w, g in zip(weights, grads, strict=True):
-            pair = (w, g) if w.shape[0] >= w.shape[1] else (w.T, g.T)
-            alike[min(w.shape), max(w.shape) * w.is_cpu].append(pair)
+        for weight in weights:
+            state, grad = self.state[weight], cast(Tensor, weight.grad)
+            if not state:
+                state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
+            direction = grad.lerp(state["momentum"].lerp_(grad, 1 - _MOMENTUM), _MOMENTUM)
+            weight.mul_(1 - lr * decay).grad = None  # AdamW then passes over it.
+            rows, columns = weight.shape
+            pair = (weight, direction) if rows >= columns else (weight.T, direction.T)
+            alike[min(rows, columns), max(rows, columns) * weight.is_cpu].append(pair)
         for tall in alike.values():
             steps = orthogonalised(pad_sequence([g for _, g in tall], batch_first=True))
             for (weight, _), step in zip(tall, steps, strict=True):
                 weight.sub_(step[: len(weight)], alpha=lr * 0.2 * len(weight) ** 0.5)
-        for weight in weights:
-            weight.grad = None  # AdamW then passes over it.

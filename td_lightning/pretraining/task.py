@@ -175,4 +175,4 @@ class Pretrainer(Task[SyntheticDataModule]):
 
 
 def _yardsticks(batch: Batch) -> Yardsticks:
-    return Yardsticks._make(batch[name] for name in Yardsticks._fields)
+    return Yardsticks(batch["unit"], batch["spread"], batch["rests"])

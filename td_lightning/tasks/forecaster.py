@@ -29,7 +29,7 @@ from td_lightning.evaluation.masking import errors
 from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
 from td_lightning.evaluation.scores import ERRORS, OF_QUANTILES, Comparison, Statistic, measure
 from td_lightning.evaluation.totals import checked_totals
-from td_lightning.factory.design import Design, Spec, series_features
+from td_lightning.factory.design import BackboneSpec, Design, Spec, series_features
 from td_lightning.factory.model_state import ModelState, Refit
 from td_lightning.factory.pretrained import is_like_builtin, pretrained_design, pretrained_spec
 from td_lightning.factory.weights import read_weights
@@ -96,7 +96,7 @@ class Forecaster(SeriesTask):
 
     def __init__(
         self,
-        backbone: Spec | None = None,
+        backbone: BackboneSpec | None = None,
         encoder: Spec | str | None = None,
         readout: Spec | str | None = None,
         features: Spec | None = None,
