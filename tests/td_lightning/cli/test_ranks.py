@@ -209,6 +209,7 @@ def test_a_mistake_is_reported_once():
     assert outcome.err.count("error:") == 1 and "Traceback" not in outcome.err
 
 
+@pytest.mark.full
 def test_fewer_test_windows_than_ranks_score_as_in_one_process(trained):
     best = trained[0] / "checkpoints/best.ckpt"
     test = "test --config sales.yaml --data.split [32,14,2] --ckpt_path"

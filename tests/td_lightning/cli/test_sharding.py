@@ -56,26 +56,19 @@ def assert_same_results(ours, theirs, table="forecast.csv", tolerance=CLOSE):
     pd.testing.assert_frame_equal(*tables, rtol=tolerance)
 
 
+MAMBA = f"{DEMANDING} {AFTER} --model.backbone.kind mamba_nd --model.backbone.d_state 4"
+MAMBA += f" {THREE_LAYERS}"
+
+
 def test_it_equals_ddp_resumes_under_either_and_reports_a_dead_rank():
-    mamba = f"{DEMANDING} {AFTER} --model.backbone.kind mamba_nd --model.backbone.d_state 4"
-    mamba += f" {THREE_LAYERS}"
-    again = f"{mamba} --ckpt_path last"
-    # The ranks' batches hold one block or two, and often not as many.
-    blocks = f"--model.features.block_cells 2 {THREE_LAYERS} {AFTER} --trainer.max_epochs 1"
-    write_sales("grown.csv", [*CELLS, ("east", "tea")])
-    grown = f"{mamba} --data.source.path grown.csv --trainer.max_epochs 3"
-    grown += " --ckpt_path ddp/version_0/checkpoints/last.ckpt"
+    again = f"{MAMBA} --ckpt_path last"
     outcomes = td_in_turn(
         {
-            "ddp": fit("ddp", "ddp", mamba),
-            "fsdp": fit("fsdp", "fsdp", mamba),
-            "stopped": fit("fsdp", "mixed", mamba, sabotage("terminate", 0, rank=1)),
+            "ddp": fit("ddp", "ddp", MAMBA),
+            "fsdp": fit("fsdp", "fsdp", MAMBA),
+            "stopped": fit("fsdp", "mixed", MAMBA, sabotage("terminate", 0, rank=1)),
             "stopped again": fit("ddp", "mixed", again, sabotage("terminate", 3)),
             "resumed": fit("fsdp", "mixed", again),
-            "blocks, ddp": fit("ddp", "blocks", blocks),
-            "blocks, fsdp": fit("fsdp", "blocks", blocks),
-            "new cell, ddp": fit("ddp", "grown", grown),
-            "new cell, fsdp": fit("fsdp", "grown", grown),
             "bereft": fit("fsdp", "bereft", "--save_every_steps 1", sabotage("die", 1, rank=1)),
         }
     )
@@ -91,14 +84,33 @@ def test_it_equals_ddp_resumes_under_either_and_reports_a_dead_rank():
 
     assert [checkpoint(run("mixed", n))["global_step"] for n in range(3)] == [1, 4, 6]
     assert_same_results(run("mixed", 2), run("ddp"))
+
+    assert bereft.status == 1 and "another rank has died" in bereft.err
+    assert checkpoint(run("bereft"))["global_step"] == 1
+
+
+@pytest.mark.full
+def test_it_equals_ddp_in_blocks_and_with_a_new_cell():
+    # The ranks' batches hold one block or two, and often not as many.
+    blocks = f"--model.features.block_cells 2 {THREE_LAYERS} {AFTER} --trainer.max_epochs 1"
+    write_sales("grown.csv", [*CELLS, ("east", "tea")])
+    grown = f"{MAMBA} --data.source.path grown.csv --trainer.max_epochs 3"
+    grown += " --ckpt_path ddp/version_0/checkpoints/last.ckpt"
+    outcomes = td_in_turn(
+        {
+            "ddp": fit("ddp", "ddp", MAMBA),
+            "blocks, ddp": fit("ddp", "blocks", blocks),
+            "blocks, fsdp": fit("fsdp", "blocks", blocks),
+            "new cell, ddp": fit("ddp", "grown", grown),
+            "new cell, fsdp": fit("fsdp", "grown", grown),
+        }
+    )
+    assert not any(outcome.status for outcome in outcomes.values()), outcomes
     assert "in 2 blocks" in outcomes["blocks, fsdp"].out
     assert_same_results(run("blocks", 1), run("blocks"))
     assert "east" in (run("grown", 1) / "forecast.csv").read_text()
     assert checkpoint(run("grown", 1))["global_step"] == 9
     assert_same_results(run("grown", 1), run("grown"))
-
-    assert bereft.status == 1 and "another rank has died" in bereft.err
-    assert checkpoint(run("bereft"))["global_step"] == 1
 
 
 STORED = """
