@@ -25,7 +25,7 @@ from tests.td_lightning.tasks.small import scores, table
 def test_with_positions_off_rolling_the_file_rolls_the_forecast(periodic):
     field = sea().fillna(20.0)
     data = series(field, periodic=periodic)
-    task = briefly(Forecaster(SMOOTH, {"embed": False}, lr=0.1), data)
+    task = briefly(Forecaster(SMOOTH, {"embed": False}, {"season": 1}, lr=0.1), data)
     assert any("round the globe" in note for note in data.info.notes) == (not periodic)
     rolled = predicted(task, series(field.roll(lon=2), periodic=periodic))
     miss = abs(rolled - predicted(task, data).roll(lon=2)).sst.max()
