@@ -52,6 +52,7 @@ class Timeline(Rule):
         parts: With several columns, what each holds: year, month, ...
         weeks: How the part ``week`` is numbered.
         period: The microseconds in each of a day's numbered periods, and the first one's number.
+        bare: Whether the times are written without their zone.
         ending: Whether midnight is 24:00 of the day before.
         epoch: The format of times that are counted from 1970, such as ``unix_ms``.
         prefix: What stands before the number of a step with no date, as in d_12.
@@ -66,6 +67,7 @@ class Timeline(Rule):
     parts: tuple[str, ...] = ()
     weeks: str = "iso"
     period: tuple[int, ...] = ()
+    bare: bool = False
     ending: bool = False
     epoch: str = ""
     prefix: str = ""
@@ -176,7 +178,8 @@ class Timeline(Rule):
         if self.epoch:
             stamps = self._zoned(steps).as_unit("ns").asi8 // UNIX[self.epoch]
         elif self.zone:
-            stamps = self._zoned(steps).array
+            zoned = self._zoned(steps)
+            stamps = zoned.tz_localize(None).to_numpy() if self.bare else zoned.array
         elif self.prefix or self.span:
             stamps = self._numbered(stamps).array
         return {self.names[0]: stamps}
@@ -231,7 +234,7 @@ class Timeline(Rule):
                     ticks_of(since.to_numpy("timedelta64[us]")) // self.period[0] + self.period[1]
                 )
             if name == "time":
-                form = ":%M:%S" + ("Z" if self.zone == "UTC" else "%z" * self.utc)
+                form = ":%M:%S" + ("Z" if self.zone == "UTC" else "%z" * self.utc) * (not self.bare)
                 rest = (self._zoned(steps) if self.utc else index).strftime(form)
                 return np.asarray(pd.Index(hours).astype(str).str.zfill(2) + rest)
             if name in ("year", "week") and "week" in self.parts:

@@ -75,6 +75,7 @@ def office(stamps):
 TABLES = {
     "zoned hours": lambda r: around(r, r.choice(["15min", "30min", "1h", "3h"]), r.choice(ZONES)),
     "hours with offsets": lambda r: around(r, "1h", r.choice(ZONES), 6000).astype(str),
+    "bare local hours": lambda r: around(r, "30min", "Europe/London").tz_localize(None),
     "zoned days": lambda r: local(r, "D", clock=r.choice(["0h", "9h", "16h"]), count=60),
     "zoned weekdays": lambda r: local(r, "B", clock=r.choice(["0h", "9h"]), count=60),
     "zoned weeks": lambda r: local(r, "W-MON", count=40),
@@ -119,7 +120,9 @@ def test_the_stamps_that_were_cut_come_back(kind, seed):
     times = pd.DataFrame(stamps if isinstance(stamps, dict) else {"when": stamps})
     cut = int(random.integers(6, 15))
     table = times[:-cut].assign(amount=10 + random.random(len(times) - cut))
-    options = {"time_zone": "Europe/London"} if kind == "settlement periods" else {}
+    options = (
+        {"time_zone": "Europe/London"} if kind in ("settlement periods", "bare local hours") else {}
+    )
     if kind == "fiscal quarters":  # Years that end in September and in December can look alike.
         options = {"fiscal_year_end": stamps[stamps.month == 9][0].date()}
     model = TableForecaster(

@@ -120,7 +120,8 @@ def _in_zone(
     repeated, position = np.unique(codes[again], return_inverse=True)
     codes = codes.copy()
     codes[again] = len(local) + position
-    return replace(parsed, stamps=np.r_[first, second[repeated]], zoned=True), codes
+    stamps, spelling = np.r_[first, second[repeated]], parsed.spelling | {"bare": True}
+    return replace(parsed, stamps=stamps, zoned=True, spelling=spelling), codes
 
 
 def _timeline_of(

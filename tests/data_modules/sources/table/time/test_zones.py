@@ -83,7 +83,7 @@ def test_time_zone_tells_the_two_passes_of_a_repeated_hour_apart(order):
     assert_refused(TableSource(both, "shop", "t"), "duplicate", "`time_zone`")
     source = TableSource(both, "shop", "t", time_zone="Europe/Berlin")
     assert listed(source[:][:, 1]) == list(range(12))
-    assert list(source.info.timeline.columns(range(12))["t"]) == list(stamps)
+    assert list(source.info.timeline.columns(range(12))["t"]) == list(frame["t"])
 
 
 def test_a_time_that_its_zone_lacks_and_an_unknown_zone_are_refused(tmp_path):
