@@ -37,6 +37,10 @@ def test_the_released_weights_never_change():
     assert hashlib.sha256(file.read_bytes()).hexdigest()[:16] == "b255962dba30ef14"
 
 
+def test_the_newest_weights_are_small():
+    assert (Path(td.__file__).with_name("weights") / "builtin-2.safetensors").stat().st_size < 5e6
+
+
 def test_the_released_weights_keep_their_forecast():
     steps = torch.arange(407.0)[:, None]
     promoted = (steps * torch.tensor([3, 5, 7]) % 17 < 4).float()
