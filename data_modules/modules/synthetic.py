@@ -79,7 +79,7 @@ def draw_layout(random: np.random.Generator) -> Layout:
     window, horizon = between(*family.windows, 0.4), between(*family.horizons, 0.8)
     horizon = horizon * (between(2, 12, 1) if random.random() < 0.08 else 1)
     horizon = int(min(horizon, 1.5 * window + 2 * family.horizons[0], LONGEST_PASS))
-    past, known = (int(random.geometric(0.5)) * (random.random() < p) for p in (0.1, 0.35))
+    past, known = (int(random.geometric(0.5)) * (random.random() < p) for p in (0.3, 0.35))
     shape = _SHAPES[random.integers(len(_SHAPES))]
     return Layout(shape, seasons, window, horizon, min(past, 6), min(known, 6))
 

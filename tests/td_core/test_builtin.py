@@ -95,14 +95,15 @@ def test_a_forecast_depends_on_no_other_sample_or_unit():
     torch.testing.assert_close(both[:1] / factor, model(values), atol=1e-3, rtol=0)
 
 
-def test_only_the_covariates_known_ahead_are_read_after_the_origin():
-    model = td.load_builtin(ONE, 80, 7, features={"past": ["rain"], "known": ["price"]})
-    covariates = torch.randn(1, 87, 2)
-    values = covariates[:, :80].sum(-1, keepdim=True)
+@pytest.mark.parametrize("steps", [80, 600])
+def test_only_the_covariates_known_ahead_are_read_after_the_origin(steps):
+    model = td.load_builtin(ONE, steps, 7, features={"past": ["rain"], "known": ["price"]})
+    covariates = torch.randn(1, steps + 7, 2)
+    values = covariates[:, :steps].sum(-1, keepdim=True)
     forecast = model(values, covariates=covariates)
-    covariates[:, 80:, 0] += 5
+    covariates[:, steps:, 0] += 5
     assert torch.equal(model(values, covariates=covariates), forecast)
-    covariates[:, 80:, 1] += 1
+    covariates[:, steps:, 1] += 1
     assert (model(values, covariates=covariates) - forecast).min() > 0.5
 
 

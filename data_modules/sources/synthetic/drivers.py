@@ -29,8 +29,9 @@ def known_covariate(draw: Sampler, calendar: Calendar) -> Driver:
 
 def past_covariate(draw: Sampler, calendar: Calendar) -> Driver:
     """A series that moves with the target or ahead of it. It may have no effect."""
-    value = draw.wander(draw.scale(0.3, 60))
-    lead = (_LONGEST_LEAD * draw.per_lattice() ** 2 * 1.06).astype(int)
+    sudden = draw.per_lattice() < 0.3  # new at each step and felt at once, as a shower is
+    value = np.where(sudden, draw.own(), draw.wander(draw.scale(0.3, 60)))
+    lead = (_LONGEST_LEAD * draw.per_lattice() ** 2 * 1.06).astype(int) * ~sudden
     effect = draw.lingering(_delayed(value, lead), draw.uniform(0, 0.7) * draw.chance(0.5))
     effect = effect * draw.noise(1, shared=3) * draw.scale(0.3, 12) * draw.chance(0.55)
     return Driver(value + draw.own() * draw.scale(0.01, 0.5), effect)

@@ -185,7 +185,7 @@ def _drivers(
     seasons: Sequence[int],
     length: int,
 ) -> tuple[Tensor | None, Tensor]:
-    """The known covariates and the leaders, if there are any, and how sure the leaders are."""
+    """Any known covariates, leaders and news of past covariates, and how sure the leaders are."""
     steps, found = u.shape[-1], []
     by_covariate = by_series = 0 * u[:, :1]
     n_past = 0 if columns is None else columns.n_past
@@ -205,7 +205,9 @@ def _drivers(
             past = last_observed(x[:, :n_past, :steps].flatten(0, 1), known.flatten(0, 1))[0]
             signals = Signal.of(past.view(known.shape), known.to(u), seasons[0])
             first, sure = leader(own.news[:, None], signals, known.any(-1)[:, None], length)
-            found, by_covariate = [*found, first], sure[:, 0]
+            # What was new in a past covariate explains the same step, and none is expected ahead.
+            news = F.pad(signals.news, (steps - signals.news.shape[-1], length - steps))
+            found, by_covariate = [*found, first, news], sure[:, 0]
     if own is not None and groups is not None:
         signals = Signal(*map(groups.gathered, own))
         first, by_series = map(
