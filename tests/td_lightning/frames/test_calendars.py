@@ -69,7 +69,7 @@ def until_24(random):
 
 
 def office(stamps):
-    return (stamps.weekday < 5) & (stamps.hour >= 9) & (stamps.hour < 17)
+    return (stamps.day_of_week < 5) & (stamps.hour >= 9) & (stamps.hour < 17)
 
 
 TABLES = {
@@ -81,12 +81,14 @@ TABLES = {
     "zoned weeks": lambda r: local(r, "W-MON", count=40),
     "zoned months": lambda r: local(r, "MS", count=40),
     "four times a local day": lambda r: local(r, "6h", count=1500),
-    "one closed day": lambda r: local(r, "D", lambda s: s.weekday != r.integers(7)),
-    "Sunday to Thursday": lambda r: local(r, "D", lambda s: ~s.weekday.isin([4, 5]), count=60),
-    "three days a week": lambda r: local(r, "D", lambda s: s.weekday.isin([0, 2, 4]), zone=False),
+    "one closed day": lambda r: local(r, "D", lambda s: s.day_of_week != r.integers(7)),
+    "Sunday to Thursday": lambda r: local(r, "D", lambda s: ~s.day_of_week.isin([4, 5]), count=60),
+    "three days a week": lambda r: local(
+        r, "D", lambda s: s.day_of_week.isin([0, 2, 4]), zone=False
+    ),
     "office hours": lambda r: local(r, r.choice(["h", "15min"]), office, count=2500),
     "short Saturdays": lambda r: local(
-        r, "h", lambda s: office(s) | (s.weekday == 5) & s.hour.isin([9, 10])
+        r, "h", lambda s: office(s) | (s.day_of_week == 5) & s.hour.isin([9, 10])
     ),
     "trading hours": lambda r: local(r, "h", office, "30min", zone=False),
     "fiscal months": fiscal_months,
