@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 _LEAST_WIDTH = 0.1  # in usual errors. A series with no noise would otherwise be all that counts.
 _MEDIAN_WEIGHT = 2.0  # beside the others' 1: it is the forecast that most users read
-_MEAN_WEIGHT, _MEAN_DELTA = 0.15, 8.0
+_MEAN_WEIGHT, _MEAN_DELTA = 0.35, 8.0
 # A quantile that is to be zero is trained to lie this many usual errors below. The floor then
 # makes it exactly zero.
 _MARGIN = 0.3

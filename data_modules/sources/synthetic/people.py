@@ -100,7 +100,10 @@ def demand(draw: Sampler, calendar: Calendar, effect: Array) -> Array:
         * draw.chance(0.6)
     )
     slow = slow + _within(np.cumsum(growth, -1) / year, 4)
-    log = slow + _yearly(draw, calendar) + _bursts(draw, 1, 0.25) + _bounded(effect * size)
+    # Where a calendar rules, as in schools and tourism, each year is much like the last.
+    ruled = draw.chance(0.3)
+    slow, errors = slow * np.where(ruled, 0.4, 1), errors * np.where(ruled, 0.6, 1)
+    log = slow + _yearly(draw, calendar, ruled) + _bursts(draw, 1, 0.25) + _bounded(effect * size)
     week: Array = np.ones(1)
     if calendar.per_day:
         week = _weekdays(draw, calendar)
@@ -128,7 +131,7 @@ def _weekdays(draw: Sampler, calendar: Calendar) -> Array:
     )
 
 
-def _yearly(draw: Sampler, calendar: Calendar) -> Array:
+def _yearly(draw: Sampler, calendar: Calendar, ruled: Array) -> Array:
     """The logarithm of a year's pattern: smooth, with terms, outbreaks and days that stand out."""
     year = calendar.per_year
     slots = round(year)
@@ -142,7 +145,7 @@ def _yearly(draw: Sampler, calendar: Calendar) -> Array:
     terms = np.tanh(4 * signals.pattern_of(draw, slots, draw.uniform(0.4, 0.65)) + 2) * draw.scale(
         0.03, 0.4
     )
-    shape = shape * draw.chance(0.65) + terms * draw.chance(0.25)
+    shape = shape * (draw.chance(0.65) | ruled) + terms * draw.chance(0.25 + 0.3 * ruled)
     special = calendar.table(draw, draw.scale(0.7, 8)) * (
         draw.noise(slots, shared=3) + draw.uniform(-1, 1)
     )

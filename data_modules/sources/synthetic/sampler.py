@@ -50,7 +50,7 @@ class Sampler:
         """The same, uniform in its logarithm."""
         return np.exp(self.uniform(np.log(low), np.log(high)))
 
-    def chance(self, share: float) -> NDArray[np.bool_]:
+    def chance(self, share: Array | float) -> NDArray[np.bool_]:
         """True for about this share of the series."""
         return self.uniform() < share
 

@@ -26,6 +26,7 @@ _KINDS: dict[Kind, tuple[float, ...]] = {
     physical.steady: (0.02, 0.06, 0.05, 0.06, 0.04),
 }
 _MOST_DRAWS = 8  # of a kind, for one source
+_MIXED = 0.08  # the share of series that are the sum of two kinds
 _WRONG_SEASONS = 0.04  # the share of series whose seasons are not those declared
 
 
@@ -77,14 +78,14 @@ def share_of(kind: Kind, calendar: Calendar) -> float:
 
 
 def _lattices(draw: Sampler, seasons: Sequence[int], past: int, known: int, clear: float) -> Array:
-    """``(copies, *shape, steps, features)``, all of one kind."""
+    """``(copies, *shape, steps, features)``, all of one kind or of one mix."""
     if draw.random.random() < _WRONG_SEASONS:
         seasons = [(), (7, 364), (12,), (int(draw.random.integers(2, 60)),)][
             draw.random.integers(4)
         ]
     calendar = Calendar(draw, seasons)
     shares = [share_of(kind, calendar) for kind in _KINDS]
-    kind = list(_KINDS)[draw.random.choice(len(shares), p=shares)]
+    kind, second = (list(_KINDS)[i] for i in draw.random.choice(len(shares), 2, p=shares))
     covariates = [drivers.past_covariate(draw, calendar) for _ in range(past)]
     covariates += [drivers.known_covariate(draw, calendar) for _ in range(known)]
     effect = sum((each.effect for each in covariates), np.zeros(1)) / max(past + known, 1) ** 0.3
@@ -94,7 +95,12 @@ def _lattices(draw: Sampler, seasons: Sequence[int], past: int, known: int, clea
         effect = effect + draw.sometimes(
             0.4, lambda: signals.clear_signal(draw, seasons, 2.5 * clear)
         )
-    values = kind(draw, calendar, effect) * math.prod(each.factor for each in covariates)
+    values = kind(draw, calendar, effect)
+    if draw.random.random() < _MIXED:
+        other = second(draw, calendar, effect)
+        spread, others_spread = (each.std(-1, keepdims=True) + 1e-9 for each in (values, other))
+        values = values + other * spread / others_spread * draw.scale(0.1, 1)
+    values = values * math.prod(each.factor for each in covariates)
     values = values * (np.abs(values) > 1e-9)  # No instrument records the tail of a decay.
     columns = np.broadcast_arrays(_recorded(draw, values), *(each.value for each in covariates))
     return np.stack(columns, -1, dtype=np.float32)
@@ -120,6 +126,11 @@ def _recorded(draw: Sampler, values: Array) -> Array:
         grown = np.where(whole, grown, values * growth)
         return np.where((growth == 0) & draw.chance(0.5), np.nan, grown)
 
+    def seldom() -> Array:
+        """Sold only now and then, so that a first sale need not be a launch."""
+        sold = draw.spells(np.round(draw.scale(1, 40)), draw.scale(0.002, 0.3))
+        return np.where(sold & (draw.time > moment(3) * draw.chance(0.5)), values, 0)
+
     def wild() -> Array:
         entry = values + (spread + 0.3 * np.abs(values)) * draw.scale(3, 3000) * draw.own() ** 2
         entry = np.where(draw.chance(0.15), 2 * values - entry, entry)
@@ -132,6 +143,8 @@ def _recorded(draw: Sampler, values: Array) -> Array:
     values = now_and_then(0.02, lambda: np.minimum(values, middle + spread * draw.uniform(0.3, 2)))
     values = now_and_then(0.07, lambda: np.where(spells(30, 0.1), rest, values))
     values = now_and_then(0.015, lambda: np.where(draw.time > moment(), rest, values))
+    if (values == 0).any() and values.min() >= 0:
+        values = now_and_then(0.07, seldom)
     values = now_and_then(0.05, wild)
     values = now_and_then(0.06, launched)
     values = now_and_then(0.12, lambda: np.where(spells(30, 0.4), np.nan, values))
