@@ -7,6 +7,7 @@ from data_modules.modules.synthetic import SyntheticDataModule
 from data_modules.modules.tokens import TokenDataModule
 from data_modules.reading.scaling import Scaling
 from data_modules.sources.arrays.source import ArraySource
+from data_modules.sources.folders.source import FolderSource
 from data_modules.sources.hub.source import HubSource
 from data_modules.sources.hub.tokens import HubTokenSource
 from data_modules.sources.info import SourceInfo
@@ -14,11 +15,13 @@ from data_modules.sources.synthetic.source import SyntheticSource
 from data_modules.sources.table import TableSource
 from data_modules.sources.text import TextSource
 from data_modules.sources.torch_dataset import DatasetSource
+from data_modules.sources.uea import TsSource
 from data_modules.timelines.timeline import Timeline
 
 __all__ = [
     "ArraySource",
     "DatasetSource",
+    "FolderSource",
     "HubSource",
     "HubTokenSource",
     "LatticeDataModule",
@@ -32,4 +35,5 @@ __all__ = [
     "TextSource",
     "Timeline",
     "TokenDataModule",
+    "TsSource",
 ]

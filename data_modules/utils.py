@@ -1,6 +1,8 @@
 """Small helpers: the size of a read, a seeded order, and how messages quote names and cells."""
 
 from collections.abc import Iterable
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +17,19 @@ CHUNK_VALUES = 2**21
 def chunk_rows(row_values: int) -> int:
     """How many rows of this many values to read at a time."""
     return max(1, CHUNK_VALUES // row_values)
+
+
+def blank_of(key: str, x: Tensor) -> float:
+    """What a batch's tensor holds, under ``key``, at a cell of which nothing is known."""
+    return 0 if key in ("history", "soft_targets") else torch.nan if x.is_floating_point() else -1
+
+
+def optional_package(name: str, purpose: str) -> Any:
+    """A package that is not installed by default, or a message that says how to get it."""
+    try:
+        return import_module(name)
+    except ImportError:
+        raise ValueError(f"{purpose} needs one more package: pip install {name}.") from None
 
 
 def listed(things: Iterable[object], limit: int = 5) -> str:

@@ -10,15 +10,23 @@ from torch.nn import functional as F
 from data_modules.batching.loaders import Batch
 from data_modules.batching.spec import DataSpec
 from data_modules.reading.reader import Reader
+from data_modules.utils import blank_of
 from td_core.data import LatticeSource, TensorSource
 from td_core.lattice import Lattice
-from td_core.lattice.partition import cut_into_blocks, cut_into_tiles
+from td_core.lattice.partition import box_of, cut_into_blocks, cut_into_tiles
 
 
 def blocks_of(lattice: Lattice, spec: DataSpec) -> list[Tensor]:
     """The packed cells of each block or crop, as the model cuts them."""
     tiles = cut_into_tiles(lattice, **spec.tiling) if spec.tiling else []
     return [tile.cells for tile in tiles] or cut_into_blocks(lattice, spec.block_cells)
+
+
+def lattices_of_blocks(lattice: Lattice, spec: DataSpec) -> list[Lattice]:
+    """The lattice of each of those."""
+    tiles = cut_into_tiles(lattice, **spec.tiling) if spec.tiling else []
+    boxes = (box_of(lattice.coords[cells], lattice) for cells in blocks_of(lattice, spec))
+    return [tile.lattice for tile in tiles] or list(boxes)
 
 
 class SomeCells:
@@ -49,7 +57,7 @@ def joined(parts: Sequence[Batch], width: int, axis: int = 2) -> Batch:
             return F.pad(x, (0, width - x.shape[1]), value=-1)
         if x.ndim <= axis:  # it has no axis of cells
             return x
-        blank = 0 if key == "history" else torch.nan if x.is_floating_point() else -1
+        blank = blank_of(key, x)
         return F.pad(x, (0, 0) * (x.ndim - axis - 1) + (0, width - x.shape[axis]), value=blank)
 
     return {key: torch.cat([padded(key, part[key]) for part in parts]) for key in parts[0]}

@@ -23,7 +23,7 @@ from data_modules.utils import permutation
 Batch = dict[str, Tensor]
 _AHEAD = 2
 # A step reads these on the host, to choose a model and to seed what is hidden.
-_ON_THE_HOST = ("block", "layout", "start")
+_ON_THE_HOST = ("block", "layout", "sizes", "start")
 
 
 @dataclass(frozen=True)
@@ -149,8 +149,10 @@ class TrainingLoader(Loader):
         n_items: int | None = None,
         any_thread: bool = False,
         random: bool = False,
+        arrange: Callable[[Tensor, Shards, tuple[int, ...]], Tensor] | None = None,
     ) -> None:
         super().__init__(fetch, shards, num_workers, random)
+        self.arrange = arrange
         self.seed, self.trainer, self.n_items = seed, trainer, n_items or shards.n
         self.any_thread = any_thread
         self.epoch, self.served = 0, 0
@@ -164,6 +166,8 @@ class TrainingLoader(Loader):
         size = self.shards.n
         cycle, turn = divmod(self.epoch, self.n_items // size)
         order = permutation(self.n_items, self.seed, cycle)[turn * size : (turn + 1) * size]
+        if self.arrange is not None:
+            order = self.arrange(order, self.shards, self._pass_seed())
         for batch in self._serve(order, skip=self.served):
             self.served += 1
             yield batch
@@ -176,6 +180,11 @@ class TrainingLoader(Loader):
             return map(Outgoing, super()._serve(order, skip))
         batches, each = self._batches(order), read_ahead if self.any_thread else map
         return map(Outgoing, each(lambda i: pinned(batches[i], device), range(skip, len(self))))
+
+    @property
+    def place(self) -> tuple[int, ...]:
+        """Where in the run the latest batch lies: a seed that a resumed run has too."""
+        return *self._pass_seed(), self.shards.rank, self.served
 
     def _pass_seed(self) -> tuple[int, ...]:
         return self.seed, self.epoch + 1

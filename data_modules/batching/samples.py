@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from data_modules.batching import any_size
 from data_modules.batching.blocks import joined
-from data_modules.batching.loaders import Batch
+from data_modules.batching.loaders import Batch, Shards
 from data_modules.batching.splits import SPLITS, Splits, check_counts, ends_of
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling
@@ -38,6 +39,9 @@ class Samples(Splits):
     shuffle: bool
     by_class: bool
     blocks: Sequence[Tensor] = ()
+    # For samples of any size: that of the crops that train, and the share on the foreground.
+    crop: Mapping[str, int] | None = None
+    foreground: float = 0.0
 
     @property
     def kind(self) -> Kind:
@@ -106,6 +110,11 @@ class Samples(Splits):
 
     def items(self, split: str, indices: Tensor) -> Batch:
         """An item is one crop of one sample."""
+        if self.reader.info.any_size and split != "predict":
+            batch, lattice = self.batch(split, indices), self.reader_of(split).lattice
+            if self.crop and split == "train":
+                return any_size.cropped(batch, lattice, self.crop, self.foreground)
+            return any_size.trimmed(batch, lattice)
         if self.n_items(split) == self.size(split):
             return self.batch(split, indices)
         parts = []
@@ -115,6 +124,18 @@ class Samples(Splits):
             part = {key: x[:, cells] if x.ndim > 1 else x for key, x in whole.items()}
             parts.append(part | {"block": torch.tensor([number]), "cells": cells[None]})
         return joined(parts, max(map(len, self.blocks)), axis=1)
+
+    def draws(self, split: str) -> bool:
+        return super().draws(split) or (split == "train" and bool(self.crop))
+
+    @cached_property
+    def _volumes(self) -> Tensor:
+        return any_size.all_sizes(self.reader)[self.rows["train"]].prod(1)
+
+    def arranged(self, order: Tensor, shards: Shards, seed: tuple[int, ...]) -> Tensor:
+        if self.crop or not self.reader.info.any_size:
+            return order
+        return any_size.grouped(self._volumes, order, shards, seed)
 
     def training_rows(self) -> Tensor:
         return self.rows["train"]
@@ -149,6 +170,8 @@ class Samples(Splits):
         batch = {"values": take(source.inputs.rows, rows), "index": rows}
         if source.targets:
             batch["targets"] = source.targets.take(rows)
+            if source.targets.is_soft:
+                batch["soft_targets"] = source.targets.probabilities(rows)
         return batch
 
     def describe(self) -> dict[str, str]:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from data_modules.batching.loaders import Batch
+from data_modules.batching.loaders import Batch, Shards
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling, ScalingHook
 
@@ -59,6 +59,14 @@ class Splits(ABC):
     def reader_of(self, split: str) -> Reader:
         """What a split's inputs are read from."""
         return self.reader
+
+    def draws(self, split: str) -> bool:
+        """Whether serving a split's items takes random numbers."""
+        return not self.reader_of(split).deterministic
+
+    def arranged(self, order: Tensor, shards: Shards, seed: tuple[int, ...]) -> Tensor:
+        """A training pass's random ``order`` of the items, as its batches are to be cut."""
+        return order
 
     def part(
         self, split: str, indices: Tensor, sample: Tensor | None = None, whole: bool = False

@@ -5,13 +5,16 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import torch
 from lightning.pytorch import LightningDataModule
 from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
+from data_modules.augmentation.base import Canvas
+from data_modules.augmentation.recipe import AugmentSpec, Recipe
+from data_modules.batching.blocks import lattices_of_blocks
 from data_modules.batching.draws import seeded
 from data_modules.batching.loaders import Batch, Loader, Shards, TrainingLoader
 from data_modules.batching.spec import DataSpec
@@ -50,6 +53,7 @@ class LatticeDataModule(LightningDataModule, ABC):
         new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
             ``drop``. By default as in training, and ``keep`` where the model allows.
         num_workers: Processes that read batches ahead. Data held in memory needs none.
+        augment: Random changes to each training batch, in order.
     """
 
     def __init__(
@@ -58,8 +62,10 @@ class LatticeDataModule(LightningDataModule, ABC):
         scaling: ScalingChoice | None,
         new_cells: NewCells | None,
         num_workers: int,
+        augment: AugmentSpec = None,
     ) -> None:
         super().__init__()
+        self._recipe, self._block_lattices = Recipe(augment), cast(Any, (None, []))
         if batch_size is not None:
             positive(batch_size=batch_size)
         if not isinstance(num_workers, int) or num_workers < 0:
@@ -223,6 +229,7 @@ class LatticeDataModule(LightningDataModule, ABC):
             # A run that reloads its loaders keeps its seed, which may be a checkpoint's.
             seed = self._training.seed
         plain = self._loader("train")
+        self._check_recipe()
         # A user's source may be tied to the thread that opened it; a copy in memory is not.
         held, size = isinstance(self.rows, TensorSource), self.n_items("train")
         loader = TrainingLoader(
@@ -234,11 +241,47 @@ class LatticeDataModule(LightningDataModule, ABC):
             size,
             held,
             plain.random,
+            self._served.arranged,
         )
         if self._restored:
             loader.load_state_dict(self._restored)
         self._training, self._restored = loader, {}
         return loader
+
+    def _check_recipe(self) -> None:
+        if self._recipe:
+            stored = getattr(self._served.reader.source, "rows_as_stored", None)
+            eight_bits = stored is not None and stored(slice(0, 1)).dtype == torch.uint8
+            self._recipe.check(self.lattice, self.info, eight_bits)
+
+    def on_after_batch_transfer(self, batch: Batch, dataloader_idx: int) -> Batch:
+        """Augment a training batch, on its device."""
+        if not (self._recipe and self._training and self.trainer and self.trainer.training):
+            return batch
+        return self._augmented(batch, self._training.place)
+
+    def augmented(self, batch: Batch, seed: int = 0) -> Batch:
+        """A batch of the training loader as ``augment`` changes it, to look at or to train on."""
+        self._check_recipe()
+        return self._augmented(batch, (seed,))
+
+    def _augmented(self, batch: Batch, place: tuple[int, ...]) -> Batch:
+        canvas = self._canvas(dict(batch))
+        with seeded(*place, 1), torch.no_grad():
+            if "block" not in batch:
+                return self._recipe(canvas)
+            if self._block_lattices[0] is not self._served:
+                self._block_lattices = self._served, lattices_of_blocks(self.lattice, self.spec)
+            return self._recipe.in_blocks(canvas, self._block_lattices[1])
+
+    def _canvas(self, batch: Batch) -> Canvas:
+        info, std = self.info, self.scaling.std[:, : batch["values"].shape[-1]]
+        names = {
+            "values": info.targets,
+            "targets": info.targets,
+            "covariates": info.past + info.known,
+        }
+        return Canvas(batch, self.lattice, std.to(batch["values"]), names, 0)
 
     def val_dataloader(self) -> Loader | list[Loader]:
         """Validation batches, in order; no loader at all if the split asks for none."""
@@ -262,8 +305,8 @@ class LatticeDataModule(LightningDataModule, ABC):
         served.check(split)
         rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
         validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
-        random = not served.reader_of(split).deterministic
-        if self.spec.tiling and not (split == "train" or validating):
+        random = served.draws(split)
+        if self.spec.tiling and not (split == "train" or validating or self.info.any_size):
             # The model blends its tiles itself, and a large grid is scored one item at a time.
             shards = Shards(served.size(split), 1, rank, world_size)
             return Loader(partial(served.part, split, whole=True), shards, self.num_workers, random)

@@ -4,9 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, cast
+from typing import Any, Literal, cast
 
+import torch
+
+from data_modules.augmentation.base import Canvas
+from data_modules.augmentation.recipe import AugmentSpec
+from data_modules.batching.any_size import is_padded
 from data_modules.batching.blocks import blocks_of
+from data_modules.batching.loaders import Batch, TrainingLoader
 from data_modules.batching.samples import Samples, SampleSet
 from data_modules.batching.spec import DataSpec
 from data_modules.batching.splits import Splits, check_shares, unused
@@ -17,10 +23,15 @@ from data_modules.reading.scaling import Scaling
 from data_modules.sources.arrays.bare_zarr import rows_of
 from data_modules.sources.hub.source import HubSource
 from data_modules.sources.info import Source, info_of
+from data_modules.sources.ragged import GAP
 from data_modules.sources.torch_dataset import as_source
 from data_modules.targets.labels import Kind, Targets
 from data_modules.targets.shared import share
 from td_core.checks import one_of, plain_arguments
+from td_core.lattice import Lattice
+from td_core.transforms.channels import sample_scale
+
+_FOREGROUND = 1 / 3
 
 
 class SampleDataModule(LatticeDataModule):
@@ -30,6 +41,10 @@ class SampleDataModule(LatticeDataModule):
     and ``targets``: ``(B,)`` classes, ``(B, N)`` classes per cell, with -1 for none, or
     ``(B, N, K)`` floats per cell, with NaN for none. Prediction runs over the test split, or
     over every sample of a source that has no targets.
+
+    With soft targets, ``targets`` has the likeliest class and ``soft_targets`` each one's chance.
+    A loader's batch of samples of unequal size has their ``sizes (B, rank)``, and its N cells are
+    those of the smallest box that holds them all.
 
     Args:
         source: A ``data_modules.HubSource`` or ``ArraySource``, a torch ``Dataset``, or any
@@ -48,13 +63,19 @@ class SampleDataModule(LatticeDataModule):
         unlabelled: The target that means "no class": a number, a word or a mask's colour.
         batch_size: Samples per batch on each device.
         scaling: ``feature``, ``cell``, ``none``, or a function from the training rows to a
-            ``Scaling``.
+            ``Scaling``. With ``sample``, each is scaled by its own values. By default ``feature``,
+            unless the source says otherwise, as one of MRI scans does.
         new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
             ``drop``. By default as in training, and ``keep`` where the model allows.
         num_workers: Processes that read batches ahead. Data held in memory needs none.
+        augment: Random changes to each training batch, in order: ``flip``, ``turn``, ``shift``,
+            ``crop``, ``intensity``, ``noise``, ``erase``, ``mixup`` and ``cutmix``, each a ``kind``
+            with its options, or a transform of your own.
+        foreground: With the model's ``features.crop``, the share of the crops that train which are
+            centred on a class other than the first. By default a third, for samples of any size.
     """
 
-    @plain_arguments("source", "targets", "test_source")
+    @plain_arguments("source", "targets", "test_source", "augment")
     def __init__(
         self,
         source: Source,
@@ -66,11 +87,18 @@ class SampleDataModule(LatticeDataModule):
         classes: Sequence[str | int] | None = None,
         unlabelled: int | str | None = -1,
         batch_size: int = 32,
-        scaling: ScalingChoice = "feature",
+        scaling: ScalingChoice | Literal["sample"] | None = None,
         new_cells: NewCells | None = None,
         num_workers: int = 0,
+        *,
+        augment: AugmentSpec = None,
+        foreground: float | None = None,
     ) -> None:
-        super().__init__(batch_size, scaling, new_cells, num_workers)
+        hook: Any = "none" if scaling == "sample" else scaling or "feature"
+        super().__init__(batch_size, hook, new_cells, num_workers, augment)
+        if foreground is not None and not 0 <= foreground <= 1:
+            raise ValueError(f"foreground is a share from 0 to 1, not {foreground}.")
+        self._asked_scaling, self.foreground = scaling, foreground
         if test_split is not None:
             test_source = _other_split(source, test_split, test_source)
         usual = (0.8, 0.1, 0.1) if test_source is None else (0.9, 0.1)
@@ -108,7 +136,15 @@ class SampleDataModule(LatticeDataModule):
         if signature and (signature["classes"] or signature.get("target_names")):
             kind = "classes" if signature["classes"] else "numbers"
         sets = [self._open(self.source, self.targets, signature, kind, self.spec.grid)]
+        if not signature and self._takes_any_size(sets[0]):
+            inputs = sets[0].inputs
+            padded = signature_of(inputs.lattice, replace(inputs.info, any_size=True))
+            sets = [self._open(self.source, self.targets, padded, kind, ())]
         reader = sets[0].inputs
+        if reader.info.any_size:
+            reader.info = replace(reader.info, grid=())
+            if self.scaling_choice not in ("feature", "none"):
+                raise ValueError("Samples of any size take scaling: feature, sample or none.")
         if self.test_source is not None:
             try:
                 cells = signature_of(reader.lattice, reader.info)
@@ -137,14 +173,64 @@ class SampleDataModule(LatticeDataModule):
         # A model that was trained on an unstratified split must not be tested on its own samples.
         by_class = signature.get("stratified", False) if signature else True
         served = Samples(reader, sets[0], sets[-1], shared, self.split, self.shuffle, by_class)
-        served.blocks = blocks_of(reader.lattice, self.spec)
+        self._cut(served)
         for warning in served.lacking_classes():
             reader.warn(warning)
         return served
 
+    def _takes_any_size(self, samples: SampleSet) -> bool:
+        """Whether to read samples that share a lattice as if they did not."""
+        inputs, cells = samples.inputs, samples.targets.cells if samples.targets else None
+        if inputs.info.any_size or self.foreground is not None:
+            return not inputs.info.any_size
+        shares_scale = self.scaling_choice in ("feature", "none")
+        return shares_scale and not inputs.info.static and is_padded(inputs, cells)
+
+    def _cut(self, samples: Samples) -> None:
+        """Have the samples served in the crops that the model needs."""
+        lattice, tiling = samples.reader.lattice, self.spec.tiling
+        if samples.reader.info.any_size:
+            samples.blocks, samples.crop = (
+                [torch.arange(lattice.n_valid)],
+                tiling and tiling["crop"],
+            )
+            samples.foreground = _FOREGROUND if self.foreground is None else self.foreground
+        else:
+            samples.blocks = blocks_of(lattice, self.spec)
+
     def serve(self, spec: DataSpec) -> None:
         if spec != self.spec:
-            self.spec, self._samples.blocks = spec, blocks_of(self.lattice, spec)
+            self.spec = spec
+            self._cut(self._samples)
+
+    def train_dataloader(self) -> TrainingLoader:
+        """Training batches, in a new order each epoch."""
+        if self.foreground is not None and not (self._samples.crop and self.classes):
+            raise ValueError("data.foreground needs classes per cell, and model.features.crop.")
+        return super().train_dataloader()
+
+    @property
+    def scales_each_sample(self) -> bool:
+        """Whether a model is to scale each sample by its own values."""
+        return (self._asked_scaling or getattr(self.source, "scaling", None)) == "sample"
+
+    @property
+    def usual_gap(self) -> float | None:
+        """For sequences with times, the median time between two steps in training."""
+        if self.info.features[-1] != GAP:
+            return None
+        chunks = self._samples.reader.chunks(self._samples.training_rows())
+        return float(torch.cat([chunk[..., -1].flatten() for chunk in chunks]).nanmedian())
+
+    def _canvas(self, batch: Batch) -> Canvas:
+        lattice, std = self.lattice, self.scaling.std.to(batch["values"])
+        if "sizes" in batch:
+            lattice, std = Lattice(batch["sizes"].amax(0).tolist(), lattice.names), std[:1]
+        if self.scales_each_sample and "block" not in batch:
+            std = sample_scale(batch["values"])[1]
+        names = {"values": self.info.features}
+        names |= {"targets": self.target_names} if self.target_names else {}
+        return Canvas(batch, lattice, std, names, len(self.classes or ()))
 
     def _open(
         self,
@@ -154,6 +240,8 @@ class SampleDataModule(LatticeDataModule):
         kind: Kind | None,
         grid: Sequence[str],
     ) -> SampleSet:
+        if signature and hasattr(source, "read_as"):
+            source = source.read_as(signature)
         info = replace(info_of(source), timeline=None)
         lattice = source.lattice.with_time(False)
         inputs = Reader(source, lattice, info, signature, self.new_cells, grid)

@@ -8,6 +8,7 @@ from typing import Any, Literal, Self, cast
 import torch
 from torch import Tensor
 
+from data_modules.augmentation.recipe import AugmentSpec
 from data_modules.baselines.climatology import Climatology
 from data_modules.baselines.ridge import Ridge, fit_ridge
 from data_modules.batching.activity import Activity
@@ -68,9 +69,11 @@ class SeriesDataModule(LatticeDataModule):
             they are omitted, except on a grid.
         cap_epochs: On large data, train each epoch on a part of the windows, and validate on a
             fixed sample. By default as in training, and true for a new fit.
+        augment: Random changes to each training batch, in order: ``flip``, ``turn``, ``shift``,
+            ``noise`` and ``erase``, each a ``kind`` with its options.
     """
 
-    @plain_arguments("source")
+    @plain_arguments("source", "augment")
     def __init__(
         self,
         source: Source,
@@ -86,8 +89,9 @@ class SeriesDataModule(LatticeDataModule):
         *,
         stopped_series: Literal["forecast", "omit"] | None = None,
         cap_epochs: bool | None = None,
+        augment: AugmentSpec = None,
     ) -> None:
-        super().__init__(batch_size, scaling, new_cells, num_workers)
+        super().__init__(batch_size, scaling, new_cells, num_workers, augment)
         if horizon is None:
             raise ValueError("data.horizon is missing. Give the steps to forecast, or 0 to impute.")
         check_window(1 if input_len is None else input_len, horizon, stride)

@@ -15,8 +15,8 @@ from td_core.lattice import Label, Lattice
 from td_core.lattice.matching import find_cells, match_labels
 
 # A signature is of version 1 unless it has a key that a reader of that version would ignore:
-# for version 2 `static`, or for samples `stratified` and `colours`; for version 3 `gaps` or
-# `open`.
+# for version 2 `static`, or for samples `stratified` and `colours`; for version 3 `gaps`,
+# `open` or `any_size`.
 SIGNATURE_VERSION = 3
 _ROLES = {"targets": "features", "past": "past-only covariates", "known": "known-ahead covariates"}
 
@@ -34,6 +34,10 @@ def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
         plain |= {"version": 2, "static": list(info.static)}
     if info.timeline and info.timeline.dated:
         plain |= {"version": 3, "open": list(info.timeline.open)}
+    if info.any_size:
+        plain |= {"version": 3, "any_size": True}
+    if info.spacing:
+        plain |= {"spacing": list(info.spacing)}
     if gaps := info.gaps:
         stored = {"missing_rows": gaps.missing_rows, "flags": list(gaps.flags)}
         plain |= {"version": 3, "gaps": stored}
@@ -89,11 +93,14 @@ class Alignment:
             # A missing target column is a config error, not an unobserved series.
             check_same("targets", lattice.labels[axis], self.lattice.labels[axis])
         check_same("axes", lattice.names, self.lattice.names)
-        if grid and new_cells != "drop":
-            self._take_grid(lattice, grid, new_cells == "keep")
-        if new_cells == "keep":
-            self._add_new_cells(lattice, info.categorical_axes)
-        self.cells = self._match_cells(lattice, new_cells == "drop", info.missing_is_zero)
+        if signature.get("any_size"):
+            self.cells = self._take_sizes(lattice)
+        else:
+            if grid and new_cells != "drop":
+                self._take_grid(lattice, grid, new_cells == "keep")
+            if new_cells == "keep":
+                self._add_new_cells(lattice, info.categorical_axes)
+            self.cells = self._match_cells(lattice, new_cells == "drop", info.missing_is_zero)
         check_same("static covariates", list(info.static), signature.get("static", []))
         cells = self.cells.tolist() if info.static else []
 
@@ -122,6 +129,7 @@ class Alignment:
                 for name in signature.get("static", [])
             },
             notes=(*info.notes, *self.notes),
+            any_size=signature.get("any_size", False),
         )
 
     def __call__(self, rows: Tensor) -> Tensor:
@@ -136,6 +144,14 @@ class Alignment:
         for feature, codes in self._words.items():
             rows[..., feature] = codes[rows[..., feature].nan_to_num(-1).long()]
         return rows
+
+    def _take_sizes(self, given: Lattice) -> Tensor:
+        """Move to the data's whole box, and give each cell's packed position in the data, or -1."""
+        order = list(map(given.names.index, self.lattice.names))
+        self.lattice = Lattice([given.shape[axis] for axis in order], self.lattice.names)
+        return (
+            given.scatter(torch.arange(given.n_valid)[:, None], -1)[..., 0].permute(order).flatten()
+        )
 
     def _take_grid(self, given: Lattice, grid: Sequence[str], keep: bool) -> None:
         """Move to the data's grid if it has another resolution, or with ``keep`` other places."""

@@ -43,7 +43,9 @@ class Reader:
         if signature:
             own |= {key: signature.get(key) for key in ("gaps", "open")}
             own["version"] = check_version(signature)
-        if signature and any(signature.get(key) != own.get(key) for key in (*own, "static")):
+        if signature and any(
+            signature.get(key) != own.get(key) for key in (*own, "static", "any_size")
+        ):
             self.alignment = Alignment(lattice, info, signature, new_cells, grid)
             self.lattice, self.info = self.alignment.lattice, self.alignment.info
             for note in self.alignment.notes:

@@ -1,12 +1,13 @@
 """What sources of full grids share: lazy rows, the meaning of dimensions, and absent cells."""
 
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -59,6 +60,7 @@ class Grid:
         periodic: The axes that wrap around.
         layout: How the file that it came from names and orders its dimensions.
         usual: ``(2, F)``: the limits beyond which a number such as -999 marks a missing value.
+        sizes: ``(length, rank)``: each sample's own size, if they may differ.
     """
 
     read: Callable[[Rows], Any]
@@ -75,6 +77,7 @@ class Grid:
     periodic: tuple[str, ...] = ()
     layout: Any = None
     usual: Tensor | None = None
+    sizes: Tensor | None = None
 
     def dense(self, rows: Rows) -> Tensor:
         """``(n, *shape, F)``."""
@@ -120,10 +123,19 @@ class GridSource(ABC):
             raise ValueError(f"The data is empty: {grid.length} rows of shape {grid.shape}.")
         return grid
 
+    def _unopened(self) -> Self:
+        """A copy that will open the data anew."""
+        other = copy.copy(self)
+        for cached in ("_grid", "lattice", "info", "_length"):
+            vars(other).pop(cached, None)
+        return other
+
     @cached_property
     def lattice(self) -> Lattice:
         """The grid, less the cells that are NaN throughout."""
         grid = self._grid
+        if grid.sizes is not None:
+            return Lattice(grid.shape, grid.names)
         valid, start, size = torch.zeros(grid.shape, dtype=torch.bool), 0, 1
         # Data with no absent cell usually settles this in its first row.
         while start < grid.length and not valid.all():
@@ -160,6 +172,11 @@ class GridSource(ABC):
     def classes(self) -> tuple[str, ...] | None:
         """The names of the classes, if the data gives them."""
         return self._grid.classes
+
+    @property
+    def sizes(self) -> Tensor | None:
+        """``(n, rank)``: each sample's size, if they may differ. Rows are padded with NaN."""
+        return self._grid.sizes
 
     @property
     def sample_files(self) -> Sequence[str] | None:

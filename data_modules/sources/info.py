@@ -56,6 +56,9 @@ class SourceInfo:
             data with the first of these.
         leaks: How the data, as an old model needs it read, gives its targets away. A forecaster
             refuses to be scored on it.
+        any_size: Whether the samples differ in size, and are padded with NaN at the axes' ends.
+        time_axis: The lattice axis along which samples run in time, as a clip's frames do.
+        spacing: The size of a scan's voxel along each axis, in millimetres.
     """
 
     targets: tuple[str, ...]
@@ -73,6 +76,9 @@ class SourceInfo:
     gaps: Gaps | None = None
     doubts: tuple[str, ...] = ()
     leaks: tuple[str, ...] = ()
+    any_size: bool = False
+    time_axis: str | None = None
+    spacing: tuple[float, ...] = ()
 
     @property
     def features(self) -> tuple[str, ...]:

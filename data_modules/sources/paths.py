@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -22,3 +22,17 @@ def expand(
     if path.exists():
         return in_folder(path) if in_folder and path.is_dir() else [path]
     return list(map(Path, sorted(glob.glob(str(path), recursive=True))))
+
+
+def files_below(root: Path) -> Iterator[tuple[str, ...]]:
+    """Every file but the hidden ones and those in folders such as ``__MACOSX``."""
+    for folder, folders, files in os.walk(root, followlinks=True):
+        real = Path(folder).resolve()
+        # A link to a folder above it would list the same images without end.
+        folders[:] = [
+            name
+            for name in folders
+            if not name.startswith((".", "__")) and not real.is_relative_to((real / name).resolve())
+        ]
+        parts = Path(folder).relative_to(root).parts
+        yield from ((*parts, name) for name in files if not name.startswith("."))

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 import numpy as np
 import pandas as pd
@@ -14,6 +14,7 @@ from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import Scaling, per_feature
 from data_modules.sources.hub.masks import Legend, Masks, grey, is_grey
 from data_modules.sources.info import SourceInfo, numbered
+from data_modules.targets.soft import checked_probabilities, likeliest
 from data_modules.utils import chunk_rows, listed
 from td_core.data.source import as_tensor, take
 from td_core.data.table import natural_key
@@ -73,6 +74,7 @@ class Targets:
         may_be_signs: Whether the labels are -1 and 1, and perhaps 0, with no names.
         value_names: The names of the numbers to regress.
         notes: What was decided.
+        is_soft: Whether they give each class a probability. ``take`` then gives the likeliest.
         cells: Reads the targets if they are per cell.
     """
 
@@ -91,6 +93,7 @@ class Targets:
             )
         numbers = array.numbers if isinstance(array, Masks) else array
         first = np.asarray(numbers[0:1])
+        fractions = getattr(numbers, "unpadded", first).dtype.kind == "f"
         own = getattr(inputs.source, "targets", None) is array
         self.cells: Reader | None = None
         self.classes: tuple[str, ...] | None = None
@@ -98,7 +101,16 @@ class Targets:
         self.named_by_colour = self.may_be_signs = False
         self.value_names: tuple[str, ...] = ()
         self.notes: tuple[str, ...] = ()
-        if first.ndim == 1:
+        self._soft: Tensor | None = None
+        self.is_soft = numbers is array and _is_soft(first, inputs.source.lattice, kind, names)
+        if self.is_soft and first.ndim == 2 and not _may_be_per_cell(first, inputs.source.lattice):
+            self._soft = checked_probabilities(as_tensor(np.asarray(array[0 : len(array)])))
+            self._codes = likeliest(self._soft)
+            self._name_soft_classes(first.shape[-1], names)
+        elif self.is_soft:
+            self.cells = _cell_reader(array, inputs, None, None)
+            self._name_soft_classes(first.shape[-1], names)
+        elif first.ndim == 1:
             # NumPy would turn a NaN in a list of words into the word "nan".
             listed_labels = isinstance(array, list | tuple)
             labels = array if listed_labels else np.asanyarray(array[0 : len(array)])
@@ -106,9 +118,9 @@ class Targets:
             self._codes = torch.from_numpy(codes)
             self.may_be_signs = set(distinct) in ({-1, 1}, {-1, 0, 1}) and not names
             self._name_classes(distinct.tolist(), names, unlabelled, Legend({}))
-        elif names is None and (kind == "numbers" or (not kind and first.dtype.kind == "f")):
+        elif names is None and (kind == "numbers" or (not kind and fractions)):
             # The default of -1 is an ordinary number to regress.
-            marks = first.dtype.kind != "f" and isinstance(unlabelled, int) and unlabelled != -1
+            marks = not fractions and isinstance(unlabelled, int) and unlabelled != -1
             named = getattr(inputs.source, "target_names", None) if own else None
             self.cells = _cell_reader(numbers, inputs, named, unlabelled if marks else None)
             self.value_names = self.cells.info.targets
@@ -118,6 +130,11 @@ class Targets:
             self._values = _distinct(self.cells)
             legend = array.legend if isinstance(array, Masks) else Legend({})
             self._name_classes(self._values.tolist(), names, unlabelled, legend)
+
+    def _name_soft_classes(self, count: int, names: Sequence[str] | None) -> None:
+        if names is not None and len(names) != count:
+            raise ValueError(f"The targets have {count} probabilities, for {len(names)} classes.")
+        self._name_classes(list(range(count)), names, None, Legend({}))
 
     def _name_classes(
         self,
@@ -205,6 +222,7 @@ class Targets:
             )
         # The last entry serves what is missing.
         self._numbers = torch.tensor([*(-1 if n is None else index[n] for n in self._names), -1])
+        self._n_classes = len(classes)
 
     def order_by(self, names: Sequence[str]) -> None:
         """Serve the numbers to regress in the order of ``names``."""
@@ -225,6 +243,8 @@ class Targets:
         values = take(self.cells.rows, rows)
         if self.classes is None:
             return values[..., self._order]
+        if self.is_soft:
+            return self._numbers[likeliest(checked_probabilities(values))]
         if not self.cells.deterministic:
             new = values[~(values.isnan() | torch.isin(values, self._values))]
             if len(new):
@@ -235,6 +255,12 @@ class Targets:
         codes = torch.searchsorted(self._values, values[..., 0].contiguous())
         return self._numbers[codes.masked_fill(values[..., 0].isnan(), -1)]
 
+    def probabilities(self, rows: Tensor) -> Tensor:
+        """``(B, [N], classes)``, for targets that are soft. An unlabelled row is all 0."""
+        own = take(self.cells.rows, rows) if self.cells else cast(Tensor, self._soft)[rows]
+        served = own.new_zeros(*own.shape[:-1], self._n_classes)
+        return served.index_copy_(-1, self._numbers[:-1], checked_probabilities(own).nan_to_num(0))
+
     def any_observed(self, rows: Tensor) -> bool:
         """Whether these samples have a target among them."""
         parts = self._parts(rows)
@@ -242,6 +268,24 @@ class Targets:
 
     def _parts(self, rows: Tensor) -> Iterator[Tensor]:
         return map(self.take, rows.split(chunk_rows(self.cells.row_values if self.cells else 1)))
+
+
+def _may_be_per_cell(first: np.ndarray, lattice: Lattice) -> bool:
+    """Whether a row of targets could be a class for each cell: as many, and whole numbers."""
+    return first.shape[1:] in (lattice.shape, (lattice.n_valid,)) and not np.nansum(first % 1)
+
+
+def _is_soft(
+    first: np.ndarray, lattice: Lattice, kind: Kind | None, names: Sequence[str] | None
+) -> bool:
+    """Whether targets with this ``first`` row have a last axis of classes."""
+    if first.ndim < 2 or first.shape[-1] < 2 or first.dtype.kind not in "biuf":
+        return False
+    if first.shape[1:] in (lattice.shape, (lattice.n_valid,)):
+        sums_to_one = first.ndim == 2 and np.isclose(first.sum(), 1, atol=0.02)
+        return bool(kind == "classes" and sums_to_one and not _may_be_per_cell(first, lattice))
+    per_cell = first.shape[1:-1] in (lattice.shape, (lattice.n_valid,))
+    return (kind == "classes" or names is not None) and (first.ndim == 2 or per_cell)
 
 
 def _cell_reader(
@@ -256,7 +300,7 @@ def _cell_reader(
             "values."
         )
     names = names or numbered("target", cells[0:1].shape[-1])
-    info = SourceInfo(targets=tuple(names))
+    info = SourceInfo(targets=tuple(names), any_size=inputs.info.any_size)
     return Reader(cells, lattice, info, signature_of(inputs.lattice, info), "drop")
 
 

@@ -91,7 +91,7 @@ def read(folder: Path) -> Run:
         found = json.loads((_latest(other) / "test_metrics.json").read_text())
         scores |= {key.replace("/", f"/{other.name}/", 1): x for key, x in found.items()}
     import_modules(configs.imports_of(configs.read(folder / "config.yaml")))
-    size = sum(weight.numel() for weight in td.load(folder / "model.safetensors").parameters())
+    size = sum(weight.numel() for weight in td.load(folder).parameters())
     return Run(scores, size, record["seconds"], record["on"])
 
 

@@ -7,6 +7,7 @@ from functools import partial
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 Mixer = nn.Module | Callable[..., nn.Module]
 MixerFactory = Callable[[], nn.Module]
@@ -42,6 +43,20 @@ def takes_autocast_dtype(module: nn.Module) -> bool:
 def allows_padding(mixer: nn.Module) -> bool:
     """Whether padding at the end of a line leaves the mixer's other outputs alone."""
     return is_causal(mixer) or takes_mask(mixer)
+
+
+class Unevenly(nn.Module):
+    """Calls a causal mixer that ``takes_gaps`` on lines whose last channel holds those."""
+
+    causal = True
+
+    def __init__(self, mixer: nn.Module) -> None:
+        super().__init__()
+        self.mixer = mixer
+
+    def forward(self, lines: Tensor) -> Tensor:
+        gaps = torch.where(lines[..., -1] > 0, lines[..., -1], 1)  # A hole's is 0.
+        return F.pad(self.mixer(lines[..., :-1].contiguous(), gaps=gaps), (0, 1))
 
 
 def mix(

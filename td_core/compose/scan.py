@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from td_core.checks import one_of
 from td_core.compose import contract, masked_stepping
@@ -33,6 +34,7 @@ Mix = Callable[[Tensor], Tensor]
 class _Scan(nn.Module):
     takes_mask = True
     takes_shape = True
+    takes_padded = True
 
     def __init__(
         self, mixer: nn.Module, axes: tuple[str, ...], reverse: bool, skip: bool, ring: bool = False
@@ -49,18 +51,27 @@ class _Scan(nn.Module):
     def extra_repr(self) -> str:
         return str(Step(" x ".join(self.sweeps[0].axes), self.reverse))
 
-    def _mix(self, lines: Tensor, present: Tensor | None, has_holes: bool) -> Tensor:
-        if self.skip and has_holes and present is not None:
-            return contract.mix_closed(self.mixer, lines, present, self.along_time, self.ring)
-        return contract.mix(self.mixer, lines, present, self.along_time, self.ring)
+    def _closes(self, mask: Tensor | None, padded: bool) -> bool:
+        """Whether the mixer is to see the cells that ``mask`` keeps side by side."""
+        last = not self.reverse and len(self.sweeps[0].axes) == 1  # Padding then comes last.
+        harmless = last and contract.allows_padding(self.mixer)
+        return mask is not None and (self.skip or (padded and not harmless))
+
+    def _mix(
+        self, lines: Tensor, present: Tensor | None, close: bool, uneven: bool = False
+    ) -> Tensor:
+        mixer = contract.Unevenly(self.mixer) if uneven else self.mixer
+        if close and present is not None:
+            return contract.mix_closed(mixer, lines, present, self.along_time, self.ring)
+        return contract.mix(mixer, lines, present, self.along_time, self.ring)
 
     def _mix_rows(
-        self, slots: Slots, present: list[Tensor | None], has_holes: bool, rows: Tensor
+        self, slots: Slots, present: list[Tensor | None], close: bool, rows: Tensor
     ) -> Tensor:
         # Splitting one part from itself would still cost a copy in backward.
         parts = rows.split(slots.sizes) if len(present) > 1 else [rows]
         mixed = [
-            self._mix(part.unflatten(0, batch), own, has_holes).flatten(0, 1)
+            self._mix(part.unflatten(0, batch), own, close).flatten(0, 1)
             for part, batch, own in zip(parts, slots.batches, present, strict=True)
         ]
         return torch.cat(mixed) if len(mixed) > 1 else mixed[0]
@@ -81,23 +92,46 @@ class LineScan(_Scan):
         super().__init__(mixer, axes, reverse, skip, ring)
         self.lines = lines
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
+    @property
+    def takes_gaps(self) -> bool:
+        """Whether its mixer scales its step by the time between two cells."""
+        return getattr(self.mixer, "takes_gaps", False)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        shape: Shape | None = None,
+        padded: bool = False,
+        gaps: Tensor | None = None,
+    ) -> Tensor:
+        if gaps is not None:  # Going backward, a cell's gap is the one after it.
+            own = F.pad(gaps[:, 1:], (0, 1), value=1) if self.reverse else gaps
+            x = torch.cat([x, own[..., None].to(x.dtype)], -1)
         rows = x.flatten(0, -3)
         lines = self._lines_for(rows)
         batches = lines.cut(rows, shape)
         present = self._present(lines, rows, mask, shape) or [None] * len(batches)
-        mixed = [self._mix(*pair, mask is not None) for pair in zip(batches, present, strict=True)]
-        return lines.join(mixed, shape).reshape(x.shape)
+        close = self._closes(mask, padded)
+        mixed = [
+            self._mix(*pair, close, gaps is not None) for pair in zip(batches, present, strict=True)
+        ]
+        y = lines.join(mixed, shape).reshape(x.shape)
+        return y if gaps is None else y[..., :-1]
 
     def in_slots(
-        self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        shape: Shape | None = None,
+        padded: bool = False,
     ) -> tuple[Slots, Mix]:
         """``forward`` for a caller that itself moves the cells of ``x`` to their lines and back."""
         rows = x.flatten(0, -3)
         lines = self._lines_for(rows)
         slots = lines.slots(rows, shape)
         present = self._present(lines, rows, mask, shape) or [None] * len(slots.batches)
-        return slots, partial(self._mix_rows, slots, present, mask is not None)
+        return slots, partial(self._mix_rows, slots, present, self._closes(mask, padded))
 
     def _lines_for(self, rows: Tensor) -> DenseLines | SparseLines:
         return self.lines.choose(rows) if isinstance(self.lines, LinesByDevice) else self.lines
@@ -127,15 +161,25 @@ class TimeScan(_Scan):
                 stacklevel=2,
             )
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        shape: Shape | None = None,
+        padded: bool = False,
+    ) -> Tensor:
         if self.reverse:
             x, mask = x.flip(1), None if mask is None else mask.flip(1)
-        y = self._mix(time_lines(x), None if mask is None else time_lines(mask), True)
-        y = time_stream(y, x)
+        present = None if mask is None else time_lines(mask)
+        y = time_stream(self._mix(time_lines(x), present, self._closes(mask, padded)), x)
         return y.flip(1) if self.reverse else y
 
     def in_slots(
-        self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        shape: Shape | None = None,
+        padded: bool = False,
     ) -> tuple[Slots, Mix]:
         """As ``LineScan.in_slots``."""
         B, T, cells, _ = x.shape
@@ -146,7 +190,7 @@ class TimeScan(_Scan):
         if self.reverse and present is not None:
             present = present.flip(1)
         slots = Slots(of_cells, [(B * cells, T)])
-        return slots, partial(self._mix_rows, slots, [present], True)
+        return slots, partial(self._mix_rows, slots, [present], self._closes(mask, padded))
 
     @property
     def cannot_step(self) -> str | None:

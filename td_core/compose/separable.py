@@ -28,6 +28,7 @@ class SeparableConv(nn.Module):
     """
 
     takes_shape = True
+    takes_padded = True
 
     def __init__(
         self,
@@ -66,7 +67,9 @@ class SeparableConv(nn.Module):
         )
         self.cannot_step = "it convolves time both ways" if TIME in two_sided else None
 
-    def forward(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+    def forward(self, x: Tensor, shape: Shape | None = None, padded: bool = False) -> Tensor:
+        if padded and self.last_weights:
+            raise ValueError("With bandlimit, the grid's edges count, so it cannot be padded.")
         y = self._across_lattice(x, shape)
         if self.time_key:
             y = time_stream(self._time_kernel(time_lines(y)), x)

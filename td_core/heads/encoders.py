@@ -67,11 +67,21 @@ class LinearEncoder(nn.Module):
             )
             found = tokens.coords if self.vocabulary is None else find_labels(self.labels, tokens)
             found[:, [i for i, name in enumerate(self.labels.names) if name in self.grid]] = -1
-            sizes = torch.tensor(self.labels.shape, device="cpu")
-            rows = torch.where(found >= 0, found + sizes.cumsum(0) - sizes, -1)
-            self.register_buffer("rows", rows, persistent=False)
+            self.register_buffer("rows", self._rows_at(found), persistent=False)
             self.positions = nn.Embedding(sum(self.labels.shape), self.d_model)
             nn.init.normal_(self.positions.weight, std=0.05)
+
+    def _rows_at(self, found: Tensor) -> Tensor:
+        """The vectors' rows for ``(tokens, rank)`` positions among the labels, or -1."""
+        sizes = torch.tensor(self.labels.shape, device="cpu")
+        return torch.where((found >= 0) & (found < sizes), found + sizes.cumsum(0) - sizes, -1)
+
+    def match_by_position(self) -> None:
+        """Give each token the vectors of its distance from the start, whatever the axes' sizes."""
+        if self.positions is not None:
+            tokens = self.patches.tokens
+            found = tokens.coords[:, list(map(tokens.names.index, self.labels.names))]
+            self.rows = self._rows_at(found).to(self.rows.device)
 
     def _lay_out_grid(self) -> None:
         """Settle the extents, and give each token the waves of its first cell's coordinates."""
@@ -104,12 +114,15 @@ class LinearEncoder(nn.Module):
         width = self.patches.steps * self.patches.cells * self.in_features
         self.project = nn.Linear(width, self.d_model)
 
-    def _embedded(self, x: Tensor) -> Tensor:
+    def _embedded(self, x: Tensor, inside: Tensor | None) -> Tensor:
         return self.project(self.patches.join(x))
 
-    def forward(self, x: Tensor) -> Tensor:
-        """``(B, [T], N, in_features)`` to ``(B, [T'], tokens, d_model)``."""
-        hidden = self._embedded(x)
+    def forward(self, x: Tensor, inside: Tensor | None = None) -> Tensor:
+        """``(B, [T], N, in_features)`` to ``(B, [T'], tokens, d_model)``.
+
+        ``inside``, ``(B, *shape)``, is false in the padding of samples of unequal size.
+        """
+        hidden = self._embedded(x, inside)
         if self.place is not None:
             hidden = hidden + self.place(self.phases)
         if self.positions is None:

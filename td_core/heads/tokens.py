@@ -29,7 +29,7 @@ class TokenEncoder(LinearEncoder):
         # The readout uses the same table, and this keeps its first logits near 1.
         nn.init.normal_(self.table.weight, std=self.d_model**-0.5)
 
-    def _embedded(self, x: Tensor) -> Tensor:
+    def _embedded(self, x: Tensor, inside: Tensor | None) -> Tensor:
         return torch.where(x >= 0, self.table(x[..., 0].clamp(min=0)), 0)
 
 

@@ -34,6 +34,7 @@ class MambaMixer(CausalMixer):
     d_conv: int = 4
     expand: int = 2
     takes_autocast_dtype = True
+    takes_gaps = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -52,17 +53,21 @@ class MambaMixer(CausalMixer):
         """Weight decay would pull the time scales toward one value."""
         return dict.fromkeys(("A_log", "D", "dt_proj.bias"), parts.NO_DECAY)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, gaps: Tensor | None = None) -> Tensor:
+        if gaps is not None:
+            return self._mix(x, gaps)
         y, conv, small, dt = None, self.conv1d, self.x_proj, self.dt_proj
         if is_plain(small) and is_bare(dt, nn.Linear):
             own = conv.weight.squeeze(1), conv.bias, small.weight, dt.weight, dt.bias
             y = through(mamba1_inner, x, self.in_proj, self.out_proj, *own, self._rates(), self.D)
         return parts.in_batches(self._mix, x) if y is None else y
 
-    def _mix(self, x: Tensor) -> Tensor:
+    def _mix(self, x: Tensor, gaps: Tensor | None = None) -> Tensor:
         x, z = project(x, self.in_proj, [len(self.D)] * 2)
         (x,) = parts.convolve([x], self.conv1d)
-        return dense(selective_scan(*self._scan_inputs(x, z)), self.out_proj)
+        x, delta, *rest = self._scan_inputs(x, z)
+        delta = delta if gaps is None else parts.stretched(delta, gaps).to(delta.dtype)
+        return dense(selective_scan(x, delta, *rest), self.out_proj)
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
         history, h = state or (None, None)

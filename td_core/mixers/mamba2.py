@@ -38,6 +38,7 @@ class Mamba2Mixer(CausalMixer):
     headdim: int | None = None
     ngroups: int = 1
     takes_autocast_dtype = True
+    takes_gaps = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -58,14 +59,18 @@ class Mamba2Mixer(CausalMixer):
         """Weight decay would pull the time scales toward one value."""
         return dict.fromkeys(("A_log", "D", "dt_bias"), parts.NO_DECAY)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, gaps: Tensor | None = None) -> Tensor:
+        if gaps is not None:
+            return self._mix(x, gaps)
         conv, gain = self.conv1d, self.norm.weight.view(self.ngroups, -1)
         own = conv.weight.squeeze(1), conv.bias, self.dt_bias, self.A_log, self.D, gain
         y = through(mamba2_inner, x, self.in_proj, self.out_proj, *own)
         return parts.in_batches(self._mix, x) if y is None else y
 
-    def _mix(self, x: Tensor) -> Tensor:
+    def _mix(self, x: Tensor, gaps: Tensor | None = None) -> Tensor:
         z, *xBC, delta = project(x, self.in_proj, self.sizes)
+        if gaps is not None:
+            delta = parts.stretched(delta + self.dt_bias, gaps) - self.dt_bias
         return self._output(ssd(*self._scan_inputs(parts.convolve(xBC, self.conv1d), delta)), z)
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:

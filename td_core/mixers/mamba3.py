@@ -48,6 +48,7 @@ class Mamba3Mixer(CausalMixer):
     ngroups: int = 1
     rope_fraction: float = 0.5
     takes_autocast_dtype = True
+    takes_gaps = True
 
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
@@ -71,15 +72,17 @@ class Mamba3Mixer(CausalMixer):
         """Weight decay would pull the time scales toward one value, and the biases to zero."""
         return dict.fromkeys(("D", "dt_bias", "B_bias", "C_bias"), parts.NO_DECAY)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, gaps: Tensor | None = None) -> Tensor:
+        if gaps is not None:
+            return self._mix(x, gaps)
         gains, biases = (self.B_norm.weight, self.C_norm.weight), (self.B_bias, self.C_bias)
         own = self.dt_bias, *gains, *(bias.squeeze(1) for bias in biases), self.D
         sizes = self.sizes[0], self.ngroups, self.sizes[-1] - 3 * len(self.D)
         y = through(mamba3_inner, x, self.in_proj, self.out_proj, *own, *sizes)
         return parts.in_batches(self._mix, x) if y is None else y
 
-    def _mix(self, x: Tensor) -> Tensor:
-        terms = self._terms(x, None)
+    def _mix(self, x: Tensor, gaps: Tensor | None = None) -> Tensor:
+        terms = self._terms(x, None, gaps)
         return dense(ssd(*terms.scan).flatten(2) * F.silu(terms.z), self.out_proj)
 
     def advance(self, x: Tensor, state: State | None) -> tuple[Tensor, State]:
@@ -94,8 +97,13 @@ class Mamba3Mixer(CausalMixer):
         state = (h, last_x, last_B, terms.angle[:, -1] % math.tau)
         return self.out_proj(y.flatten(2) * F.silu(terms.z)), state
 
-    def _terms(self, u: Tensor, first_angle: Tensor | None) -> _Terms:
+    def _terms(self, u: Tensor, first_angle: Tensor | None, gaps: Tensor | None = None) -> _Terms:
         z, x, B, C, rest = project(u, self.in_proj, self.sizes)
+        if gaps is not None:
+            delta, others = rest.tensor_split([len(self.D)], -1)
+            rest = torch.cat(
+                [parts.stretched(delta + self.dt_bias, gaps) - self.dt_bias, others], -1
+            )
         a, weight, own, carried, angle = gates(rest, self.dt_bias)
         if first_angle is not None:
             angle = angle + first_angle[:, None]

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.ops.causal_conv import causal_conv
+from td_core.ops.common.precision import widen
 
 DEFAULT_HEADDIM = 64
 CPU_BATCH = 2**19  # input values
@@ -19,6 +20,12 @@ def step_size_bias(n: int) -> Tensor:
     """The inverse softplus of ``n`` step sizes, log-uniform in [0.001, 0.1]."""
     dt = torch.empty(n).uniform_(math.log(1e-3), math.log(0.1)).exp()
     return dt.expm1().log()
+
+
+def stretched(delta: Tensor, gaps: Tensor) -> Tensor:
+    """What has ``gaps`` (M, A) times the softplus of ``delta`` (M, A, ·) as its own softplus."""
+    dt = (F.softplus(widen(delta)) * gaps[..., None]).clamp(min=1e-20)
+    return dt + (-(-dt).expm1()).log()
 
 
 def head_size(inner: int, headdim: int | None, ngroups: int) -> int:

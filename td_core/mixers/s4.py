@@ -23,6 +23,7 @@ class _ConvolutionMixer(nn.Module):
     low_rank: ClassVar[bool]
     causal: ClassVar[bool] = True
     takes_ring: ClassVar[bool] = True
+    takes_gaps: ClassVar[bool] = True
     starts_from_zeros: ClassVar[bool] = True
     takes_autocast_dtype: ClassVar[bool] = True
 
@@ -31,7 +32,9 @@ class _ConvolutionMixer(nn.Module):
         self.kernel = SSMKernel(self.d_model, self.d_state, self.low_rank)
         self.output = GatedOutput(self.d_model)
 
-    def forward(self, x: Tensor, *, ring: bool = False) -> Tensor:
+    def forward(self, x: Tensor, *, ring: bool = False, gaps: Tensor | None = None) -> Tensor:
+        if gaps is not None:
+            return self.output(self.kernel.unevenly(x, gaps), x)
         if ring:
             return self.output(ring_conv(x, self.kernel.taps(x.shape[1])), x)
         if self.kernel.is_brief(x):

@@ -144,6 +144,18 @@ class SSMKernel(nn.Module):
                 h.addcmul_(feedback[0], _read(feedback[1], before)[..., None, None])
         return _read(c, h).to(x_t.dtype), h
 
+    def unevenly(self, x: Tensor, gaps: Tensor) -> Tensor:
+        """The causal side for lines whose steps are ``gaps`` (M, L) times as long as usual."""
+        with no_autocast(x):
+            c, ys = as_complex(self.C[0]), []
+            h = c.new_zeros(())
+            for x_t, gap in zip(widen(x).unbind(1), gaps.unbind(1), strict=True):
+                log_d, b, feedback = self._system(gaps=gap[:, None, None])
+                fed_back = 0 if feedback is None else feedback[0] * _inner(feedback[1], h)
+                h = log_d.exp() * h + fed_back + b * x_t[..., None]
+                ys.append(_inner(c, h)[..., 0])
+        return torch.stack(ys, 1).to(x.dtype)
+
     def _recurrence(self) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor] | None]:
         """``d``, ``b``, ``c`` and ``(u, v)``, in the forms that ``step`` multiplies."""
         log_d, b, feedback = self._system()
@@ -156,11 +168,11 @@ class SSMKernel(nn.Module):
         weights += [self.P, self.B] if self.low_rank else []
         return remembered(self, weights, (what, self.step_scale), compute)
 
-    def _system(self, length: int = 1) -> System:
+    def _system(self, length: int = 1, gaps: Tensor | float = 1.0) -> System:
         # S4's feedback amplifies the rounding of high powers. Apple's GPUs have no float64.
         precise = self.low_rank and length > DIRECT_TERMS and not self.C.is_mps
         wide = Tensor.double if precise else widen
-        dt = wide(self.log_dt).exp()[:, None] * self.step_scale
+        dt = wide(self.log_dt).exp()[:, None] * (self.step_scale * gaps)
         A = torch.complex(-wide(self.log_A_real).exp(), wide(self.A_imag))
         if not self.low_rank:
             return System(dt * A, torch.expm1(dt * A) / A, None)

@@ -84,6 +84,14 @@ class AxialScan(Backbone):
         self.mixer.close()
         return branches
 
+    def _for_next_stage(self, options: dict[str, Any]) -> dict[str, Any]:
+        mixer = options["mixer"]
+        if isinstance(mixer, nn.Module):
+            raise ValueError("Stages differ in width, so give mixer as a class, not built.")
+        if isinstance(mixer, parts.MixerSource):  # dataclasses.replace is building the model again.
+            options["mixer"] = mixer.to_dict()
+        return options
+
     def make_mixer(self) -> nn.Module:
         if self.mixer is None:
             raise ValueError(f"{type(self).__name__} needs mixer= for the plan '{self.plan}'.")

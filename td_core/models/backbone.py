@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass, field, fields, replace
+from functools import partial
 from numbers import Number
 from typing import Any, ClassVar, Literal
 
@@ -9,14 +10,18 @@ from torch import Tensor, nn
 
 from td_core import schema
 from td_core.checks import one_of, plain_value, positive
+from td_core.compose.convolution import LocalConv
+from td_core.compose.lines import Shape
+from td_core.compose.pooling import Pooling
 from td_core.compose.reach import Sweep
 from td_core.compose.scan import axial_scan
 from td_core.lattice import TIME, Lattice
 from td_core.memory import DepthMemory
 from td_core.models import parts, stepping
 from td_core.models.inputs import Packer
-from td_core.models.receptive_field import Cell, receptive_field
-from td_core.models.stack import Stack
+from td_core.models.receptive_field import Cell, sources, starting_at
+from td_core.models.stack import Stack, is_mixer_layer
+from td_core.models.stages import FIXED, Stage, Stages, parse_stages
 from td_core.plan import PlanRule, ScanPlan, parse_plan
 
 DEFAULT_LAYERS = 4
@@ -47,6 +52,11 @@ class Backbone(nn.Module):
         mlp_ratio: If above 0, an MLP of this many times the width follows each mixer.
         memory: A ``DepthMemory``, or a mapping of its options.
         dropout: The dropout rate on what each mixer and MLP adds.
+        drop_path: The chance that a sample skips the last layer in training. It rises from 0 at
+            the first.
+        local_conv: If above 0, a depthwise convolution of this many taps along each of the
+            lattice's axes comes before each layer.
+        stages: Coarser copies of this backbone: their count, or the options of ``Stages``.
         checkpoint: Recompute activations in backward instead of keeping them.
         layers: Another name for ``n_layers``.
     """
@@ -65,6 +75,9 @@ class Backbone(nn.Module):
     mlp_ratio: float = 0
     memory: DepthMemory | None = None
     dropout: float = 0.0
+    drop_path: float = 0.0
+    local_conv: int = 0
+    stages: Any = field(default=None, metadata={"parse": parse_stages})
     checkpoint: bool = False
     layers: InitVar[int | None] = None
 
@@ -83,6 +96,7 @@ class Backbone(nn.Module):
             if self.n_layers is not None:
                 raise ValueError("Give n_layers or its alias layers, not both.")
             self.n_layers = plain_value(layers)
+        given = {argument.name: getattr(self, argument.name) for argument in fields(self)}
         self._every_sweep = self.n_layers == "auto"
         if self._every_sweep:
             self.n_layers = None
@@ -92,10 +106,11 @@ class Backbone(nn.Module):
         self._cells = self._resolve_lattice()
         self.packer = Packer(self._cells, self.d_model, sized=self.lattice is not None)
         self.stack = Stack(
-            self.make_branches(self._cells),
+            self._with_extras(list(self.make_branches(self._cells)), given),
             self.d_model,
             mlp_ratio=self.mlp_ratio,
             dropout=self.dropout,
+            drop_path=self.drop_path,
             memory=self.memory,
             checkpoint=self.checkpoint,
         )
@@ -105,6 +120,51 @@ class Backbone(nn.Module):
                     f"With dim= the sizes come from each input, but {type(branch).__name__} does "
                     "not declare `takes_shape = True`. Pass a lattice instead."
                 )
+
+    def _with_extras(self, layers: list[nn.Module], given: dict[str, Any]) -> list[nn.Module]:
+        """The method's ``layers``, with the local convolutions and the next stage among them."""
+        if self.local_conv and not (self.local_conv > 1 and self.local_conv % 2 == 1):
+            raise ValueError(f"local_conv must be 0, or odd and above 1, not {self.local_conv}.")
+        groups = [
+            [LocalConv(self._cells, self.d_model, self.local_conv), layer]
+            if self.local_conv
+            else [layer]
+            for layer in layers
+        ]
+        self.stages = stages = parse_stages(self.stages, "stages")
+        if stages is not None:
+            place = len(groups) // 2 if stages.kind == "u" else len(groups)
+            groups.insert(place, [self._next_stage(stages, given)])
+        return [branch for group in groups for branch in group]
+
+    def _next_stage(self, stages: Stages, given: dict[str, Any]) -> Stage:
+        """This backbone on the coarser lattice. Its settled options are noted in ``stages``."""
+        pooling = Pooling(self._cells, stages.axes_of(self._cells))
+        own = schema.parse_arguments(type(self), stages.coarser[0], "stages.coarser", FIXED)
+        listed = isinstance(parse_plan(given["plan"], "plan"), ScanPlan)
+        if isinstance(own.get("plan"), ScanPlan):
+            own.setdefault("n_layers", None)
+        elif listed and "plan" not in own and isinstance(own.get("n_layers"), int):
+            own["plan"] = ScanPlan.repeating(self.plan.steps, own["n_layers"])
+        options = given | {"d_model": 2 * self.d_model, "stages": stages.rest()} | own
+        options["lattice"] = None if self.lattice is None else pooling.coarse
+        inner = type(self)(**self._for_next_stage(options))
+        settled = {
+            argument.name: argument.metadata.get("dump", schema.dump)(value)
+            for argument in fields(self)
+            if argument.name not in (*FIXED, "mixer")
+            for value in [getattr(inner, argument.name)]
+            if argument.name in own or _differs(value, getattr(self, argument.name))
+        }
+        coarser = (
+            dict(stages.coarser[0]) | settled,
+            *(inner.stages.coarser if inner.stages else ()),
+        )
+        self.stages = replace(stages, coarser=coarser)
+        return Stage(pooling, self.d_model, inner, stages.kind)
+
+    def _for_next_stage(self, options: dict[str, Any]) -> dict[str, Any]:
+        return options
 
     def __setattr__(self, name: str, value: Any) -> None:
         # The layers would not follow, yet a saved file would: it would load as another model.
@@ -156,13 +216,37 @@ class Backbone(nn.Module):
         """Whether the model would belie its name if its mixer never ran."""
         return True
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        padded: bool = False,
+        gaps: Tensor | None = None,
+    ) -> Tensor:
         """Answer in the form given, with exact zeros at absent cells.
 
-        ``mask``, shaped like ``x`` less its last axis, removes further cells where it is false.
+        Args:
+            mask: Shaped like ``x`` less its last axis. It removes further cells where it is false.
+            padded: Whether those cells are padding at the axes' ends. No sweep then passes through
+                them, so each sample is answered as it would be at its own size.
+            gaps: ``(B, N)``, for a sequence of uneven steps: each one's time since the one before,
+                as a multiple of the usual. State-space mixers scale their step by it.
         """
-        packed = self.packer.pack(x, mask, self._cells.time)
-        return self.packer.unpack(self.stack(packed.x, packed.mask, shape=packed.shape), packed)
+        if padded and self._cells.periodic:
+            raise ValueError(f"{self._cells.periodic[0]!r} is periodic, so it has no end to pad.")
+        packed, cells = self.packer.pack(x, mask, self._cells.time), self._cells
+        if gaps is not None:
+            if (
+                len(cells.axes) > 1
+                or cells.time
+                or cells.periodic
+                or not cells.is_dense
+                or gaps.shape != x.shape[:2]
+            ):
+                raise ValueError("gaps are (batch, cells), for a dense lattice of one open axis.")
+            gaps = gaps if mask is None else gaps.where(mask, 1)
+        y = self.stack(packed.x, packed.mask, shape=packed.shape, padded=padded, gaps=gaps)
+        return self.packer.unpack(y, packed)
 
     def step(
         self, x_t: Tensor, state: stepping.State | None = None, mask: Tensor | None = None
@@ -174,17 +258,21 @@ class Backbone(nn.Module):
         self._require_time()
         packed = self.packer.pack(x_t, mask, time=False)
         x, mask = packed.x[:, None], None if packed.mask is None else packed.mask[:, None]
-        y, state = stepping.advance(self.stack, self._along_time(), x, state, packed.shape, mask)
+        y, state = self.advance(x, state, packed.shape, mask)
         return self.packer.unpack(y[:, 0], packed), state
 
     def prefill(self, x: Tensor, mask: Tensor | None = None) -> tuple[Tensor, stepping.State]:
         """``forward`` over a whole history, and the state from which ``step`` continues."""
         self._require_time()
         packed = self.packer.pack(x, mask, time=True)
-        y, state = stepping.advance(
-            self.stack, self._along_time(), packed.x, None, packed.shape, packed.mask
-        )
+        y, state = self.advance(packed.x, None, packed.shape, packed.mask)
         return self.packer.unpack(y, packed), state
+
+    def advance(
+        self, x: Tensor, state: stepping.State | None, shape: Shape | None, mask: Tensor | None
+    ) -> tuple[Tensor, stepping.State]:
+        """``step`` or, with no state, ``prefill``, on a packed stream that has a time axis."""
+        return stepping.advance(self.stack, self._along_time(), x, state, shape, mask)
 
     def receptive_field(
         self,
@@ -210,11 +298,19 @@ class Backbone(nn.Module):
         lattice = self._cells
         if shape is not None:
             lattice = Lattice(shape, lattice.names, time=lattice.time)
-        layers = self.sweeps()
-        if n_layers is not None and not 0 <= n_layers <= len(layers):
-            raise ValueError(f"n_layers must be from 0 to {len(layers)}, not {n_layers}.")
-        reached = receptive_field(layers[:n_layers], lattice, cell, n_steps)
+        if n_layers is not None and not 0 <= n_layers <= (depth := len(self.stack.layers)):
+            raise ValueError(f"n_layers must be from 0 to {depth}, not {n_layers}.")
+        reached, timed = starting_at(cell, lattice, n_steps)
+        reached = self.sources(reached, lattice, n_layers)[slice(None) if timed else 0]
         return reached if packed else lattice.scatter(reached[..., None])[..., 0]
+
+    def sources(self, reached: Tensor, lattice: Lattice, n_layers: int | None = None) -> Tensor:
+        """``(T, n_valid)``: the inputs that can influence an output that is ``reached``."""
+        layers = list(zip(self.stack.branches, self.sweeps(), strict=True))[:n_layers]
+        for branch, sweeps in reversed(layers):
+            follow = branch.sources if isinstance(branch, Stage) else partial(sources, sweeps)
+            reached = follow(reached, lattice)
+        return reached
 
     def sweeps(self) -> list[tuple[Sweep, ...]]:
         """How each layer moves information. A branch that does not say gets the widest reading."""
@@ -236,10 +332,17 @@ class Backbone(nn.Module):
         return getattr(parts.bare(self.nd_method), "__name__", repr(self.nd_method))
 
     def _along_time(self) -> list[bool]:
-        """Per layer, whether it may cross time."""
-        n_branches = len(self.stack.layers)
-        if self.plan is None or len(self.plan) != n_branches:
-            return [self._cells.time] * n_branches
+        """Per branch, whether it may cross time."""
+        branches = self.stack.branches
+        own = iter(self._layers_along_time([b for b in branches if is_mixer_layer(b)]))
+        return [
+            next(own) if is_mixer_layer(b) else self._cells.time and isinstance(b, Stage)
+            for b in branches
+        ]
+
+    def _layers_along_time(self, layers: Sequence[nn.Module]) -> list[bool]:
+        if self.plan is None or len(self.plan) != len(layers):
+            return [self._cells.time] * len(layers)
         return [step.axis == TIME for step in self.plan]
 
     def _require_time(self) -> None:
@@ -292,6 +395,12 @@ class Backbone(nn.Module):
         """Whether this class, with a config's ``options``, accepts ``absent="skip"``."""
         method = parts.parse_method(options.get("nd_method"), "nd_method")
         return parts.accepts_absent(method or axial_scan)
+
+
+def _differs(one: Any, other: Any) -> bool:
+    if isinstance(one, partial) and isinstance(other, partial):
+        return (one.func, one.keywords) != (other.func, other.keywords)
+    return one != other
 
 
 def optimizer_settings(model: nn.Module) -> dict[str, dict[str, float]]:

@@ -124,8 +124,8 @@ class Folded(Backbone):
             return _AlongSteps(mixer, lattice.shape[-1])
         return TimeScan(mixer, False, False)
 
-    def _along_time(self) -> list[bool]:
-        return [not isinstance(branch, _Across) for branch in self.stack.branches]
+    def _layers_along_time(self, layers: Sequence[nn.Module]) -> list[bool]:
+        return [not isinstance(layer, _Across) for layer in layers]
 
     @classmethod
     def can_skip(cls, options: Mapping[str, Any]) -> bool:

@@ -11,36 +11,31 @@ from td_core.lattice import TIME, Lattice
 Cell = Sequence[int | str] | Mapping[str, int | str]
 
 
-def receptive_field(
-    layers: Sequence[Sequence[Sweep]], lattice: Lattice, cell: Cell, n_steps: int | None
-) -> Tensor:
-    """``([T], n_valid)`` booleans; see ``Backbone.receptive_field``."""
+def starting_at(cell: Cell, lattice: Lattice, n_steps: int | None) -> tuple[Tensor, bool]:
+    """``(T, n_valid)`` booleans, true at ``cell`` alone, and whether that has a time step."""
     t, position = _locate(lattice, cell)
     if t is None and n_steps is not None:
         raise ValueError("n_steps needs a cell with a time step.")
     if t is not None and n_steps is not None and n_steps <= t:
         raise ValueError(f"Step {t} lies beyond n_steps={n_steps}.")
     steps = 1 if t is None else n_steps or t + 1
-    shape, names = (steps, *lattice.shape), (TIME, *lattice.names)
-
-    def coords_of(cells: Lattice) -> Tensor:
-        times = torch.arange(steps, device="cpu").repeat_interleave(cells.n_valid)
-        return torch.cat([times[:, None], cells.coords.repeat(steps, 1)], 1)
-
-    valid_coords = coords_of(lattice)
     reached = torch.zeros(steps, lattice.n_valid, dtype=torch.bool, device="cpu")
     reached[t or 0, position] = True
-    for sweeps in reversed(layers):
-        coords, on_grid = valid_coords, any(sweep.through_absent for sweep in sweeps)
-        if on_grid:
-            coords, reached = coords_of(Lattice(lattice.shape)), lattice.scatter(reached[..., None])
-        found = reached.flatten()
-        for sweep in reversed(sweeps):
-            found = sweep.sources(found, coords, shape, names)
-        reached = found.view(reached.shape)
-        if on_grid:
-            reached = lattice.gather(reached)[..., 0]
-    return reached[0] if t is None else reached
+    return reached, t is not None
+
+
+def sources(sweeps: Sequence[Sweep], reached: Tensor, lattice: Lattice) -> Tensor:
+    """``(T, n_valid)``: the cells that one layer's ``sweeps`` let influence one ``reached``."""
+    cells, on_grid = lattice, any(sweep.through_absent for sweep in sweeps)
+    if on_grid:
+        cells, reached = Lattice(lattice.shape), lattice.scatter(reached[..., None])
+    times = torch.arange(len(reached), device="cpu").repeat_interleave(cells.n_valid)
+    coords = torch.cat([times[:, None], cells.coords.repeat(len(reached), 1)], 1)
+    found = reached.flatten()
+    for sweep in reversed(sweeps):
+        found = sweep.sources(found, coords, (len(reached), *lattice.shape), (TIME, *lattice.names))
+    found = found.view(reached.shape)
+    return lattice.gather(found)[..., 0] if on_grid else found
 
 
 def _locate(lattice: Lattice, cell: Cell) -> tuple[int | None, int]:

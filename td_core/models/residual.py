@@ -17,6 +17,25 @@ from td_core.ops.dispatch.tracing import is_bare
 Sublayer = Callable[[Tensor], Tensor]
 
 
+class Rates(NamedTuple):
+    """The chances that a value of a sublayer's output is dropped, and that a whole sample's is."""
+
+    dropout: float
+    drop_path: float
+
+    def applied(self, y: Tensor, samples: int) -> Tensor:
+        """``y``, whose rows lie sample by sample, with what is kept scaled up to the same mean."""
+        if self.dropout:  # It draws in the order of memory, which must not depend on the path.
+            y = F.dropout(y.contiguous(), self.dropout)
+        if self.drop_path:
+            kept = F.dropout(y.new_ones(samples, 1), self.drop_path)
+            y = (y.reshape(samples, -1) * kept).view(y.shape)
+        return y
+
+
+KEEP = Rates(0.0, 0.0)
+
+
 class _Unadded(NamedTuple):
     """A sublayer's output, still in the order of its lines."""
 
@@ -28,7 +47,7 @@ def chain(x: Tensor, parts: Sequence[tuple[nn.Module, Sublayer]], mask: Tensor |
     """The stream after each of ``parts``, a norm and a branch, has added to it in turn."""
     if not all(add_norm.pays(x, norm) for norm, _ in parts):
         for norm, branch in parts:
-            x = x + delta(norm, branch, mask, 0.0, x)
+            x = x + delta(norm, branch, mask, KEEP, x)
         return x
     present, last = _flat(mask), _Unadded()
     for norm, branch in parts:
@@ -38,20 +57,18 @@ def chain(x: Tensor, parts: Sequence[tuple[nn.Module, Sublayer]], mask: Tensor |
 
 
 def delta(
-    norm: nn.Module, branch: Sublayer, mask: Tensor | None, dropout: float, x: Tensor
+    norm: nn.Module, branch: Sublayer, mask: Tensor | None, rates: Rates, x: Tensor
 ) -> Tensor:
     """What one sublayer adds to the stream ``x``."""
     if not add_norm.pays(x, norm):
-        y = _checked(branch, only(mask, norm(x)))
-        # Dropout draws in the order of memory, which must not depend on the path.
-        return only(mask, F.dropout(y.contiguous(), dropout) if dropout else y)
+        return only(mask, rates.applied(_checked(branch, only(mask, norm(x))), x.shape[0]))
     present = _flat(mask)
     _, last = _step(x, _Unadded(), norm, branch, present)
     assert last.y is not None
     y = last.y
     if last.slots is not None or present is not None:
         y = add_norm(Inputs(y=y, mask=present, y_slots=last.slots), y.dtype)[0]
-    return (F.dropout(y.contiguous(), dropout) if dropout else y).reshape(x.shape)
+    return rates.applied(y, x.shape[0]).reshape(x.shape)
 
 
 def only(mask: Tensor | None, x: Tensor) -> Tensor:
@@ -64,7 +81,12 @@ def _step(
 ) -> tuple[Tensor, _Unadded]:
     """The stream with ``last`` added, and the next sublayer's output."""
     module: Any = branch.func if isinstance(branch, partial) else branch
-    if isinstance(branch, partial) and (is_bare(module, LineScan) or is_bare(module, TimeScan)):
+    plain = isinstance(branch, partial) and "gaps" not in branch.keywords
+    if (
+        isinstance(branch, partial)
+        and plain
+        and (is_bare(module, LineScan) or is_bare(module, TimeScan))
+    ):
         lines, mix = module.in_slots(x, **branch.keywords)
         slots, n_slots, module = lines.of_cells, sum(lines.sizes), module.mixer
     else:

@@ -10,9 +10,11 @@ from td_core.compose.contract import takes_mask
 from td_core.compose.masked_stepping import Waiting, require_keywords
 from td_core.compose.scan import step_through
 from td_core.models.stack import Stack
+from td_core.models.stages import Stage
 
 # "3" holds layer 3's state if that is one tensor; "3.0", "3.1", ... hold it if it is several.
 # A mask may add entries, such as "3/started", which marks the lines that have had a step.
+# If layer 3 is a coarser stage, its own entries follow "3:".
 State = dict[str, Tensor]
 # A tensor of shape (B, n_valid, 0), or with dim= (B, *shape, 0), which ties a state to its batch.
 BATCH = "batch"
@@ -26,7 +28,7 @@ def require_steps(branches: Sequence[nn.Module], along_time: Sequence[bool]) -> 
     """Refuse, naming the layer, a stack that cannot advance one step at a time."""
     for i, (branch, temporal) in enumerate(zip(branches, along_time, strict=True)):
         reason = getattr(branch, "cannot_step", None)
-        if not hasattr(branch, "step"):
+        if not (hasattr(branch, "step") or isinstance(branch, Stage)):
             reason = f"its branch, {type(branch).__name__}, has no step(x_t, state)"
         if temporal and reason:
             raise CannotStep(f"Layer {i} keeps this model from stepping: {reason}.")
@@ -53,6 +55,11 @@ def advance(
         )
 
     def carry(i: int, branch: Any, h: Tensor) -> Tensor:
+        if isinstance(branch, Stage):
+            prefix = f"{i}:"
+            y, inner = branch.advance(h, state and part_of(state, prefix), shape, mask)
+            after.update({prefix + key: tensor for key, tensor in inner.items()})
+            return y
         present = mask if takes_mask(branch) else None
         at_once = state is None and hasattr(branch, "prefill")
         options = dict(extra)
@@ -82,6 +89,11 @@ def advance(
         if mask is None or not grew:
             raise ValueError("This state is from another model: its layers are not this one's.")
     return y, after
+
+
+def part_of(state: State, prefix: str) -> State:
+    """The entries whose keys start with ``prefix``, without it."""
+    return {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
 
 
 def _layers(state: State) -> set[str]:

@@ -8,7 +8,7 @@ from torch import nn
 
 from td_core import schema
 from td_core.checks import positive
-from td_core.heads import encoders, series_readouts, tokens  # noqa: F401  (they register their kinds)
+from td_core.heads import encoders, series_readouts, stem, tokens  # noqa: F401  (they register their kinds)
 from td_core.heads.analog import readout as _analog_readout  # noqa: F401
 from td_core.heads.patches import Patches
 from td_core.heads.readouts import Readout
@@ -41,7 +41,9 @@ def build_parts(
     default = inspect.signature(part).parameters.get("d_model")
     d_model = options.get("d_model", default and default.default)
     positive(**{f"{path}.d_model": d_model})
-    for name in ("calendar", "fill", "centre", "scale"):
+    if lattice.time and features.scale == "sample":
+        raise ValueError("features.scale: sample would show each step the later ones. Use history.")
+    for name in ("calendar", "fill", "centre", *["scale"] * (features.scale == "history")):
         if not lattice.time and getattr(features, name) != getattr(Features, name):
             raise ValueError(f"features.{name} works along time, and the lattice has no time axis.")
     inputs = Channels(features, lattice.n_valid)

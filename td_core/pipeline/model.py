@@ -16,10 +16,11 @@ from td_core.heads.readouts import Readout
 from td_core.heads.series_readouts import Forecasting, ImputeReadout
 from td_core.lattice import Lattice
 from td_core.lattice.matching import find_cells
+from td_core.lattice.padding import sizes_of
 from td_core.lattice.partition import box_of, cut_into_blocks, cut_into_tiles, lines_of
 from td_core.models.folded import Folded
-from td_core.models.stepping import State
-from td_core.pipeline import streaming, weight_sharing
+from td_core.models.stepping import State, part_of
+from td_core.pipeline import any_size, streaming, weight_sharing
 from td_core.pipeline.activation_checkpoint import recomputed
 from td_core.pipeline.build import Parts, build_parts, specs_of
 from td_core.pipeline.exported_blocks import exported_blocks, untraced
@@ -32,6 +33,7 @@ from td_core.transforms.scalers import History, Scale
 from td_core.wrapping import Call, wrapped
 
 _BLOCKS_KEPT = 256  # Past this many, a block's model is built anew at each use.
+_SIZES_KEPT = 64
 
 
 class Model(nn.Module):
@@ -56,6 +58,8 @@ class Model(nn.Module):
         self.inputs, self.encoder, self.backbone, self.readout = inputs, encoder, backbone, readout
         self.features: Features = inputs.features
         self.lattice = readout.patches.lattice
+        if self.features.padded:
+            any_size.prepare(self.parts)
         if readout.answers in ("sample", "cells"):
             rows = self.lattice.n_valid if readout.answers == "cells" else 1
             self.output_scale = Scale(rows, self.features.n_outputs)
@@ -67,6 +71,7 @@ class Model(nn.Module):
         self.blocks = self.blocks or cut_into_blocks(self.lattice, self.features.block_cells)
         self.calibration: Calibration | None = None
         self._block_models: dict[int | Lattice, Model] = {}
+        self._sized_models: dict[Lattice, Model] = {}
         self.wrappers: list[Call] = []
 
     @property
@@ -94,16 +99,60 @@ class Model(nn.Module):
         """The readout's answer, dense or packed as ``values`` is, and zero at absent cells.
 
         Args:
-            values: ``(B, [T], *shape, F)`` or ``(B, [T], n_valid, F)``; NaN where unobserved.
+            values: ``(B, [T], *shape, F)`` or ``(B, [T], n_valid, F)``; NaN where unobserved. With
+                ``features.padded``, the dense form may have any shape.
             times: ``(B, T)`` or ``(T,)`` int64 seconds since 1970. A forecast's steps may follow.
             covariates: Laid out as ``values``. A forecast needs ``T + horizon`` steps of those
                 known ahead, and reads only ``T`` steps of the others.
             history: Any number of the steps before ``values``, laid out alike, for a model that
                 scales each series by its history. The covariates may follow on the last axis.
         """
+        if self.features.padded and times is covariates is history is None:
+            return self._at_any_size(values)
         horizon = self.readout.horizon if isinstance(self.readout, Forecasting) else 0
         checked = self._checked(values, times, covariates, history, horizon)
         return self._in_form_of(values, self._answer(checked))
+
+    def _at_any_size(self, values: Tensor) -> Tensor:
+        lattice, per_cell = self.lattice, self.readout.answers == "cells"
+        if not isinstance(values, Tensor) or values.ndim != 2 + lattice.rank:
+            packed = self._checked(values, None, None, None, 0).values
+            y = self._at_any_size(packed.unflatten(1, lattice.shape))
+            return y.flatten(1, -2) if per_cell else y
+        if self.features.crop and not self.training and not values.is_meta:
+            if torch.compiler.is_compiling():
+                raise ValueError(
+                    "Where its tiles lie depends on each sample's size: run it as it is."
+                )
+            if len(values) > 1:
+                return torch.cat([self._at_any_size(sample) for sample in values.split(1)])
+        shape = list(values.shape[1:-1])
+        if self._reads_values and values.numel():
+            shape = sizes_of(~values.isnan().all(-1)).amax(0).tolist()
+        model = self
+        if tuple(shape) != lattice.shape:
+            patch = self.readout.patches.size
+            if self.features.crop:  # More padding would move the tiles.
+                shape = [
+                    max(n, patch.get(axis, 1)) for axis, n in zip(lattice.names, shape, strict=True)
+                ]
+            else:
+                shape = any_size.rounded(shape, patch, lattice.names)
+            model = self._sized(Lattice(shape, lattice.names))
+
+        def run(packed: Tensor) -> Tensor:
+            return model._answer(model._checked(packed, None, None, None, 0))
+
+        return any_size.answer_at(run, values, shape, per_cell)
+
+    def _sized(self, lattice: Lattice) -> "Model":
+        """This model on a dense lattice of other sizes. The latest ones are kept."""
+        twin = self._sized_models.pop(lattice, None) or self.sharing_weights_on(lattice)
+        self._sized_models[lattice] = twin
+        if len(self._sized_models) > _SIZES_KEPT:
+            del self._sized_models[next(iter(self._sized_models))]
+        weight_sharing.follow(self, twin, torch.zeros(lattice.n_valid, dtype=torch.long))
+        return twin
 
     def prefill(
         self, values: Tensor, times: Tensor | None = None, covariates: Tensor | None = None
@@ -138,7 +187,7 @@ class Model(nn.Module):
         answers, after = [], State()
         for i, cells in enumerate(self.blocks):
             block, prefix = self.block(i), f"block {i}: "
-            own = None if state is None else streaming.part_of(state, prefix)
+            own = None if state is None else part_of(state, prefix)
             y, own = streaming.advance(block.parts, block._compute, inputs.cells(cells), own)
             answers.append(y)
             after |= {prefix + key: tensor for key, tensor in own.items()}
@@ -157,8 +206,8 @@ class Model(nn.Module):
         ``times`` and ``covariates`` cover the window and then the ``steps``. The median is fed back
         for the quantiles, and the mean for the mean. Past the trained horizon the intervals are
         too narrow, unless the model has a ``calibration``. In training mode, backward recomputes
-        one forecast's activations at a time. The built-in forecaster feeds nothing back for the
-        first 1,024 steps, whatever its horizon.
+        one forecast's activations at a time. ``builtin-2`` feeds nothing back for the first 1,024
+        steps, whatever its horizon.
         """
         readout = self.readout
         if not isinstance(readout, Forecasting):
@@ -276,10 +325,11 @@ class Model(nn.Module):
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         self._block_models.clear()  # Their indices would stay on the old device.
+        self._sized_models.clear()
         return super()._apply(fn, recurse)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_block_models": {}}
+        return super().__getstate__() | {"_block_models": {}, "_sized_models": {}}
 
     @property
     def _scales_by_history(self) -> bool:
@@ -356,13 +406,17 @@ class Model(nn.Module):
         values, readout = inputs.values, self.readout
         channels, window = self.inputs(*inputs)
         channels = channels.to(readout.norm.weight.dtype)
-        if getattr(self.encoder, "reads_window", False):
+        inside = any_size.own_cells(self.lattice.scatter(values)) if self.features.padded else None
+        options = any_size.for_backbone(self.parts, values, inside)
+        if inside is not None and isinstance(self.encoder, LinearEncoder):
+            stream = self.encoder(channels, inside)
+        elif getattr(self.encoder, "reads_window", False):
             stream, window = self.encoder(
                 channels, window, inputs.covariates, leads or readout.horizon
             )
         else:
             stream = self.encoder(channels)
-        y = readout((self.backbone if backbone is None else backbone)(stream), window)
+        y = readout((self.backbone if backbone is None else backbone)(stream, **options), window)
         if readout.answers != "values":
             y = self.output_scale.mean + self.output_scale.std * y
         else:

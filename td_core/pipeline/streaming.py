@@ -48,11 +48,6 @@ def with_time_axis(x: Any) -> Any:
     return x.unsqueeze(min(1, x.ndim)) if isinstance(x, Tensor) else x
 
 
-def part_of(state: State, prefix: str) -> State:
-    """The entries whose keys start with ``prefix``, without it."""
-    return {key.removeprefix(prefix): x for key, x in state.items() if key.startswith(prefix)}
-
-
 def advance(
     parts: Parts, compute: Compute, inputs: Inputs, state: State | None
 ) -> tuple[Tensor, State]:

@@ -76,11 +76,32 @@ def _require_inert(block: Any, x: Tensor, present: Tensor, **options: Any) -> No
             require(torch.equal(dirty[what], value), f"{name} in absent cells changes {what}")
 
 
+def padding(case: Case) -> None:
+    """A sample that is padded at the ends of its axes gets the answer that it has alone."""
+    block, x, lattice = case.block(), case.input(), case.lattice
+    if "padded" not in inspect.signature(block.forward).parameters or not lattice.is_dense:
+        raise Skip("needs a dense lattice, and a forward that takes padded")
+    sizes = [max(1, size - 1 - axis % 2) for axis, size in enumerate(x.shape[1:-1])]
+    own, mask = (slice(1), *map(slice, sizes)), torch.ones(x.shape[:-1], dtype=torch.bool)
+    mask[0] = False
+    mask[own] = True
+    try:
+        y = block(x, mask=mask, padded=True)
+    except ValueError as refusal:
+        raise Skip(str(refusal)) from None
+    twin = case.block(Lattice(sizes[lattice.time :], lattice.names, time=lattice.time))
+    twin.load_state_dict(block.state_dict())
+    require_close(y[own], twin(x[own]), "padding changes a sample's output")
+    require_close(y[1:], block(x[1:]), "a sample's padding changes another's output")
+
+
 def inserted_cells(case: Case) -> None:
     """With ``absent="skip"``, putting absent cells between the others changes nothing."""
     block, lattice = case.block(), case.lattice
     if getattr(block, "absent", None) != "skip" or not lattice.rank:
         raise Skip("needs absent='skip' and a lattice axis")
+    if getattr(block, "stages", None) or getattr(block, "local_conv", 0):
+        raise Skip("stages and local_conv go by position, whatever the sweeps skip")
     shape = [2 * size + 1 for size in lattice.shape]
     spread = Lattice.from_coords(2 * lattice.coords + 1, shape, lattice.names, lattice.time)
     twin, x = case.block(spread), case.input()

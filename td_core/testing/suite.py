@@ -24,6 +24,7 @@ _ON_EVERY_LATTICE: tuple[Check, ...] = (
     geometry.shapes,
     geometry.absent_cells,
     geometry.masked_cells,
+    geometry.padding,
     geometry.inserted_cells,
     geometry.permuted_axes,
     geometry.causal_time,

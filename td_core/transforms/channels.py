@@ -51,7 +51,8 @@ class Channels(nn.Module):
         self.features = features
         self.by_history = features.scale == "history"
         n_columns = features.n_values + len(features.covariates)
-        self.scale = Scale(1 if self.by_history else n_cells, n_columns, unused=self.by_history)
+        stored = features.scale == "stored"
+        self.scale = Scale(n_cells if stored else 1, n_columns, unused=not stored)
         self.columns = (*features.covariates, *features.static)
         # Keyed by column number: a user's column name need not be a valid module name.
         self.words = nn.ModuleDict(
@@ -105,6 +106,8 @@ class Channels(nn.Module):
         if self.by_history:
             whole = whole_history(values, history)
             offset, factor = whole.mean[:, None], whole.std[:, None]
+        elif self.features.scale == "sample":
+            offset, factor = sample_scale(values)
         else:
             offset, factor = self.scale.mean[:, own], self.scale.std[:, own]
         z, observed = _standardised(values, offset, factor)
@@ -191,6 +194,12 @@ def whole_history(window: Tensor, older: History | None) -> History:
     """The summary of a window and all before it. ``older`` may have more features than it."""
     recent = History.of(window)
     return recent if older is None else older.features(slice(0, window.shape[-1])).then(recent)
+
+
+def sample_scale(values: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and spread of each feature over the observed cells of ``(B, N, F)`` samples."""
+    mean = values.nanmean(1, keepdim=True).nan_to_num(0)
+    return mean, (values - mean).square().nanmean(1, keepdim=True).nan_to_num(0).sqrt()
 
 
 def _standardised(x: Tensor, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:

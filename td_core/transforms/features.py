@@ -28,6 +28,7 @@ class Features:
         minimum: In evaluation mode, answers below this are raised to it.
         scale: Where each series' mean and spread come from: the model's ``stored`` ones, or the
             series' own ``history``, which is the window and whatever is given from before it.
+            With no time axis, ``sample`` takes each feature's over the sample's own cells.
         static: The covariates that never change within a series. The model holds their values.
         block_cells: A lattice with more cells than this is run in blocks of at most as many.
         floor_at_zero: In evaluation mode, a series gets no negative forecast if, in the window and
@@ -36,6 +37,10 @@ class Features:
         overlap: The share of a tile's length that is blended with each of its neighbours.
         clock_step: The seconds in a step, if ``times`` are on a local clock that changes. A
             forecast then lines the steps up by their time of day.
+        padded: Samples may have any size. What lies past a sample's last value along an axis is
+            padding, and changes no answer.
+        usual_gap: For sequences of uneven steps, whose last feature is the time since the step
+            before: the gap that counts as one step.
     """
 
     values: int | tuple[str, ...] = 1
@@ -47,13 +52,15 @@ class Features:
     fill: Literal["mean", "forward", "interpolate"] = "mean"
     centre: bool = False
     minimum: float | None = None
-    scale: Literal["stored", "history"] = "stored"
+    scale: Literal["stored", "history", "sample"] = "stored"
     static: tuple[str, ...] = ()
     block_cells: int | None = None
     floor_at_zero: bool = False
     crop: Mapping[str, int] | None = None
     overlap: float = 0.25
     clock_step: int | None = None
+    padded: bool = False
+    usual_gap: float | None = None
 
     def __post_init__(self) -> None:
         positive(**{"features.values": self.n_values, "features.outputs": self.n_outputs})

@@ -101,7 +101,7 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
         str | None,
         None,
         "Where to put the predictions besides the run folder: .csv, .tsv, .parquet or .xlsx. "
-        "`td fit` and `td predict` also write arrays: .nc or .zarr.",
+        "`td fit` and `td predict` also write arrays, .nc or .zarr, and scans' masks to a folder.",
     ),
     "horizon": (
         ("fit", "predict", "backtest"),

@@ -122,6 +122,9 @@ class Parsed(LightningCLI):
         with self._plain_errors():
             built = self.parser.instantiate(config)
         if "model" in keys and built.get("optimizer"):
+            own = built.model.optimisation
+            if own.optimizer != "adamw" or own.layer_decay < 1:
+                raise ValueError("--optimizer replaces model.optimizer and model.layer_decay.")
             chosen = built.optimizer, built.get("lr_scheduler")
             built.model.configure_optimizers = partial(_chosen_optimizer, built.model, *chosen)
         elif "model" in keys and built.get("lr_scheduler"):

@@ -6,7 +6,7 @@ from lightning.pytorch import seed_everything
 
 from td_lightning.cli import portable
 from td_lightning.cli.parser import Parsed
-from td_lightning.outputs import folder
+from td_lightning.outputs import folder, sample_files
 from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.spreadsheet import check_table_path
 from td_lightning.training.distributed import ranks
@@ -68,8 +68,11 @@ def checked_output(parsed: Parsed, arrays: bool = False) -> Path | None:
         return None
     parsed.require("model", "data")
     output = Path(parsed.config.output).expanduser()
+    built = parsed.build("model", "data") if arrays and not output.suffix else None
     if arrays and is_array_path(output):
         check_array_path(output)
+    elif built and sample_files.serves(built.model, built.data):
+        sample_files.check(built.model, built.data, output)
     else:
         check_table_path(output, ", or for arrays in .nc or .zarr" * arrays)
     if output.exists() and folder.belongs_to_a_run(output):

@@ -15,7 +15,7 @@ from td_core.lattice import TIME
 from td_core.models.backbone import Backbone
 from td_core.pipeline.model import Model
 from td_core.transforms.features import CYCLES, Features
-from td_lightning.factory.grids import default_crop, with_coordinates
+from td_lightning.factory.grids import default_crop, has_positions, with_coordinates
 from td_lightning.factory.static import set_static, static_words
 from td_lightning.training.resources.memory import MAX_LAYERS
 
@@ -65,12 +65,15 @@ class Design:
 
     def assemble(self, asked: Mapping[str, Spec], data: LatticeDataModule) -> Model:
         """The same model, not yet scaled."""
-        encoder = asked["encoder"]
+        encoder, any_size = asked["encoder"], data.info.any_size
         if "size" in encoder:
             encoder = {"kind": "patch", **encoder}
         if encoder.get("kind", self.encoder["kind"]) == self.encoder["kind"]:
             encoder = self.encoder | encoder
         encoder = with_coordinates(encoder, data)
+        ragged = getattr(data.reader_of("train").source, "sizes", None) is not None
+        if any_size and (ragged or asked["features"].get("crop")) and has_positions(encoder):
+            encoder = {"embed": False} | encoder  # A position then has no fixed meaning.
         readout = self.readout | asked["readout"]
         if readout["kind"] == "linear" and "season" not in asked["readout"]:
             readout.pop("season", None)  # The plain head starts from no seasonal forecast.
@@ -80,6 +83,9 @@ class Design:
         static = data.info.static
         words = {**self.features.get("categories", {}), **static_words(static)}
         options = self.features | {"static": list(static), "categories": words}
+        options |= {"padded": True} if any_size else {}
+        options |= {"scale": "sample"} if getattr(data, "scales_each_sample", False) else {}
+        options |= {"usual_gap": gap} if (gap := getattr(data, "usual_gap", None)) else {}
         if isinstance(size := encoder.get("size"), Mapping) and set(size) - {TIME}:
             options["block_cells"] = None  # Blocks would cut through the patches.
         per_cell = getattr(schema.split("readout", readout, "")[0], "answers", None) != "sample"

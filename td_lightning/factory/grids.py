@@ -16,10 +16,14 @@ _CROP_CELLS = 2**12
 
 def with_coordinates(encoder: dict[str, Any], data: LatticeDataModule) -> dict[str, Any]:
     """``encoder``, reading the coordinates of the data's grid if it can and does not say."""
-    part = schema.split("encoder", encoder, "encoder")[0]
-    if data.info.grid and schema.has_fields(part) and issubclass(part, LinearEncoder):  # type: ignore[arg-type]
-        return {"grid": list(data.info.grid)} | encoder
-    return encoder
+    wanted = data.info.grid and has_positions(encoder)
+    return {"grid": list(data.info.grid)} | encoder if wanted else encoder
+
+
+def has_positions(encoder: Mapping[str, Any]) -> bool:
+    """Whether an encoder of this kind takes ``embed`` and ``grid``."""
+    part: Any = schema.split("encoder", encoder, "encoder")[0]
+    return schema.has_fields(part) and issubclass(part, LinearEncoder)
 
 
 def default_crop(data: LatticeDataModule, patch: object) -> dict[str, int] | None:
@@ -40,6 +44,8 @@ def tiling_of(model: Model) -> dict[str, Any] | None:
 
 def check_can_move(model: Model, data: LatticeDataModule) -> None:
     """Refuse a test set on another grid, if ``model`` knows its cells only by their labels."""
+    if model.features.padded:
+        return
     ours, theirs = data.lattice, data.reader_of("test").lattice
     for axis, *sizes in zip(ours.names, ours.shape, theirs.shape, strict=True):
         same = sizes[0] == sizes[1] and ours.labels.get(axis) == theirs.labels.get(axis)

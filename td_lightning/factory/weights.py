@@ -14,8 +14,9 @@ from td_core import schema
 from td_core.checkpoint import BUILTIN, load, rebuild
 from td_core.checks import nearest
 from td_core.lattice import Lattice
-from td_core.locations import HUB
+from td_core.locations import HUB, MODEL
 from td_core.pipeline.build import specs_of
+from td_core.pipeline.inflation import inflated, new_axes
 from td_core.pipeline.language import TokenModel
 from td_core.pipeline.model import Model
 from td_core.pipeline.weight_sharing import step_scales_on
@@ -26,13 +27,12 @@ from td_lightning.factory.grids import covers_same_ground
 from td_lightning.factory.model_state import ModelState
 from td_lightning.factory.pretrained import is_like_builtin
 from td_lightning.outputs import folder
-from td_lightning.outputs.folder import MODEL
 from td_lightning.training.callbacks.checkpoints import read_checkpoint
 
 # The backbone's options that no weight depends on.
-_FREE = ("dropout", "checkpoint", "absent")
+_FREE = ("dropout", "drop_path", "checkpoint", "absent")
 # The backbone's options that a config may abbreviate, as in `plan: paired`.
-_SHORTHANDS = ("plan", "nd_method", "memory", "mixer")
+_SHORTHANDS = ("plan", "nd_method", "memory", "mixer", "stages")
 # The readout's options that follow from the new data.
 _FROM_THE_DATA = ("input_len", "horizon", "season", "quantiles", "mean")
 
@@ -66,7 +66,10 @@ def design_from(
     source: nn.Module, design: Design, asked: Mapping[str, Spec], lattice: Lattice
 ) -> Design:
     """``design`` with the architecture of ``source``, for data on ``lattice``."""
-    if is_like_builtin(source) and design.encoder["kind"] not in ("fold", "analog"):
+    if (
+        is_like_builtin(source)
+        and design.encoder["kind"] != specs_of(source.parts)["encoder"]["kind"]
+    ):
         raise ValueError("model.weights is a pretrained forecaster. Use td_lightning.Forecaster.")
     backbone: Any = getattr(source, "backbone", source)
     spec = schema.describe("model", backbone, omit=["lattice", "dim", "time"])
@@ -85,8 +88,12 @@ def design_from(
     if "layers" in asked["backbone"]:
         spec.pop("n_layers", None)
     same_axes = axes_of(backbone) == set(lattice.axes)
-    if not same_axes:
+    if isinstance(source, Model) and (added := new_axes(source.lattice, lattice)):
+        spec = inflated(spec, source.lattice.names, added)
+    elif not same_axes:
         spec["plan"] = None  # The same layers then follow the default plan over the new axes.
+        for options in (spec.get("stages") or {}).get("coarser", ()):
+            options.pop("plan", None)
     design = replace(design, backbone=spec)
     if not isinstance(source, Model) or is_like_builtin(source):
         return design

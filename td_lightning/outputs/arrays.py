@@ -5,7 +5,7 @@ import os
 import shutil
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -15,9 +15,11 @@ import torch
 from torch import Tensor
 
 from data_modules import SampleDataModule, SeriesDataModule
+from data_modules.batching.any_size import all_sizes
 from data_modules.reading.reader import Reader
 from data_modules.sources.arrays.layout import Layout
 from td_core.files import replacing
+from td_core.lattice.padding import inside
 from td_lightning.outputs.tables import files_of
 
 if TYPE_CHECKING:
@@ -62,6 +64,11 @@ def sample_dataset(data: SampleDataModule, index: Tensor, fields: Mapping[str, F
     there is no prediction for it.
     """
     reader = data.reader_of("predict")
+    if reader.info.any_size:
+        own = inside(all_sizes(reader)[index], reader.lattice.shape).flatten(1)
+        fields = {
+            name: replace(f, values=f.values.where(own, torch.nan)) for name, f in fields.items()
+        }
     layout = _layout(reader)
     dim, rows = layout.rows if layout else "sample", index
     labels = layout.samples(np.arange(len(reader))) if layout else None

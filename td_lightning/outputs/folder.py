@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from td_core.locations import MODEL
 from td_lightning.outputs.console import SCRATCH
 
-MODEL = "model.safetensors"
 _NAME = re.compile(r"version_(\d+)")
 
 

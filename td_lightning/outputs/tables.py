@@ -9,9 +9,11 @@ import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
+from data_modules.batching.any_size import all_sizes
 from data_modules.reading.reader import Reader
 from data_modules.reading.summands import summands
 from td_core.lattice import Lattice
+from td_core.lattice.padding import inside
 
 Column = tuple[str, Any]
 
@@ -103,8 +105,16 @@ def sample_table(
     """``columns`` after each row's sample number, its file if it has one, and perhaps its cell."""
     lattice, cells = reader.lattice, []
     if per_cell:
-        cells = cell_columns(lattice, lattice.names, lattice.coords.repeat(len(index), 1))
+        coords, sizes = (
+            lattice.coords.repeat(len(index), 1),
+            all_sizes(reader)[index] if reader.info.any_size else None,
+        )
         index = index.repeat_interleave(lattice.n_valid)
+        if sizes is not None:
+            kept = inside(sizes, lattice.shape).flatten()
+            coords, index = coords[kept], index[kept]
+            columns = {name: values[kept.numpy()] for name, values in columns.items()}
+        cells = cell_columns(lattice, lattice.names, coords)
     files = files_of(reader)
     named = [] if files is None else [("file", words(files, index))]
     return frame_of([("sample", index.numpy()), *named, *cells, *columns.items()])

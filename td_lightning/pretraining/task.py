@@ -20,9 +20,9 @@ from td_core.wrapping import wrapped
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.factory.design import Design, Spec
 from td_lightning.factory.pretrained import parts_like
-from td_lightning.pretraining.muon import Muon
 from td_lightning.pretraining.objective import Yardsticks, losses
 from td_lightning.tasks.base import Batch, Task
+from td_lightning.training.optim.muon import Muon
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

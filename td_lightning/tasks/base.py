@@ -1,8 +1,11 @@
 """What a task defines, and the steps of training, scoring and predicting that follow from it."""
 
+import copy
+import math
 from abc import abstractmethod
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -11,9 +14,11 @@ from torch import Tensor
 from torch.nn import functional as F
 from torchmetrics import Metric
 
+from data_modules import SampleDataModule
 from data_modules.batching.loaders import Batch
 from td_core import schema
 from td_core.checks import plain_value
+from td_core.lattice import Lattice
 from td_core.pipeline.model import Model
 from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.masking import masked_sum, observed, weighted
@@ -22,6 +27,7 @@ from td_lightning.factory.design import BackboneSpec, Spec
 from td_lightning.tasks.losses import OwnLoss
 from td_lightning.tasks.model_owner import Data, Freeze, ModelOwner
 from td_lightning.tasks.user_code import MetricsSpec, named_metrics, storable
+from td_lightning.tasks.whole_samples import WholeSamples, takes_samples
 from td_lightning.training.optim.optimiser import Optimisation
 
 if TYPE_CHECKING:
@@ -44,6 +50,8 @@ class Task(ModelOwner[Data]):
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        optimizer: ``adamw``, or ``muon`` for the hidden matrices, which learns in fewer steps.
+        layer_decay: Each layer learns at this share of the rate of the one above it.
     """
 
     predictions_name: ClassVar[str] = "predictions.csv"
@@ -63,9 +71,13 @@ class Task(ModelOwner[Data]):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        optimizer: str = "adamw",
+        layer_decay: float = 1.0,
     ) -> None:
         parts = {"backbone": backbone, "encoder": encoder, "readout": readout, "features": features}
-        optimisation = Optimisation(*plain_value((lr, weight_decay, warmup_steps)))
+        optimisation = Optimisation(
+            *plain_value((lr, weight_decay, warmup_steps, optimizer, layer_decay))
+        )
         super().__init__(optimisation, parts, weights, freeze)
         # predict_horizon belongs to one prediction, so a checkpoint must not bring it back.
         self.save_hyperparameters(ignore=["predict_horizon", *self._recorded_as])
@@ -117,6 +129,10 @@ class Task(ModelOwner[Data]):
 
     def answer(self, batch: Batch) -> Tensor:
         """The model's answer to a batch, whose items may be blocks or crops of the lattice."""
+        if "sizes" in batch:  # Only the dense form tells the model the batch's own lattice.
+            values = batch["values"].unflatten(1, self._lattice_of(batch).shape)
+            answer = self._answer(self.model, batch | {"values": values})
+            return answer if answer.ndim == 2 else answer.flatten(1, -2)
         if "block" not in batch:
             return self._answer(self._running, batch)
         numbers, axis = batch["block"].tolist(), batch["values"].ndim - 2
@@ -132,6 +148,11 @@ class Task(ModelOwner[Data]):
             answers.append(F.pad(answer, (0, 0) * (answer.ndim - axis - 1) + (0, width - size)))
             first += count
         return torch.cat(answers)
+
+    def _lattice_of(self, batch: Batch) -> Lattice:
+        if "sizes" not in batch:
+            return self._running.lattice
+        return Lattice(batch["sizes"].amax(0).tolist(), self.model.lattice.names)
 
     def _answer(self, model: Model, batch: Batch) -> Tensor:
         return self._through(model, batch)
@@ -168,7 +189,7 @@ class Task(ModelOwner[Data]):
         checkpoint[self.CHECKPOINT_HYPER_PARAMS_KEY] = schema.dump({**self.hparams, **own})
 
     def configure_optimizers(self) -> torch.optim.Optimizer:
-        """AdamW. Its rate is set before each step, as a function of that step."""
+        """Its rate is set before each step, as a function of that step."""
         return self.optimisation.optimiser(self.model)
 
     def on_fit_start(self) -> None:
@@ -176,18 +197,40 @@ class Task(ModelOwner[Data]):
         super().on_fit_start()
         if self.training and not self.model.training:
             self.model.train()
+        self._try_own_code()
 
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The mean loss over the observed targets of all ranks, as one process would have it."""
         batch = self.pose(batch)
         mask = observed(batch["targets"])
-        losses = weighted(self.losses(self.answer(batch), batch), self._cell_weights(batch))
+        losses = weighted(self._losses(self.answer(batch), batch), self._cell_weights(batch))
         counts = self._counts(batch)
         return self._mean_loss(masked_sum(losses, mask), mask if counts is None else counts)
 
+    def _losses(self, prediction: Tensor, batch: Batch) -> Tensor:
+        if self._own_loss is not None and self._own_loss.takes_samples:
+            if "soft_targets" in batch:
+                raise ValueError(
+                    "A loss of whole samples takes no soft targets. Use loss: dice_ce."
+                )
+            return self._whole(prediction, batch).losses(self._own_loss.on(prediction.device))
+        return self.losses(prediction, batch)
+
+    def _whole(self, prediction: Tensor, batch: Batch) -> WholeSamples:
+        if self.model.lattice.time or batch["targets"].ndim == 1 or "block" in batch:
+            raise ValueError(
+                "A loss or metric of whole samples is for a Segmenter or a CellRegressor. With "
+                "features.crop, it also needs samples of any size: set data.foreground."
+            )
+        return WholeSamples(
+            prediction, batch["targets"], self._lattice_of(batch), batch.get("sizes")
+        )
+
     def _counts(self, batch: Batch) -> Tensor | None:
         """The class weight of each target, if the user's loss has any."""
-        return self._own_loss.counts(batch["targets"]) if self._own_loss else None
+        if self._own_loss is None:
+            return None
+        return self._own_loss.counts(batch["targets"], batch.get("soft_targets"))
 
     def validation_step(self, batch: Batch, batch_idx: int) -> None:
         """Add a batch to the scores."""
@@ -195,7 +238,7 @@ class Task(ModelOwner[Data]):
         self._score(self.answer(batch), batch)
 
     def _score(self, prediction: Tensor, batch: Batch) -> None:
-        losses, counts = self.losses(prediction, batch), self._counts(batch)
+        losses, counts = self._losses(prediction, batch), self._counts(batch)
         statistics: dict[str, Statistic] = {
             "loss": losses if counts is None else Ratio(losses, counts)
         }
@@ -209,10 +252,42 @@ class Task(ModelOwner[Data]):
             index = index.masked_fill(batch["block"] > 0, -1)
         self._tally.add(statistics, targets, index, batch.get("cells"))
         for name, metric in self._tally.metrics.items():
-            if name not in self._own_metrics:
+            if name in self._own_metrics:
+                self._update(metric, prediction, batch)
+            else:
                 metric.update(prediction.argmax(-1), targets)
-            elif (mask := observed(targets)).any():
-                metric.update(self.point(prediction)[mask], targets[mask])
+
+    def _update(self, metric: Metric, prediction: Tensor, batch: Batch) -> None:
+        """Add a batch to one of the user's metrics."""
+        if takes_samples(metric):
+            self._whole(self.point(prediction), batch).update(metric)
+        elif (mask := observed(batch["targets"])).any():
+            metric.update(self.point(prediction)[mask], batch["targets"][mask])
+
+    def _try_own_code(self) -> None:
+        """Refuse a loss or metric that fails on samples, before a fit has spent any time on it."""
+        data, own = self.data, self._own_loss
+        if not isinstance(data, SampleDataModule) or not (own or self._own_metrics):
+            return
+        batch = data.items("train", range(min(2, data.n_items("train"))))
+        shape = (
+            *batch["targets"].shape[: min(2, batch["targets"].ndim)],
+            self.model.features.n_outputs,
+        )
+        guess = torch.linspace(-1, 1, math.prod(shape)).view(shape)
+        trials: dict[str, Any] = {
+            f"metrics: {name}": partial(self._update, copy.deepcopy(metric).cpu())
+            for name, metric in self._own_metrics.items()
+        }
+        trials |= {"loss": self._losses} if own and own.takes_samples else {}
+        for name, trial in trials.items():
+            try:
+                trial(guess, batch)
+            except (AssertionError, IndexError, RuntimeError, TypeError, ValueError) as error:
+                raise ValueError(
+                    f"model.{name} fails on this data: {str(error).rstrip('.')}. If it takes "
+                    "(batch, channels, *shape) and is not given that, set whole_samples: true."
+                ) from error
 
     def _fresh_metrics(self, taken: Collection[str]) -> dict[str, Metric]:
         metrics = self.metrics()
@@ -318,6 +393,8 @@ class Task(ModelOwner[Data]):
 
 def of_cells(per_cell: Tensor, batch: Batch) -> Tensor:
     """``(N, F)`` values of the lattice's cells, or ``(F,)``, laid out to suit a batch's targets."""
+    if "sizes" in batch and per_cell.ndim == 2:
+        return per_cell[:1]  # The cells of samples of any size share their scale.
     if "cells" not in batch or per_cell.ndim != 2:
         return per_cell
     chosen = per_cell[batch["cells"]]

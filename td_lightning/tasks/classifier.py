@@ -9,6 +9,8 @@ from torch.nn import functional as F
 from torchmetrics import Metric
 
 from data_modules import SampleDataModule
+from td_core.checks import one_of
+from td_lightning.evaluation.dice import dice_loss, dice_score
 from td_lightning.evaluation.scores import Comparison, Statistic, class_metric, measure
 from td_lightning.factory.design import BackboneSpec, Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
@@ -37,11 +39,15 @@ class Classifier(Task[SampleDataModule]):
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.
-        loss: In place of cross-entropy, a function or module of your own, as an object or by
-            class path. It gets the logits and the class numbers.
+        loss: ``cross_entropy``, the default; for a ``Segmenter`` also ``dice_ce``, which adds the
+            Dice loss; or a function or module of your own, as an object or by class path. That
+            gets the logits and the class numbers, or for soft targets their probabilities.
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        optimizer: ``adamw``, or ``muon`` for the hidden matrices, which learns in fewer steps.
+        layer_decay: Each layer learns at this share of the rate of the one above it.
+        label_smoothing: In training, this share of each target is spread over all the classes.
     """
 
     kind = "classifier"
@@ -64,10 +70,26 @@ class Classifier(Task[SampleDataModule]):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        optimizer: str = "adamw",
+        layer_decay: float = 1.0,
+        label_smoothing: float = 0.0,
     ) -> None:
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
-        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
-        self._own_loss = None if loss is None else OwnLoss(loss)
+        super().__init__(
+            *shared,
+            metrics=metrics,
+            weights=weights,
+            freeze=freeze,
+            optimizer=optimizer,
+            layer_decay=layer_decay,
+        )
+        if not 0 <= label_smoothing < 1:
+            raise ValueError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}.")
+        self.label_smoothing, self._adds_dice = label_smoothing, loss == "dice_ce"
+        if isinstance(loss, str) and "." not in loss:
+            one_of("loss", loss, ("cross_entropy", "dice_ce")[: self._target_ndim])
+        elif loss is not None:
+            self._own_loss = OwnLoss(loss)
 
     @property
     def classes(self) -> tuple[str, ...]:
@@ -92,12 +114,27 @@ class Classifier(Task[SampleDataModule]):
         data.read_targets_as(self.targets_are)
         check_targets(data, self._target_ndim)
 
+    def pose(self, batch: Batch) -> Batch:
+        """In training, smooth the labels."""
+        if not (self.training and self.label_smoothing):
+            return batch
+        count, soft = len(self.classes), batch.get("soft_targets")
+        soft = F.one_hot(batch["targets"].clamp(min=0), count) if soft is None else soft
+        share = self.label_smoothing
+        return batch | {"soft_targets": (1 - share) * soft + share / count}
+
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
-        """The cross-entropy, or the user's own loss."""
+        """The cross-entropy, with or without the Dice loss, or the user's own loss."""
+        targets, soft = batch["targets"], batch.get("soft_targets")
         if self._own_loss is not None:
-            return self._own_loss(prediction, batch["targets"])
-        logits = prediction.movedim(-1, 1)
-        return F.cross_entropy(logits, batch["targets"], ignore_index=-1, reduction="none")
+            return self._own_loss(prediction, targets, soft)
+        if soft is None:
+            losses = F.cross_entropy(
+                prediction.movedim(-1, 1), targets, ignore_index=-1, reduction="none"
+            )
+        else:
+            losses = -(soft * prediction.log_softmax(-1)).sum(-1)
+        return losses + dice_loss(prediction, targets, soft) if self._adds_dice else losses
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SampleDataModule
@@ -146,6 +183,19 @@ class Segmenter(Classifier):
         """Intersection over union, averaged over the classes."""
         return class_metric("mean_iou", len(self.classes))
 
+    def scores(
+        self, prediction: Tensor, batch: Batch, data: SampleDataModule
+    ) -> dict[str, Statistic]:
+        """The accuracy, and for whole samples the Dice coefficient of all classes but the first."""
+        scores = super().scores(prediction, batch, data)
+        if "block" not in batch:
+            scores["dice"] = dice_score(prediction.argmax(-1), batch["targets"], len(self.classes))
+        return scores
+
+    def sample_arrays(self, outputs: Batch, datamodule: SampleDataModule) -> Tensor:
+        """``(n, N, 1)``: each cell's class, under its number in the targets."""
+        return torch.tensor(datamodule.class_numbers())[outputs["class"]][..., None]
+
     def predict_step(self, batch: Batch, batch_idx: int = 0) -> Batch:
         """``index``, and each cell's likeliest ``class`` with its ``probability``."""
         chance, likeliest = self.answer(batch).softmax(-1).max(-1)
@@ -174,8 +224,13 @@ class Segmenter(Classifier):
         """A few test samples: the input, the true classes and the predicted ones."""
         from td_lightning.outputs.plots.maps import has_maps, sample_maps
         from td_lightning.outputs.plots.pictures import cell_picture
+        from td_lightning.outputs.plots.slices import slices_picture
 
-        split, batch, logits = self.examples(datamodule, 4)
+        volumes = datamodule.lattice.rank == 3 and datamodule.info.any_size
+        split, batch, logits = self.examples(datamodule, 2 if volumes else 4)
+        if volumes:
+            reader = datamodule.reader_of(split)
+            return slices_picture(reader, self.classes, split, batch, logits.argmax(-1))
         if has_maps(datamodule):
             return sample_maps(datamodule, split, batch, logits.argmax(-1))
         return cell_picture(self._running, split, batch, logits.argmax(-1))

@@ -77,6 +77,8 @@ class Forecaster(SeriesTask):
         weights: A model file, a checkpoint, a run folder or ``builtin``, to start from. A table
             starts from ``builtin`` unless a part of the model, or ``data.scaling``, is set.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        optimizer: ``adamw``, or ``muon`` for the hidden matrices, which learns in fewer steps.
+        layer_decay: Each layer learns at this share of the rate of the one above it.
         mean: Also forecast the mean, as ``units_mean``. Means add up, as medians do not.
         totals: Sums to forecast and score, each as the axes that it keeps: ``[[store], []]`` gives
             the sums by store and overall. They imply ``mean``.
@@ -110,6 +112,8 @@ class Forecaster(SeriesTask):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        optimizer: str = "adamw",
+        layer_decay: float = 1.0,
         mean: bool = False,
         totals: Sequence[Sequence[str]] = (),
         calibrate: bool = True,
@@ -120,7 +124,14 @@ class Forecaster(SeriesTask):
             (quantiles, predict_horizon, totals, unroll, mean)
         )
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
-        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
+        super().__init__(
+            *shared,
+            metrics=metrics,
+            weights=weights,
+            freeze=freeze,
+            optimizer=optimizer,
+            layer_decay=layer_decay,
+        )
         if not all(0 < level < 1 for level in quantiles):
             raise ValueError(f"quantiles must lie between 0 and 1, as in [0.1, 0.9]: {quantiles}.")
         if unroll is not None:

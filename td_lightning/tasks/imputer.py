@@ -49,6 +49,8 @@ class Imputer(SeriesTask):
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        optimizer: ``adamw``, or ``muon`` for the hidden matrices, which learns in fewer steps.
+        layer_decay: Each layer learns at this share of the rate of the one above it.
         cell_weights: ``latitude`` for its cosine, or a variable of the source that has no time. It
             weighs the cells in the loss and the scores.
     """
@@ -72,11 +74,20 @@ class Imputer(SeriesTask):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        optimizer: str = "adamw",
+        layer_decay: float = 1.0,
         cell_weights: str | None = None,
     ) -> None:
         hide, max_gap = plain_value((hide, max_gap))
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
-        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
+        super().__init__(
+            *shared,
+            metrics=metrics,
+            weights=weights,
+            freeze=freeze,
+            optimizer=optimizer,
+            layer_decay=layer_decay,
+        )
         if not 0 < hide < 1:
             raise ValueError(f"hide is a share, between 0 and 1, and not {hide!r}.")
         positive(max_gap=max_gap)

@@ -44,6 +44,8 @@ class LanguageModel(Task[TokenDataModule]):
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        optimizer: ``adamw``, or ``muon`` for the hidden matrices, which learns in fewer steps.
+        layer_decay: Each layer learns at this share of the rate of the one above it.
     """
 
     kind = "language model"
@@ -68,9 +70,18 @@ class LanguageModel(Task[TokenDataModule]):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        optimizer: str = "adamw",
+        layer_decay: float = 1.0,
     ) -> None:
         shared = (backbone, encoder, None, None, lr, weight_decay, warmup_steps)
-        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
+        super().__init__(
+            *shared,
+            metrics=metrics,
+            weights=weights,
+            freeze=freeze,
+            optimizer=optimizer,
+            layer_decay=layer_decay,
+        )
         positive(new_tokens=new_tokens, samples=samples)
         self.new_tokens, self.samples = plain_value((new_tokens, samples))
         self.sampling = Sampling(*plain_value((temperature, top_k, top_p)))

@@ -15,6 +15,7 @@ from td_core.transforms.scalers import nonzero
 from td_lightning.evaluation.masking import errors, observed, weighted
 from td_lightning.evaluation.scores import pinball
 from td_lightning.tasks.user_code import resolve
+from td_lightning.tasks.whole_samples import takes_samples
 
 LossSpec = dict[str, Any] | str | Callable[..., Any] | None
 _CLASS_LOSSES: dict[Any, Any] = {F.cross_entropy: nn.CrossEntropyLoss, F.nll_loss: nn.NLLLoss}
@@ -50,6 +51,15 @@ class OwnLoss:
             )
         return function
 
+    @property
+    def takes_samples(self) -> bool:
+        """Whether it is to be shown whole samples instead."""
+        return takes_samples(self.function)
+
+    def on(self, device: torch.device) -> Callable[..., Any]:
+        """The function, with any tensors of its own on ``device``."""
+        return self.function.to(device) if isinstance(self.function, nn.Module) else self.function
+
     @cached_property
     def _unreduced(self) -> Any:
         """For torch's mean over classes, which divides by a batch's own weights: its terms."""
@@ -60,24 +70,32 @@ class OwnLoss:
         function.reduction = "none"
         return function
 
-    def counts(self, targets: Tensor) -> Tensor | None:
+    def counts(self, targets: Tensor, soft: Tensor | None = None) -> Tensor | None:
         """How much each target adds to the divisor of the mean loss, unless that is always 1."""
         if (function := self._unreduced) is None or targets.is_floating_point():
             return None
         counted = observed(targets) & (targets != function.ignore_index)
         if function.weight is None:
             return counted.float()
-        return function.weight.to(targets.device)[targets.where(counted, 0)] * counted
+        weights = function.weight.to(targets.device)
+        return (
+            weights[targets.where(counted, 0)] if soft is None else soft @ weights.to(soft)
+        ) * counted
 
-    def __call__(self, prediction: Tensor, targets: Tensor) -> Tensor:
+    def __call__(self, prediction: Tensor, targets: Tensor, soft: Tensor | None = None) -> Tensor:
         """The loss of each target. A function that returns a mean gives that to all of them.
 
         One that is no plain mean, such as Dice, is scored item by item, whatever the batch size.
+        ``soft`` holds the classes' probabilities, which it is then shown in place of ``targets``.
         """
-        losses, is_one_number = self._of(prediction, targets)
+        mask = observed(targets)
+        if soft is not None and getattr(self.function, "ignore_index", -1) >= 0:
+            raise ValueError("ignore_index has no meaning for soft targets. Set data.unlabelled.")
+        given = prediction, targets if soft is None else soft, mask
+        losses, is_one_number = self._of(*given)
         scoring, first = not torch.is_grad_enabled(), self._is_first_call
         self._is_first_call = False
-        if not (is_one_number and (scoring or first)) or self._adds_up(prediction, targets, losses):
+        if not (is_one_number and (scoring or first)) or self._adds_up(given, losses):
             return losses
         if targets.ndim == 1:
             raise ValueError(
@@ -85,24 +103,22 @@ class OwnLoss:
                 "with the batch size. Return one loss for each sample, as reduction='none' does. "
                 "For class weights, give torch.nn.CrossEntropyLoss(weight=...) itself."
             )
-        return self._in_parts(prediction, targets, len(targets)) if scoring else losses
+        return self._in_parts(given, len(targets)) if scoring else losses
 
     @torch.no_grad()
-    def _adds_up(self, prediction: Tensor, targets: Tensor, losses: Tensor) -> bool:
-        halves = self._in_parts(prediction, targets, 2)
+    def _adds_up(self, given: Sequence[Tensor], losses: Tensor) -> bool:
+        halves = self._in_parts(given, 2)
         return halves.mean().allclose(losses.mean(), rtol=1e-4, atol=1e-6, equal_nan=True)
 
-    def _in_parts(self, prediction: Tensor, targets: Tensor, count: int) -> Tensor:
-        parts = zip(prediction.tensor_split(count), targets.tensor_split(count), strict=True)
+    def _in_parts(self, given: Sequence[Tensor], count: int) -> Tensor:
+        parts = zip(*(x.tensor_split(count) for x in given), strict=True)
         return torch.cat([self._of(*part)[0] for part in parts])
 
-    def _of(self, prediction: Tensor, targets: Tensor) -> tuple[Tensor, bool]:
+    def _of(self, prediction: Tensor, targets: Tensor, mask: Tensor) -> tuple[Tensor, bool]:
         """The loss of each target, and whether the function gave one number for them all."""
-        mask, function = observed(targets), self._unreduced or self.function
-        if isinstance(function, nn.Module):
-            function.to(prediction.device)
+        function = self._unreduced or self.on(prediction.device)
         if function is self._unreduced:
-            function.to(prediction.dtype)
+            function.to(prediction.device, prediction.dtype)
         chosen = prediction[mask]
         # With no target the sum is 0, and still reaches every weight, as DDP requires.
         result = function(chosen, targets[mask]) if len(chosen) else chosen.sum()

@@ -36,6 +36,8 @@ class CellRegressor(Task[SampleDataModule]):
         metrics: torchmetrics objects to log beside our scores, as objects or by class path.
         weights: A model file, a checkpoint or a run folder to start from.
         freeze: The parts not to train, such as ``[backbone]``; true is all that ``weights`` gave.
+        optimizer: ``adamw``, or ``muon`` for the hidden matrices, which learns in fewer steps.
+        layer_decay: Each layer learns at this share of the rate of the one above it.
         cell_weights: ``latitude`` for its cosine, or a variable that all the source's samples
             share. It weighs the cells in the loss and the scores.
     """
@@ -58,10 +60,19 @@ class CellRegressor(Task[SampleDataModule]):
         metrics: MetricsSpec = None,
         weights: str | None = None,
         freeze: Freeze = False,
+        optimizer: str = "adamw",
+        layer_decay: float = 1.0,
         cell_weights: str | None = None,
     ) -> None:
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
-        super().__init__(*shared, metrics=metrics, weights=weights, freeze=freeze)
+        super().__init__(
+            *shared,
+            metrics=metrics,
+            weights=weights,
+            freeze=freeze,
+            optimizer=optimizer,
+            layer_decay=layer_decay,
+        )
         self.loss = Loss(loss)
         self._own_loss, self.cell_weights = self.loss.own, cell_weights
 
@@ -107,6 +118,10 @@ class CellRegressor(Task[SampleDataModule]):
         names = cast(tuple[str, ...], self.model.features.outputs)
         columns = dict(zip(names, outputs["prediction"].flatten(0, 1).numpy().T, strict=True))
         return sample_table(outputs["index"], datamodule.reader_of("predict"), columns)
+
+    def sample_arrays(self, outputs: Batch, datamodule: SampleDataModule) -> Tensor:
+        """``(n, N, K)``: each cell's numbers."""
+        return outputs["prediction"]
 
     def predictions_dataset(self, outputs: Batch, datamodule: SampleDataModule) -> "Dataset":
         """A variable per target."""

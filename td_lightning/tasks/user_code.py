@@ -1,11 +1,15 @@
 """A user's own loss or metrics, given as objects or named by class path."""
 
-import pkgutil
+import inspect
 import re
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torchmetrics import Metric, MetricCollection
+
+from data_modules import user_code
+from td_lightning.tasks.whole_samples import MonaiMetric, is_from
 
 MetricsSpec = Sequence[Any] | dict[str, Any] | None
 
@@ -14,29 +18,19 @@ OBJECT = "an object, which a checkpoint cannot hold"
 
 
 def resolve(spec: Any, key: str) -> Any:
-    """What ``spec`` stands for: an import path, ``{class_path, init_args}``, or the object itself.
-
-    A class is called with its ``init_args``. ``key`` names the argument in messages.
-    """
-    if isinstance(spec, str):
-        spec = {"class_path": spec}
-    if not isinstance(spec, Mapping):
-        return spec() if isinstance(spec, type) else spec
-    if spec.get("class_path") == OBJECT:
+    """What the task's argument ``key`` stands for, unless a checkpoint had to leave it out."""
+    if isinstance(spec, Mapping) and spec.get("class_path") == OBJECT:
         raise ValueError(
             f"This task was trained with an object as its {key}, which a checkpoint cannot hold. "
             f"Pass it again, as in load_from_checkpoint(path, {key}=...)."
         )
-    if "class_path" not in spec or spec.keys() - {"class_path", "init_args"}:
-        raise ValueError(f"model.{key} takes class_path and init_args here, not {list(spec)}.")
-    try:
-        found, arguments = pkgutil.resolve_name(spec["class_path"]), spec.get("init_args") or {}
-        return found(**arguments) if arguments or isinstance(found, type) else found
-    except (AttributeError, ImportError, TypeError, ValueError) as error:
-        raise ValueError(
-            f"model.{key}: cannot make {spec['class_path']} ({error}). Check its import path "
-            "and its init_args."
-        ) from None
+    if not (isinstance(spec, Mapping) and "whole_samples" in spec):
+        return user_code.resolve(spec, f"model.{key}")
+    own = dict(spec)
+    whole, found = own.pop("whole_samples"), user_code.resolve(own, f"model.{key}")
+    found = partial(found) if inspect.isroutine(found) else found  # Others may use that function.
+    vars(found)["whole_samples"] = whole
+    return found
 
 
 def storable(spec: Any) -> Any:
@@ -59,6 +53,7 @@ def named_metrics(specs: Any) -> dict[str, Metric]:
         listed = specs if isinstance(specs, Sequence) and not isinstance(specs, str) else [specs]
         metrics = [resolve(spec, "metrics") for spec in listed if spec is not None]
         pairs = [(_snake_case(type(metric).__name__), metric) for metric in metrics]
+    pairs = [(name, MonaiMetric(m) if is_from(m, "monai.metrics.") else m) for name, m in pairs]
     for name, metric in pairs:
         if not isinstance(metric, Metric):
             raise ValueError(

@@ -17,10 +17,10 @@ from data_modules import LatticeDataModule
 from td_core.checkpoint import save
 from td_core.checks import plain_arguments
 from td_core.files import replacing
-from td_lightning.outputs import fingerprint, reports
+from td_core.locations import MODEL
+from td_lightning.outputs import fingerprint, reports, sample_files
 from td_lightning.outputs.arrays import check_array_path, is_array_path
 from td_lightning.outputs.console import log, quiet
-from td_lightning.outputs.folder import MODEL
 from td_lightning.training import MONITOR
 from td_lightning.training.callbacks.checkpoints import Checkpoints
 from td_lightning.training.callbacks.compile import Compiling
@@ -196,8 +196,12 @@ class Run:
     ) -> "DataFrame | Dataset | None":
         """Write the predictions to the run folder and to ``output``. Rank 0 gets the table.
 
-        For an ``output`` that ends in .nc or .zarr, this is ``predict_dataset``.
+        For an ``output`` that ends in .nc or .zarr, this is ``predict_dataset``. For answers per
+        cell of a ``FolderSource`` it is ``predict_files``, unless ``output`` names a table.
         """
+        if sample_files.serves(self.task, self.data) and not (output and Path(output).suffix):
+            self.predict_files(ckpt_path, output)
+            return None
         if is_array_path(output):
             return self.predict_dataset(ckpt_path, output)
         with self._stage():
@@ -226,6 +230,20 @@ class Run:
             reports.report_dataset("Predictions", dataset, path, Path(output) if output else None)
         self._say_what_is_predicted()
         return dataset
+
+    def predict_files(
+        self, ckpt_path: PathLike | None = None, output: PathLike | None = None
+    ) -> None:
+        """Write a file for each sample, like its own, to the folder ``output`` or the run's."""
+        sample_files.check(self.task, self.data, output)
+        with self._stage():
+            if (outputs := self._predictions(ckpt_path)) is None:
+                return
+            folder = Path(output).expanduser() if output else self.folder / "predictions"
+            sample_files.write(
+                self.task.sample_arrays(outputs, self.data), outputs["index"], self.data, folder
+            )
+        self._say_what_is_predicted()
 
     def check_arrays(self, output: PathLike | None = None) -> None:
         """Refuse, before any work, predictions that cannot be written as arrays to ``output``."""

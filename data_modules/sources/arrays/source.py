@@ -1,6 +1,5 @@
 """Gridded data in ``.npy``, NetCDF and zarr, read a few rows at a time."""
 
-import copy
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -19,6 +18,7 @@ from data_modules.sources.arrays.multi_file import Files, OneRow, is_list_of_pat
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.info import SourceInfo, numbered
 from data_modules.sources.paths import absolute
+from data_modules.sources.ragged import Ragged, is_ragged, of_any_size, with_times
 from data_modules.sources.table.time.dates import parse_times
 from data_modules.timelines.calendars import timeline_of
 from data_modules.timelines.inference import Hints
@@ -36,7 +36,7 @@ class ArraySource(GridSource):
     Args:
         path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store, or a glob or
             list of them; a bare zarr array, which takes the arguments of ``.npy``; or, from
-            Python, a NumPy or zarr array or an xarray object.
+            Python, a NumPy or zarr array, an xarray object, or a list of samples of any size.
         variables: The variables to forecast, or the samples' features. By default all that span
             the most dimensions. For ``.npy``, names for the last dimension's features.
         axes: The lattice's axes in order. For ``.npy``, names for the dimensions after the first;
@@ -54,9 +54,10 @@ class ArraySource(GridSource):
         periodic: The axes that wrap around, such as ``[longitude]``.
         grid: The axes that span a grid in space. By default those with evenly spaced coordinates
             or none, if there are two or more.
+        sample_times: For samples that are sequences, a list of each one's times.
     """
 
-    @plain_arguments("path", "time", "sample_targets")
+    @plain_arguments("path", "time", "sample_targets", "sample_times")
     def __init__(
         self,
         path: str | list[str] | Any,
@@ -72,6 +73,7 @@ class ArraySource(GridSource):
         static_covariates: str | list[str] | None = None,
         periodic: str | list[str] | None = None,
         grid: list[str] | None = None,
+        sample_times: Any = None,
     ) -> None:
         if samples is not None and (time is not None or step is not None):
             raise ValueError(
@@ -85,6 +87,7 @@ class ArraySource(GridSource):
         self.static = names_of(static_covariates or ())
         self.time, self.step = time, step
         self.samples, self.sample_targets = samples, sample_targets
+        self.sample_times = sample_times
         self._trained: tuple[str, tuple[int, ...]] | None = None
 
     def read_as(self, signature: Mapping[str, Any]) -> Self:
@@ -92,9 +95,7 @@ class ArraySource(GridSource):
         trained, timeline = Trained.of(signature), self.info.timeline
         if not (trained and timeline) or timeline.is_as(trained):
             return self
-        other = copy.copy(self)
-        for cached in ("_grid", "lattice", "info", "_length"):
-            vars(other).pop(cached, None)
+        other = self._unopened()
         other._trained = trained[:2]
         return other
 
@@ -123,6 +124,10 @@ class ArraySource(GridSource):
             grid, time, stamps = self._labelled_grid(file)
             if isinstance(file, Files) and stamps is None:
                 grid.files = partial(file.holding, grid.info.targets[0])
+        if self.sample_times is not None:
+            grid = with_times(grid, rows_of(self.sample_times)[:])
+        if grid.sizes is not None and (self.periodic or self.grid or stamps is not None):
+            raise ValueError("Samples of unequal size share no periodic, grid or time.")
         if all(grid.shape):
             whole = Lattice(grid.shape, grid.names, labels=grid.labels, periodic=self.periodic)
             notes = (*grid.info.notes, *notes_on_wrapping(whole))
@@ -160,12 +165,15 @@ class ArraySource(GridSource):
             raise ValueError(
                 "static_covariates names variables, and a bare array has none. Remove it."
             )
-        array = rows_of(path)
+        listed = isinstance(path, list | tuple) or is_ragged(path)
+        array = Ragged.of(path, "the list") if listed else rows_of(path)
         if not getattr(array, "shape", ()):
             raise ValueError("ArraySource takes a path, or an array with at least one dimension.")
         axes = self.axes
         if axes is None and isinstance(array, ZarrRows):
             axes = array.axes
+        if axes is None and is_ragged(path) and len(array.shape) <= 3:
+            axes = ["step"]
         shape, count, notes = split_features(tuple(array.shape[1:]), axes)
         notes += array.notes if isinstance(array, ZarrRows) else ()
         others = len(self.past) + len(self.known)
@@ -178,6 +186,11 @@ class ArraySource(GridSource):
         info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
         grid = Grid(read=array.__getitem__, length=len(array), shape=shape, info=info)
         grid.names, grid.targets = axes, rows_of(self.sample_targets)
+        if isinstance(grid.targets, list | tuple) and np.ndim(grid.targets[0]):
+            grid.targets = Ragged.of(grid.targets, "sample_targets")
+        if is_ragged(path):
+            per_cell = grid.targets.shapes if is_ragged(self.sample_targets) else None
+            grid = of_any_size(grid, array.shapes, per_cell)
         return grid, TIME, None if self.time is None else np.array(rows_of(self.time)[:])
 
     def _labelled_grid(self, file: File) -> tuple[Grid, str, np.ndarray | None]:
@@ -222,6 +235,10 @@ class ArraySource(GridSource):
                 if d in data.coords
             },
         )
+        timed = [
+            n for n, d in zip(names, axes, strict=True) if d == TIME or data[d].dtype.kind == "M"
+        ]
+        grid.info = replace(info, time_axis=next(iter(timed), None))
         for name in self.static:
             if first in data[name].dims:
                 raise ValueError(

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from data_modules.sources.paths import files_below
 from data_modules.utils import listed
 
 # A file's path below the folder, as its parts.
@@ -42,7 +43,7 @@ class ImageFolder:
         from datasets.packaged_modules.imagefolder.imagefolder import ImageFolder as Builder
 
         folder, suffixes = cls(root, [], []), tuple(Builder.EXTENSIONS)
-        for file in sorted(_files(root), key="/".join):
+        for file in sorted(files_below(root), key="/".join):
             (folder.images if file[-1].lower().endswith(suffixes) else folder.others).append(file)
         names = [file[-1].lower() for file in folder.others if file[-1] not in _METADATA]
         tables = [name for name in names if name.endswith(_TABLES)]
@@ -158,20 +159,6 @@ class ImageFolder:
         paths = [stored and stored["path"] for stored in data.data.column(column).to_pylist()]
         rows = [row for row, path in enumerate(paths) if path and path.startswith(inside)]
         return data.select(rows) if rows else None
-
-
-def _files(root: Path) -> Iterator[Parts]:
-    """Every file but the hidden ones and those in folders such as ``__MACOSX``."""
-    for folder, folders, files in os.walk(root, followlinks=True):
-        real = Path(folder).resolve()
-        # A link to a folder above it would list the same images without end.
-        folders[:] = [
-            name
-            for name in folders
-            if not name.startswith((".", "__")) and not real.is_relative_to((real / name).resolve())
-        ]
-        parts = Path(folder).relative_to(root).parts
-        yield from ((*parts, name) for name in files if not name.startswith("."))
 
 
 def _card_lists_files(card: Path) -> bool:

@@ -6,13 +6,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from PIL import ExifTags, Image, ImageOps
 
 from data_modules.sources.grids import Rows
 from data_modules.sources.hub.columns import Column
+from data_modules.utils import optional_package
 
 CHANNELS = {
     "L": ("grey",),
@@ -23,27 +24,39 @@ _PLAIN_MODES = {"1": "L", "P": "RGB", "CMYK": "RGB", "LA": "RGBA"}
 # libtiff hands these over in the machine's byte order, and Pillow reads them as big-endian.
 _SWAPPED_BY_PILLOW = ("I;16BS", "I;32BS", "F;32BF")
 _ROWS_AT_A_TIME = 256
+_WIDE, _WIDE_CODECS = "16-bit colour", {"PNG": "png", "TIFF": "tiff"}
 
 
 @dataclass
 class Picture:
-    """A decoded image, and the words that point a user to it."""
+    """A decoded image, and the words that point a user to it.
+
+    Pillow holds 16 bits only in grey, so a colour image of those has its ``bands`` apart.
+    """
 
     image: Any
     format: str
     where: str
+    bands: Sequence[Any] = ()
 
     @property
     def deep(self) -> bool:
-        """Whether it is grey of more than 8 bits."""
+        """Whether it has more than 8 bits."""
         return self.image.mode[0] in "IF"
 
 
 @dataclass
 class Pictures(Column):
-    """A column of image files, all of one size or resized to ``size``."""
+    """A column of image files: all of one size, resized to ``size``, or each at its ``own``."""
 
-    size: Sequence[int] | None
+    size: Sequence[int] | Literal["own"] | None
+
+    @cached_property
+    def shapes(self) -> np.ndarray | None:
+        if self.size != "own":
+            return None
+        rest = self.unpadded.shape[2:]
+        return np.array([(*each.image.size[::-1], *rest) for each in self.decoded(slice(None))])
 
     @cached_property
     def first(self) -> Picture:
@@ -77,13 +90,15 @@ class Pictures(Column):
 
     def sized(self, picture: Picture, image: Any, nearest: bool) -> Any:
         """``image``, which is ``picture`` in some mode, at the column's size."""
+        if self.size == "own":
+            return image
         if self.size:
             method = Image.Resampling.NEAREST if nearest else Image.Resampling.BILINEAR
             return image.resize((self.size[1], self.size[0]), method)
         if image.size != (first := self.first.image).size:
             raise ValueError(
                 f"{picture.where} is {image.height} x {image.width}, and the first image "
-                f"{first.height} x {first.width}. Choose one size with image_size."
+                f"{first.height} x {first.width}. Set image_size to one size, or to own."
             )
         return image
 
@@ -98,7 +113,7 @@ class Images(Pictures):
     @property
     def mode(self) -> str:
         """The mode that all are served in."""
-        own = self.first.image.mode
+        own = "RGBA"[: len(self.first.bands)] or self.first.image.mode
         return self.wanted_mode or _PLAIN_MODES.get(own, own)
 
     @property
@@ -111,8 +126,8 @@ class Images(Pictures):
             "channel. If they hold more, save them as one .npy array for data_modules.ArraySource.",
         )
 
-    def _read(self, rows: Rows) -> np.ndarray:
-        return np.stack([self._pixels(picture) for picture in self.decoded(rows)])
+    def _read(self, rows: Rows) -> list[np.ndarray]:
+        return list(map(self._pixels, self.decoded(rows)))
 
     def _pixels(self, picture: Picture) -> np.ndarray:
         image, mode = picture.image, self.mode
@@ -122,6 +137,13 @@ class Images(Pictures):
                 f"{picture.where} has {depths[0]} per pixel, and the first image {depths[1]}, so "
                 "their values are on different scales. Save all the images at one depth."
             )
+        if picture.bands:
+            if not 3 <= len(mode) <= len(picture.bands) or mode[0] != "R":
+                raise ValueError(
+                    f"{picture.where} has 16-bit colour, and is not converted to {mode}."
+                )
+            bands = picture.bands[: len(mode)]
+            return np.stack([self.sized(picture, band, self.nearest) for band in bands], -1)
         if picture.deep:  # Pillow's conversions would clip it at 255
             grey = np.asarray(self.sized(picture, image, self.nearest))
             channels = [grey, grey, grey, np.full_like(grey, 255)][: len(mode)]
@@ -153,6 +175,8 @@ def _decode(stored: Any, mode: str | None, where: str) -> Picture:
                 content = file.read()
         image: Any = Image.open(io.BytesIO(content))
         kind, problem = image.format, _misread(image)
+        if problem == _WIDE:
+            return _wide_colour(content, image, where)
         if not problem:
             image.load()
             if ExifTags.Base.Orientation in image.getexif():
@@ -192,8 +216,22 @@ def _misread(image: Any) -> str | None:
         or (image.format == "TIFF" and max(image.tag_v2.get(258, (1,))) > 8)  # BitsPerSample
     )
     if wide and image.mode[0] not in "IF":
-        return (
-            "has 16 bits per channel, of which Pillow reads only 8 unless the image is plain "
-            "grey. Save it with 8 bits or as grey"
-        )
+        if image.format not in _WIDE_CODECS:
+            return "has 16 bits per channel, of which Pillow reads only 8. Save it as PNG or TIFF"
+        return _WIDE
     return None
+
+
+def _wide_colour(content: bytes, image: Any, where: str) -> Picture:
+    """An image of 16 bits per channel, of which Pillow would keep 8."""
+    av = optional_package("av", "Reading 16-bit colour")
+    decoder = av.CodecContext.create(_WIDE_CODECS[image.format], "r")
+    frame = [*decoder.decode(av.Packet(content)), *decoder.decode()][0]
+    pixels = frame.to_ndarray(format="rgba64le" if image.mode.endswith("A") else "rgb48le")
+    bands = [Image.fromarray(np.ascontiguousarray(band)) for band in np.moveaxis(pixels, -1, 0)]
+    for band in bands:
+        band.getexif()[ExifTags.Base.Orientation] = image.getexif().get(
+            ExifTags.Base.Orientation, 1
+        )
+        ImageOps.exif_transpose(band, in_place=True)
+    return Picture(bands[0], image.format, where, bands)

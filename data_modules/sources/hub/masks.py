@@ -63,6 +63,8 @@ class _Survey:
                 f"{where} is a JPEG, whose compression invents colours along every edge, so it "
                 f"cannot hold classes. Export the masks again as PNG. {_REGRESS}"
             )
+        if picture.bands:
+            raise ValueError(f"{where} has 16-bit colour. Save the masks with 8 bits. {_REGRESS}")
         if picture.deep:
             self.deep = self.deep or where
         elif image.mode == "L":
@@ -124,8 +126,8 @@ class Masks(Pictures):
             survey.add(picture)
         return survey.legend()
 
-    def _read(self, rows: Rows) -> np.ndarray:
-        return np.stack([self._classes(picture) for picture in self.decoded(rows)])
+    def _read(self, rows: Rows) -> list[np.ndarray]:
+        return list(map(self._classes, self.decoded(rows)))
 
     def _classes(self, picture: Picture) -> np.ndarray:
         image = self.sized(picture, picture.image, nearest=True)

@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from data_modules.sources.hub.images import CHANNELS, Images
 from data_modules.sources.hub.loading import load_split
 from data_modules.sources.hub.masks import Masks
 from data_modules.sources.info import SourceInfo, numbered
+from data_modules.sources.ragged import of_any_size, with_times
 from td_core.checks import one_of, plain_arguments, positive
 
 MAX_PIXELS = 4096 * 4096  # One colour image of this size is 200 MB in a batch.
@@ -35,11 +36,13 @@ class HubSource(GridSource):
             labels or named ``label``, if any.
         axes: Names for a sample's dimensions; a last one that is left unnamed holds features.
             Images have ``height`` and ``width``, and their channels are the features.
-        image_size: ``[height, width]`` to resize every image and mask to.
+        image_size: ``[height, width]`` to resize every image and mask to, or ``own`` to
+            keep each at its own size.
         image_mode: ``L``, ``RGB`` or ``RGBA`` to convert every image to; by default the first's.
             Grey images of more than 8 bits keep their values.
         name: The data set's configuration, if it has several.
         revision: The commit or tag on the hub.
+        times: For sequences, the column that has the times of their steps.
     """
 
     @plain_arguments("path")
@@ -50,14 +53,15 @@ class HubSource(GridSource):
         inputs: str | list[str] | None = None,
         target: str | None = None,
         axes: list[str] | None = None,
-        image_size: list[int] | None = None,
+        image_size: list[int] | Literal["own"] | None = None,
         image_mode: str | None = None,
         name: str | None = None,
         revision: str | None = None,
+        times: str | None = None,
     ) -> None:
         if image_mode is not None:
             one_of("image_mode", image_mode, CHANNELS)
-        if image_size is not None:
+        if image_size is not None and image_size != "own":
             if len(image_size) != 2:
                 raise ValueError(f"image_size must be [height, width], not {image_size!r}.")
             positive(height=image_size[0], width=image_size[1])
@@ -68,7 +72,7 @@ class HubSource(GridSource):
                 )
         self.path, self.split, self.name, self.revision = path, split, name, revision
         self.inputs, self.target, self.axes = names_of(inputs or ()), target, axes
-        self.image_size, self.image_mode = image_size, image_mode
+        self.image_size, self.image_mode, self.times = image_size, image_mode, times
         self._needs_target = True
 
     def with_split(self, split: str) -> HubSource:
@@ -81,7 +85,7 @@ class HubSource(GridSource):
                 "a data set that has several."
             )
         reading = (list(self.inputs), self.target, self.axes, self.image_size, self.image_mode)
-        other = HubSource(self.path, split, *reading, self.name, self.revision)
+        other = HubSource(self.path, split, *reading, self.name, self.revision, self.times)
         other._needs_target = False  # a test split may come without its answers
         return other
 
@@ -103,12 +107,12 @@ class HubSource(GridSource):
         target = self.target or _only(labels, "target")
         if target not in kinds and not self._needs_target:
             target = None
-        rest = [name for name in kinds if name != target]
+        rest = [name for name in kinds if name not in (target, self.times)]
         image = self.inputs or _only(
             [name for name in rest if isinstance(kinds[name], Image)], "inputs"
         )
         inputs = names_of(image or rest)
-        for name in (*inputs, *([target] if target else [])):
+        for name in (*inputs, *filter(None, (target, self.times))):
             one_of("column", name, kinds)
         if not inputs or target in inputs:
             raise ValueError(f"inputs needs a column, and cannot hold the target {target!r}.")
@@ -136,6 +140,12 @@ class HubSource(GridSource):
             while hasattr(kind, "feature"):
                 kind = kind.feature
             grid.classes = tuple(kind.names) if isinstance(kind, ClassLabel) else None
+        if (shapes := columns[0].shapes) is not None:
+            for other in columns[1:]:
+                grid = of_any_size(grid, shapes, other.shapes)
+            grid = of_any_size(grid, shapes, grid.targets.shapes if target else None)
+        if self.times:
+            grid = with_times(grid, data.with_format("arrow")[self.times].to_pylist())
         return grid
 
     def _grid_of(self, columns: list[Column]) -> Grid:
@@ -143,6 +153,8 @@ class HubSource(GridSource):
         if not pictured and (self.image_size or self.image_mode):
             raise ValueError("image_size and image_mode need a column of images among the inputs.")
         axes = self.axes if self.axes is not None or not pictured else ["height", "width"]
+        if axes is None and columns[0].shapes is not None:
+            axes = ["step"]
         shapes = {}
         features: list[str] = []
         notes: list[str] = []

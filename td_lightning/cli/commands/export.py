@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from td_core.checkpoint import load
+from td_core.locations import MODEL
 from td_core.pipeline.model import Model
 from td_lightning.cli import configs
 from td_lightning.cli.imports import import_modules
@@ -12,7 +13,6 @@ from td_lightning.exporting.interface import Interface
 from td_lightning.exporting.writing import check_path, export
 from td_lightning.outputs import folder
 from td_lightning.outputs.console import log
-from td_lightning.outputs.folder import MODEL
 
 
 def main(arguments: Sequence[str], imports: Sequence[str]) -> int:

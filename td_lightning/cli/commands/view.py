@@ -10,11 +10,11 @@ from torch import nn
 from td_core import viz
 from td_core.checkpoint import BUILTIN
 from td_core.config import read_yaml
+from td_core.locations import MODEL
 from td_lightning.cli import configs
 from td_lightning.cli.imports import import_modules
 from td_lightning.outputs import folder
 from td_lightning.outputs.console import log
-from td_lightning.outputs.folder import MODEL
 
 _MODEL_FILES = (".safetensors", ".pt", ".pth")
 

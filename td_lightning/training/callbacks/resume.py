@@ -24,12 +24,18 @@ _KEEP_THE_LOSS_COMPARABLE = (
     "model.warmup_steps",
     "model.predict_horizon",
     "model.metrics",
+    "model.label_smoothing",
+    "data.augment",
+    "data.foreground",
     "data.batch_size",
     "data.num_workers",
     "data.source.path",
 )
 # These are built into a checkpoint's model or optimiser state, so they cannot change.
-_FIXED_BY_THE_CHECKPOINT = ("optimizer.", "lr_scheduler.", "data.scaling", "data.season")
+_FIXED_BY_THE_CHECKPOINT = (
+    *("optimizer.", "lr_scheduler.", "model.optimizer", "model.layer_decay"),
+    *("data.scaling", "data.season"),
+)
 
 
 _INHERITED = (

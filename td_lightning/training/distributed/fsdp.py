@@ -115,7 +115,7 @@ def _separate_sublayers(module: nn.Module) -> list[tuple[list[Any], list[nn.Modu
     """The wrappers and parameters' owners of each sublayer that shares no weight with another."""
     stacks = {id(part.wrappers): part for part in module.modules() if isinstance(part, Stack)}
     sublayers = [
-        (wrappers, _owners(parts))
+        (wrappers, _owners(parts, but=_owners(_nested_sublayers(parts[1]))))
         for stack in stacks.values()
         for wrappers, parts in zip(stack.wrappers, stack.sublayers, strict=True)
     ]
@@ -127,6 +127,12 @@ def _separate_sublayers(module: nn.Module) -> list[tuple[list[Any], list[nn.Modu
         for wrappers, owners in sublayers
         if all(users[weight] == 1 for weight in _weights(owners))
     ]
+
+
+def _nested_sublayers(branch: nn.Module) -> list[nn.Module]:
+    """Those of any coarser stage in ``branch``, which are gathered by themselves."""
+    stacks = (part for part in branch.modules() if isinstance(part, Stack))
+    return [part for stack in stacks for pair in stack.sublayers for part in pair]
 
 
 def _weights(owners: Iterable[nn.Module]) -> set[int]:

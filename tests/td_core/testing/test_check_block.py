@@ -51,6 +51,11 @@ class IgnoresTheMask(Sound):
         return super().forward(x)
 
 
+class CountsPadding(Sound):
+    def forward(self, x, mask=None, padded=False):
+        return super().forward(x) / x.shape[1]
+
+
 class CountsHoles(Sound):
     absent = "skip"
 
@@ -165,6 +170,7 @@ BROKEN = [
     ("absent_cells", MultipliesByTheMask, "NaN in absent cells changes the output"),
     ("absent_cells", SelectsTooLate, "changes the gradient of linear.weight"),
     ("masked_cells", IgnoresTheMask, "not zero"),
+    ("padding", CountsPadding, "padding changes"),
     ("inserted_cells", CountsHoles, "inserting"),
     ("permuted_axes", SweepsTheLastAxis, "order matters"),
     ("causal_time", SeesTheFuture, "later steps"),

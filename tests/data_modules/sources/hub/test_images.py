@@ -72,19 +72,31 @@ def test_deep_grey_keeps_its_values_in_either_byte_order(size, mode, channels):
         assert np.abs(got[..., :3].numpy() - want.reshape(-1, 1)).max() <= (1 if size else 0)
 
 
+@pytest.mark.parametrize(
+    ("content", "channels"),
+    [
+        (deep_png(2, 3), 3),
+        (deep_png(4, 2), 4),
+        (deep_png(6, 4), 4),
+        (tiff(DEEP.repeat(3).astype(">u2").tobytes(), channels=3), 3),
+    ],
+    ids=["PNG", "grey and alpha", "RGBA", "TIFF"],
+)
+def test_deep_colour_keeps_its_values(content, channels):
+    got = HubSource(files(image=[content]))[:]
+    assert got.shape[-1] == channels and (got.numpy() == DEEP.reshape(-1, 1)).all()
+
+
 @pytest.mark.parametrize("options", [{}, {"image_mode": "L"}, {"image_size": [2, 2]}])
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (deep_png(2, 3), "16 bits per channel"),
-        (deep_png(4, 2), "16 bits per channel"),
-        (deep_png(6, 4), "16 bits per channel"),
-        (tiff(BIG_ENDIAN * 3, channels=3), "16 bits per channel"),
+        (deep_png(2, 3), "different scales"),
         (b"P6 6 4 65535\n" + BIG_ENDIAN * 3, "16 bits per channel"),
         (tiff(zlib.compress(BIG_ENDIAN), sample_format=2, compression=8), "Pillow scrambles"),
         (saved(DEEP), "different scales"),
     ],
-    ids=["PNG", "grey and alpha", "RGBA", "TIFF", "PPM", "signed TIFF", "beside 8 bits"],
+    ids=["colour beside 8 bits", "PPM", "signed TIFF", "beside 8 bits"],
 )
 def test_what_would_be_truncated_or_scrambled_is_refused_by_name(content, message, options):
     ordinary = saved(np.zeros((4, 6, 3), "u1"))

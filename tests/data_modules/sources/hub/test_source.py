@@ -95,7 +95,7 @@ def test_mistakes_are_refused(tmp_path):
         (pictures(a=PIXELS, b=PIXELS), {}, "Name one as inputs"),
         (pictures(image=PIXELS), {"inputs": "imgae"}, "Did you mean 'image'"),
         (broken, {}, r"Row 0 .*a\.png"),
-        (Dataset.from_dict({"x": [[1.0], [1.0, 2.0]]}), {}, "differ in length"),
+        (Dataset.from_dict({"x": [[[1.0]], [[1.0, 2.0]]]}), {}, "differ in length"),
         (Dataset.from_dict({"x": [1.0], "note": ["hello"]}), {}, "'note' holds neither"),
         (Dataset.from_dict({"x": [1.0]}), {"image_size": [2, 2]}, "need a column of images"),
         (pictures(image=PIXELS), {"image_size": [10**6, 10**6]}, "image_size .* the limit is"),

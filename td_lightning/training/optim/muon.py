@@ -9,7 +9,10 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn.utils.rnn import pad_sequence
+
+from td_core.ops.common.precision import widen
 
 _MOMENTUM = 0.95
 _POLYNOMIAL = (3.4445, -4.7750, 2.0315)
@@ -30,8 +33,13 @@ def orthogonalised(matrices: Tensor) -> Tensor:
 class Muon(torch.optim.AdamW):
     """AdamW, but for the ``matrices``. Their steps are scaled to be as large as AdamW's."""
 
-    def __init__(self, groups: list[dict[str, Any]], matrices: Iterable[Tensor]) -> None:
-        super().__init__(groups, betas=(0.9, 0.98), foreach=True)
+    def __init__(
+        self, groups: list[dict[str, Any]], matrices: Iterable[Tensor], eps: float = 1e-8
+    ) -> None:
+        super().__init__(groups, betas=(0.9, 0.98), eps=eps, foreach=True)
+        matrices = list(matrices)
+        if any(isinstance(weight, DTensor) for weight in matrices):
+            raise ValueError("Muon needs whole matrices, and fsdp divides them. Use ddp, or adamw.")
         self._matrices = set(map(id, matrices))
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -54,10 +62,13 @@ class Muon(torch.optim.AdamW):
                 state.update(step=torch.zeros(()), momentum=torch.zeros_like(weight))
             direction = grad.lerp(state["momentum"].lerp_(grad, 1 - _MOMENTUM), _MOMENTUM)
             weight.mul_(1 - lr * decay).grad = None  # AdamW then passes over it.
-            rows, columns = weight.shape
-            pair = (weight, direction) if rows >= columns else (weight.T, direction.T)
+            direction = widen(direction.flatten(1))  # A convolution's taps count as inputs.
+            rows, columns = direction.shape
+            pair = weight, direction if rows >= columns else direction.T
             alike[min(rows, columns), max(rows, columns) * weight.is_cpu].append(pair)
         for tall in alike.values():
             steps = orthogonalised(pad_sequence([g for _, g in tall], batch_first=True))
-            for (weight, _), step in zip(tall, steps, strict=True):
-                weight.sub_(step[: len(weight)], alpha=lr * 0.2 * len(weight) ** 0.5)
+            for (weight, direction), padded in zip(tall, steps, strict=True):
+                step = padded[: len(direction)]
+                step = step if len(step) == len(weight) else step.T
+                weight.sub_(step.reshape(weight.shape), alpha=lr * 0.2 * len(direction) ** 0.5)

@@ -1,6 +1,6 @@
 import torch
 
-from td_lightning.pretraining.muon import Muon, orthogonalised
+from td_lightning.training.optim.muon import Muon, orthogonalised
 
 
 def test_orthogonalising_keeps_the_singular_vectors_and_evens_out_the_values():

@@ -1,0 +1,31 @@
+# Japanese Vowels: which of nine speakers said it, from 7 to 29 steps of 12 channels.
+# Data: Kudo, Toyama and Shimbo, in the UCI repository; as .ts files at timeseriesclassification.com.
+#
+#   td fit --config vowels --data.source.path JapaneseVowels_TRAIN.ts \
+#       --data.test_source.path JapaneseVowels_TEST.ts
+test_after_fit: true
+patience: null
+trainer:
+  max_epochs: 40
+model:
+  class_path: td_lightning.Classifier
+  init_args:
+    backbone: {kind: mamba_nd, d_model: 64, n_layers: 2, d_state: 8, expand: 1, dropout: 0.1}
+    label_smoothing: 0.1
+    lr: 0.005
+    weight_decay: 0.1
+data:
+  class_path: data_modules.SampleDataModule
+  init_args:
+    source:
+      class_path: data_modules.TsSource
+      init_args: {path: JapaneseVowels_TRAIN.ts}
+    test_source:
+      class_path: data_modules.TsSource
+      init_args: {path: JapaneseVowels_TEST.ts}
+    split: [0.8, 0.2]
+    batch_size: 16
+    augment:
+      - {kind: crop, axes: [step], least: 0.7}
+      - {kind: noise, std: 0.2}
+      - {kind: intensity, per_feature: true}

@@ -1,0 +1,1 @@
+"""Random changes to training batches, made on their device."""

@@ -1,0 +1,1 @@
+"""Samples that are a file each: scans, clips and arrays."""
