@@ -86,6 +86,10 @@ class Windows(Splits):
         """The steps that lie before the first origin."""
         return min(self.spec.least_len or self.input_len, self.input_len)
 
+    def leads_of(self, split: str) -> int:
+        """The steps in the targets of a split's windows."""
+        return self.horizon
+
     def stride_of(self, split: str) -> int:
         """The steps between two windows. Thinned ones still begin at every phase of the season."""
         if split == "train" or self.most_scored is None:

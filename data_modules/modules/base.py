@@ -22,6 +22,8 @@ from data_modules.batching.splits import SPLITS, Splits
 from data_modules.reading.alignment import signature_of
 from data_modules.reading.reader import Reader
 from data_modules.reading.scaling import SCALINGS, Scaling, ScalingHook, per_cell
+from data_modules.sources.arrays.runs import RunsOf
+from data_modules.sources.arrays.source import ArraySource
 from data_modules.sources.info import SourceInfo
 from data_modules.utils import permutation
 from td_core.checks import one_of, positive
@@ -312,8 +314,19 @@ class LatticeDataModule(LightningDataModule, ABC):
             return Loader(partial(served.part, split, whole=True), shards, self.num_workers, random)
         size = self.n_items(split, split == "train" or validating)
         sample = self.validation_items() if validating else None
-        shards = Shards(size, self.batch_size, rank, world_size)
+        shards = Shards(size, self._batch_size_of(split), rank, world_size)
         return Loader(partial(served.part, split, sample=sample), shards, self.num_workers, random)
+
+    def _batch_size_of(self, split: str) -> int:
+        return self.batch_size
+
+    def close(self) -> None:
+        """Close the sources' files, so that they can be written. A later read opens them again."""
+        readers = map(self._reading.reader_of, SPLITS) if self._reading else ()
+        given = (getattr(self, name, None) for name in ("source", "test_source"))
+        for source in (*given, *(reader.source for reader in readers)):
+            if isinstance(source, ArraySource | RunsOf):
+                source.close()
 
     def state_dict(self) -> dict[str, Any]:
         """The place in the training order."""

@@ -243,6 +243,8 @@ class SampleDataModule(LatticeDataModule):
         if signature and hasattr(source, "read_as"):
             source = source.read_as(signature)
         info = replace(info_of(source), timeline=None)
+        if info.runs:
+            raise ValueError("The rows are the steps of runs. Use data_modules.SeriesDataModule.")
         lattice = source.lattice.with_time(False)
         inputs = Reader(source, lattice, info, signature, self.new_cells, grid)
         names = self._names

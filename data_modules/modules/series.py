@@ -13,6 +13,7 @@ from data_modules.baselines.climatology import Climatology
 from data_modules.baselines.ridge import Ridge, fit_ridge
 from data_modules.batching.activity import Activity
 from data_modules.batching.loaders import Batch, TrainingLoader
+from data_modules.batching.runs import RunWindows
 from data_modules.batching.spec import (
     DEFAULT_SPLIT,
     DataSpec,
@@ -27,15 +28,19 @@ from data_modules.batching.windows import Windows, bounds_of
 from data_modules.modules.base import LatticeDataModule, NewCells, ScalingChoice
 from data_modules.reading.alignment import check_version
 from data_modules.reading.reader import Reader
-from data_modules.reading.scaling import per_cell
-from data_modules.sources.info import Source, info_of
+from data_modules.reading.scaling import Scaling, per_cell, per_feature
+from data_modules.sources.arrays.runs import RunsOf
+from data_modules.sources.arrays.source import ArraySource
+from data_modules.sources.info import Runs, Source, info_of
 from data_modules.timelines.timeline import Timeline
+from data_modules.utils import chunk_rows
 from td_core.checks import one_of, plain_arguments, positive
 from td_core.data.window import check_window
 
 _FORMS = "three fractions that sum to 1, three step counts, or two dates"
 
 _ANY_DATA_SEASON = 52  # the longest that is the default however short the data is
+_STEPS_OF_A_RUN = 4  # in the default window
 
 
 class SeriesDataModule(LatticeDataModule):
@@ -46,6 +51,9 @@ class SeriesDataModule(LatticeDataModule):
     (B, L, N, K)``, ``targets (B, h, N, K)``, ``times (B, L + h)``, ``start (B,)``, ``index (B,)``
     and, if C > 0, ``covariates (B, L + h, N, C)``. Validation and test batches add the baselines
     ``last_value`` and ``seasonal``, shaped like ``targets``.
+
+    A source may hold independent runs. Windows then stay inside a run, ``split`` counts runs, and
+    validation and test roll each run out from its first window to its end.
 
     Args:
         source: A ``data_modules.TableSource`` or ``ArraySource``, or any object with ``lattice``,
@@ -112,6 +120,13 @@ class SeriesDataModule(LatticeDataModule):
             check_version(signature)
             source = source.read_as(signature)
         info = info_of(source)
+        if info.time_axis:
+            info = (source := RunsOf(source)).info
+        elif getattr(source, "samples", None) and isinstance(source, ArraySource):
+            raise ValueError(
+                f"The rows are samples, along {source.samples!r}, and none of their axes is time. "
+                "Call that dimension time, or use data_modules.SampleDataModule."
+            )
         timeline = info.timeline or Timeline.steps()
         reader = Reader(
             source,
@@ -121,11 +136,33 @@ class SeriesDataModule(LatticeDataModule):
             self.new_cells,
             self.spec.grid,
         )
-        if len(self.split) == 3:
+        if info.runs:
+            reader.note(*unused(self._split_of(info.runs), len(info.runs.lengths), "runs"))
+        elif len(self.split) == 3:
             reader.note(*unused(self.split, len(reader), "steps"))
         return self._windows_of(reader)
 
+    def _split_of(self, runs: Runs) -> Sequence[Any]:
+        if len(self.split) == 2:
+            raise ValueError("Runs are split whole, so split takes three fractions or counts.")
+        if tuple(self.split) != DEFAULT_SPLIT:
+            return self.split
+        count = len(runs.lengths)
+        few = (max(1, count - 2), int(count > 2), int(count > 1))
+        return runs.counts or (DEFAULT_SPLIT if count >= 10 else few)
+
+    def _windows_of_runs(self, reader: Reader, runs: Runs) -> Windows:
+        if not self.horizon or self._season:
+            raise ValueError("Runs are for forecasts, with a horizon of 1 or more and no season.")
+        timeline, split = cast(Timeline, reader.info.timeline), self._split_of(runs)
+        usual = max(1, min(_STEPS_OF_A_RUN, min(runs.lengths) // 4))
+        sizes = self._input_len or self.spec.input_len or usual, self.leads, self.stride, 1
+        activity = Activity(reader, timeline, "forecast")
+        return RunWindows(reader, timeline, *sizes, split, self.spec, activity)
+
     def _windows_of(self, reader: Reader) -> Windows:
+        if reader.info.runs:
+            return self._windows_of_runs(reader, reader.info.runs)
         timeline, spec = cast(Timeline, reader.info.timeline), self.spec
         n, horizon, split = len(reader), self.leads, self.split
         # A few hours of seconds hold no day to compare with.
@@ -152,6 +189,12 @@ class SeriesDataModule(LatticeDataModule):
         if self.horizon:
             self.refuse_doubts()
         return super().train_dataloader()
+
+    def _batch_size_of(self, split: str) -> int:
+        """Fewer long rollouts, as a batch holds all their steps."""
+        values = self.leads_of(split) * self._series.reader.row_values
+        longer = self.leads_of(split) > self.leads
+        return min(self.batch_size, chunk_rows(values)) if longer else self.batch_size
 
     def refuse_doubts(self) -> None:
         """Refuse data that could be read in several ways, each with another forecast."""
@@ -201,6 +244,32 @@ class SeriesDataModule(LatticeDataModule):
         self._input_len = steps
 
     @property
+    def is_simulation(self) -> bool:
+        """Whether a forecast starts from a state, with no past by which to scale each series."""
+        return self.info.runs is not None or (
+            self.input_len == 1 and not self.info.categorical_axes
+        )
+
+    @property
+    def scaling(self) -> Scaling:
+        """``(n_valid, F)``. By default, a simulation has one scale for each field."""
+        if self.scaling_choice is None and self.is_simulation:
+            return self._series.scaling(per_feature)
+        return super().scaling
+
+    def leads_of(self, split: str) -> int:
+        """The steps in a split's targets: ``leads``, or to score runs, up to the longest's end."""
+        return self._series.leads_of(split)
+
+    def step_label(self, row: int) -> str:
+        """When a row is, in words."""
+        if not isinstance(series := self._series, RunWindows):
+            return self.timeline.label(row)
+        run = int(series.run_of(torch.tensor(row)))
+        step = self.timeline.label(row - int(series.edges[run]))
+        return f"run {series.runs.names[run]}, step {step}"
+
+    @property
     def input_len_choice(self) -> int | None:
         """``input_len``, if the user gave it."""
         return self._input_len
@@ -238,7 +307,10 @@ class SeriesDataModule(LatticeDataModule):
         blocks, lines = self._series.blocks, []
         if self._input_len is None:
             lines.append(f"The model reads {self.input_len:,} steps (data.input_len).")
-        if tuple(self._series.split) != tuple(self.split):
+        if self.info.runs:
+            counts = (len(own) for own in cast(RunWindows, self._series).members.values())
+            lines.append("Of the runs, {:,} train, {:,} validate and {:,} test.".format(*counts))
+        elif tuple(self._series.split) != tuple(self.split):
             train, val, test = (f"{n:,}" if n else "none" for n in self._series.split)
             lines.append(
                 f"The series is short for its horizon, so of its {len(self.rows):,} steps {train} "
@@ -269,6 +341,8 @@ class SeriesDataModule(LatticeDataModule):
     def _silent_targets(self) -> tuple[Tensor, Tensor]:
         """``(N, K)`` each: no observation in the last window, but some before it; or none ever."""
         series, k = self._series, len(self.info.targets)
+        if self.info.runs:
+            return (torch.zeros(self.lattice.n_valid, k, dtype=torch.bool),) * 2
         first = series.starts["predict"][-1:] + series.input_len - series.least_len
         first = first.clamp(0, len(series.reader))
         empty = series.steps(int(first), len(series.reader))[..., :k].isnan().all(0)
@@ -280,7 +354,7 @@ class SeriesDataModule(LatticeDataModule):
     def omitted_series(self) -> Tensor:
         """``(N,)``: those with no prediction, as they have ended or the data lacks them."""
         activity = self._series.activity
-        if self.stopped_series != "omit":
+        if self.stopped_series != "omit" or self.info.runs:
             return activity.omitted() if self.horizon else torch.zeros_like(activity.lacking)
         stopped, unseen = self._silent_targets()
         return activity.omitted() | (stopped.any(1) & (stopped | unseen).all(1))
@@ -300,9 +374,12 @@ class SeriesDataModule(LatticeDataModule):
         """
         return self._series.at(torch.as_tensor(origins), steps, block, "test")
 
-    def at_end(self, steps: int) -> Batch:
-        """The batch that ends with the data, with what is known of the ``steps`` after it."""
-        return self._series.at(torch.tensor([len(self.reader_of("predict"))]), steps, -1, "predict")
+    def at_end(self, steps: int, runs: Tensor | None = None) -> Batch:
+        """The batch that ends with the data or its ``runs``, and what is known ``steps`` on."""
+        ends = torch.tensor([len(self.reader_of("predict"))])
+        if isinstance(series := self._series, RunWindows):
+            ends = series.edges[1:][slice(None) if runs is None else runs.cpu()]
+        return series.at(ends, steps, -1, "predict")
 
     def ridge(self, stop: int | None = None, steps: int | None = None) -> Ridge | None:
         """The ridge baseline, or None if the data holds no window to fit it on.
@@ -312,7 +389,7 @@ class SeriesDataModule(LatticeDataModule):
             steps: How many steps it forecasts; by default, those of a window's targets.
         """
         stop = self.bounds["train"][1] if stop is None else stop
-        if not stop:
+        if not stop or self.info.runs:
             return None
         std = self._series.reader.scaling(per_cell, torch.arange(stop)).std
         targets = len(self.info.targets)
@@ -321,7 +398,7 @@ class SeriesDataModule(LatticeDataModule):
     def climatology(self, stop: int | None = None) -> Climatology | None:
         """That baseline, from the steps before ``stop`` or the training split; None if none."""
         series, stop = self._series, self.bounds["train"][1] if stop is None else stop
-        if not stop:
+        if not stop or self.info.runs:
             return None
         mean = series.reader.scaling(per_cell, torch.arange(stop)).mean[:, : series.n_targets]
         return Climatology(self.rows, series.timeline, series.season, stop, mean)

@@ -1,5 +1,6 @@
 """Matching new data to the lattice and features that a model was trained on, by name."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 
 from data_modules.reading.new_lattices import grown, other_spacing, regridded
 from data_modules.sources.info import SourceInfo
+from data_modules.sources.units import canonical_unit
 from data_modules.timelines.calendars import CalendarTimeline
 from data_modules.utils import listed, some_cells
 from td_core.lattice import Label, Lattice
@@ -36,12 +38,29 @@ def signature_of(lattice: Lattice, info: SourceInfo) -> dict[str, Any]:
         plain |= {"version": 3, "open": list(info.timeline.open)}
     if info.any_size:
         plain |= {"version": 3, "any_size": True}
+    if info.units:
+        plain |= {"units": dict(info.units)}
+    if info.runs and info.runs.step:
+        plain |= {"run_step": info.runs.step}
     if info.spacing:
         plain |= {"spacing": list(info.spacing)}
     if gaps := info.gaps:
         stored = {"missing_rows": gaps.missing_rows, "flags": list(gaps.flags)}
         plain |= {"version": 3, "gaps": stored}
     return plain
+
+
+def check_units(info: SourceInfo, signature: Mapping[str, Any]) -> None:
+    """Refuse data whose units, or whose runs' time step, differ from those of a signature."""
+    for name, trained in signature.get("units", {}).items():
+        if canonical_unit(given := info.units.get(name, trained)) != canonical_unit(trained):
+            raise ValueError(
+                f"{name!r} is in {given} here, and was in {trained} in training. Convert it, or if "
+                "the two are the same, give it the units attribute that it had."
+            )
+    step, trained = info.runs and info.runs.step, signature.get("run_step")
+    if step and trained and not math.isclose(step, trained, rel_tol=0.05):
+        _check_step(f"{step:g}", f"{trained:g}")
 
 
 def check_version(signature: Mapping[str, Any]) -> int:

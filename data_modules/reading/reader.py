@@ -11,8 +11,9 @@ from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
 from data_modules.float32 import count_changes, too_many_spoilt
-from data_modules.reading.alignment import Alignment, check_version, signature_of
+from data_modules.reading.alignment import Alignment, check_units, check_version, signature_of
 from data_modules.reading.scaling import Scaling, ScalingHook, fit_scaling
+from data_modules.sources.arrays.runs import RunsOf
 from data_modules.sources.info import SourceInfo
 from data_modules.sources.table import TableSource
 from data_modules.utils import chunk_rows, some_cells
@@ -41,7 +42,8 @@ class Reader:
         self.alignment = None
         own = signature_of(lattice, info) if signature else {}
         if signature:
-            own |= {key: signature.get(key) for key in ("gaps", "open")}
+            own |= {key: signature.get(key) for key in ("gaps", "open", "units", "run_step")}
+            check_units(info, signature)
             own["version"] = check_version(signature)
         if signature and any(
             signature.get(key) != own.get(key) for key in (*own, "static", "any_size")
@@ -104,9 +106,9 @@ class Reader:
     @cached_property
     def deterministic(self) -> bool:
         """Whether a row is the same at every read. A user's code may augment, unless it says so."""
-        readers = (getattr(type(self.source), name, take) for name in ("__getitem__", "take"))
-        ours = all(getattr(each, "__module__", "").startswith(_OUR_CODE) for each in readers)
-        return bool(getattr(self.source, "deterministic", ours))
+        return _is_deterministic(
+            self.source.samples if isinstance(self.source, RunsOf) else self.source
+        )
 
     @cached_property
     def rows(self) -> LatticeSource:
@@ -169,6 +171,12 @@ class Reader:
                 "Write NaN for a value that was not observed."
             )
         return values
+
+
+def _is_deterministic(source: LatticeSource) -> bool:
+    readers = (getattr(type(source), name, take) for name in ("__getitem__", "take"))
+    ours = all(getattr(each, "__module__", "").startswith(_OUR_CODE) for each in readers)
+    return bool(getattr(source, "deterministic", ours))
 
 
 @dataclass

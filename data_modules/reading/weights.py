@@ -11,6 +11,7 @@ from data_modules.sources.info import info_of
 from data_modules.utils import listed, some_cells
 
 LATITUDE = "latitude"
+_FEWEST_IN_A_RING = 4
 
 
 def cell_weights(reader: Reader, name: str) -> Tensor:
@@ -23,7 +24,7 @@ def cell_weights(reader: Reader, name: str) -> Tensor:
     if name == LATITUDE:
         if (weights.abs() > 90.001).any():
             raise ValueError("cell_weights: latitude needs degrees, from -90 to 90.")
-        weights = weights.deg2rad().cos().clamp(min=0)
+        weights = weights.deg2rad().cos().clamp(min=0) * _ring_cells(reader.source, values)
     if (bad := ~(weights.isfinite() & (weights >= 0))).any():
         raise ValueError(
             f"model.cell_weights is {name!r}, which is missing or negative in "
@@ -34,6 +35,33 @@ def cell_weights(reader: Reader, name: str) -> Tensor:
     if not weights.nanmean() > 0:
         raise ValueError(f"model.cell_weights is {name!r}, which is 0 in every cell.")
     return (weights / weights.nanmean()).nan_to_num(1).float()
+
+
+def _ring_cells(source: Any, latitudes: np.ndarray) -> Tensor | float:
+    """On a reduced grid, whose rings have fewer points near the poles: each cell's two sides."""
+    layout: Any = getattr(source, "layout", None)
+    north = layout and (layout.latitude() or _named(layout, LATITUDE, "lat"))
+    if not north or north in layout.axes or layout.file.dataset[north].ndim != 1:
+        return 1.0
+    every = layout.at_cells(north)
+    rings, counts = np.unique(every, return_counts=True)
+    if len(rings) < 2 or counts.min() < _FEWEST_IN_A_RING:
+        return 1.0
+    widths = 1 / counts
+    if east := layout.longitude() or _named(layout, "longitude", "lon"):
+        # Where land is left out, a ring has fewer points that are no further apart.
+        longitudes = layout.at_cells(east)
+        widths = np.array(
+            [np.diff(np.unique(longitudes[every == at])).min(initial=360) for at in rings]
+        )
+    gaps = np.pad(np.diff(rings), 1, "edge")
+    return torch.from_numpy(
+        (widths * np.minimum(gaps[1:], gaps[:-1]))[rings.searchsorted(latitudes)]
+    )
+
+
+def _named(layout: Any, *names: str) -> str | None:
+    return next((name for name in layout.fixed_variables() if name.lower() in names), None)
 
 
 def _at_cells(source: Any, name: str) -> np.ndarray:

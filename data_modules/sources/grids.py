@@ -188,7 +188,8 @@ class GridSource(ABC):
         """A series ends at its last observed target; later steps are for ``ahead``."""
         grid = self._grid
         stop, size = grid.length, 1
-        while stop and grid.targets is None and (grid.info.timeline or grid.info.known):
+        series = grid.targets is None and not (grid.info.runs or grid.info.time_axis)
+        while stop and series and (grid.info.timeline or grid.info.known):
             start = max(0, stop - size)
             seen = grid.observed(start, stop).reshape(stop - start, -1).any(1).nonzero()
             if len(seen):

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
 from data_modules.gaps import Gaps
+from data_modules.sources.units import canonical_unit
 from data_modules.timelines.timeline import Timeline
 from td_core.data import LatticeSource, check_source
 
@@ -31,6 +32,27 @@ else:
 
 
 Static = tuple[str | float | None, ...]  # one word or number for each valid cell; None if unknown
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runs:
+    """The independent runs that a source's rows hold, one after another.
+
+    Args:
+        lengths: Each one's steps.
+        names: Each one's label.
+        dimension: What the data calls them.
+        counts: How many train, validate and test, in that order, if their files' names say.
+        constant: The covariates that never change within a run.
+        step: The time between two steps, in the data's own unit, if it has one and no dates.
+    """
+
+    lengths: tuple[int, ...]
+    names: tuple[object, ...]
+    dimension: str = "run"
+    counts: tuple[int, int, int] | None = None
+    constant: tuple[str, ...] = ()
+    step: float | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +81,10 @@ class SourceInfo:
         any_size: Whether the samples differ in size, and are padded with NaN at the axes' ends.
         time_axis: The lattice axis along which samples run in time, as a clip's frames do.
         spacing: The size of a scan's voxel along each axis, in millimetres.
+        runs: Where the rows of one run end and the next begin, if there are several.
+        units: Those of the features and targets that state any.
+        vertical: The lattice axis of heights, depths or pressures, if there is one.
+        levels: For each feature that is one level of a variable, that variable and the level.
     """
 
     targets: tuple[str, ...]
@@ -79,6 +105,16 @@ class SourceInfo:
     any_size: bool = False
     time_axis: str | None = None
     spacing: tuple[float, ...] = ()
+    runs: Runs | None = None
+    units: Mapping[str, str] = field(default_factory=dict)
+    vertical: str | None = None
+    levels: Mapping[str, tuple[str, object]] = field(default_factory=dict)
+
+    @property
+    def mixes_units(self) -> bool:
+        """Whether the targets' errors cannot be added up. A run's fields each have their own."""
+        units = (self.units.get(name, name if self.runs else "") for name in self.targets)
+        return len(set(map(canonical_unit, units))) > 1
 
     @property
     def features(self) -> tuple[str, ...]:

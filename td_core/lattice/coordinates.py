@@ -23,6 +23,12 @@ def coordinates(lattice: Lattice, axis: str) -> Tensor:
         values = torch.tensor(labels, dtype=torch.float64, device="cpu")
         if (values.diff() > 0).all() or (values.diff() < 0).all():
             return values
+        # Degrees that start again once, as at the date line, go on past 180 or 360.
+        steps = (values.diff() + 180) % 360 - 180
+        if len(steps) > 2 and steps[0] and steps.allclose(steps[0], rtol=_SAME, atol=0):
+            return values - 360 * torch.cat(
+                [steps[:1] * 0, (values.diff() - steps) / 360]
+            ).round().cumsum(0)
     raise ValueError(
         f"The labels of the grid axis {axis!r} must be numbers that rise or fall throughout, and "
         f"they begin {list(labels[:4])}. Sort the data along it, or take it out of `grid`."

@@ -8,7 +8,7 @@ from torch import nn
 
 from td_core import schema
 from td_core.checks import positive
-from td_core.heads import encoders, series_readouts, stem, tokens  # noqa: F401  (they register their kinds)
+from td_core.heads import change, encoders, series_readouts, stem, tokens  # noqa: F401  (they register their kinds)
 from td_core.heads.analog import readout as _analog_readout  # noqa: F401
 from td_core.heads.patches import Patches
 from td_core.heads.readouts import Readout
@@ -57,7 +57,11 @@ def build_parts(
             "Blocks would cut through the encoder's patches. Set features.block_cells to null, "
             "or give encoder.size for time only."
         )
-    middle = schema.create("model", backbone, path, lattice=patches.tokens)
+    options, cells = schema.split("readout", readout, "readout")[1], patches.tokens
+    folds = options.get("fold_time") and cells.rank and patches.steps == options.get("input_len")
+    middle = schema.create(
+        "model", backbone, path, lattice=cells.with_time(False) if folds else cells
+    )
     last = schema.create(
         "readout", readout, "readout", d_model=d_model, patches=patches, features=features
     )

@@ -1,6 +1,7 @@
 """A whole model: scaling, an encoder, a backbone and a readout."""
 
 import copy
+import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
@@ -217,6 +218,12 @@ class Model(nn.Module):
         length, horizon = readout.input_len, readout.pass_for(steps)
         if times is not None and times.shape[1] == length and steps > readout.horizon:
             raise ValueError(f"times must cover the window and all {steps} steps after it.")
+        if length == 1 and older is None and self._scales_by_history:
+            warnings.warn(
+                "This model scales each series by its past, and one step has none, so the forecast "
+                "stays at that step. Pass history, or train with data.scaling: feature.",
+                stacklevel=2,
+            )
         if covariates is not None:
             missing = length + steps + horizon - covariates.shape[1]
             covariates = F.pad(covariates, (0, 0, 0, 0, 0, missing), value=torch.nan)
@@ -416,7 +423,9 @@ class Model(nn.Module):
             )
         else:
             stream = self.encoder(channels)
-        y = readout((self.backbone if backbone is None else backbone)(stream, **options), window)
+        mix: Any = self.backbone if backbone is None else backbone
+        folded = self.lattice.time and getattr(self.backbone, "time", True) is False
+        y = readout(mix(stream[:, 0])[:, None] if folded else mix(stream, **options), window)
         if readout.answers != "values":
             y = self.output_scale.mean + self.output_scale.std * y
         else:

@@ -15,8 +15,10 @@ def masked_sum(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def weighted(values: Tensor, weights: Tensor | None) -> Tensor:
-    """``values`` times their cells' ``weights``, if there are any."""
-    return values if weights is None else values * weights
+    """``values`` times their cells' ``(..., cells, 1)`` weights, if there are any."""
+    if weights is None:
+        return values
+    return values * (weights[..., 0] if values.ndim == 2 else weights)  # A class has no last axis.
 
 
 def errors(prediction: Tensor, targets: Tensor) -> Tensor:

@@ -13,13 +13,13 @@ from data_modules.utils import chunk_rows
 from td_core.data.source import read
 from td_core.heads.series_readouts import Forecasting
 from td_lightning.evaluation.accumulator import Accumulator
+from td_lightning.evaluation.fields import FieldScores
 from td_lightning.evaluation.masking import errors, observed, widest_dtype
 from td_lightning.evaluation.scores import (
-    OF_FIELDS,
     OF_FORECASTS,
     Comparison,
-    field_score,
-    field_sums,
+    Statistic,
+    in_one_unit,
     interval_scores,
     measure,
     score_key,
@@ -27,6 +27,7 @@ from td_lightning.evaluation.scores import (
 from td_lightning.evaluation.totals import Total, totals_of
 
 _OF_TOTALS = ("mase", "wape", "bias")
+_MOST_NAMED = 16  # targets that each get an RMSE among the overall scores
 
 
 class Forecast(NamedTuple):
@@ -70,16 +71,18 @@ class Scorecard:
         self.totals = totals_of(totals, data.lattice, data.info.targets_axis)
         self.tally = Accumulator({}, device, data.lattice.n_valid, weights)
         self._members = [each.to(device) for each in members]
-        self._on_grid = bool(data.info.grid)
+        self._info, n_windows = data.info, len(scaled_before)
+        has_fields = data.info.grid or data.info.runs or data.info.mixes_units
+        self._fields = FieldScores(data, n_windows, device) if has_fields else None
         stops, which = scaled_before.unique(return_inverse=True)
         self._which = which.to(device)
         summed = [(t, each.any(0)) for t, each in zip(self.totals, members, strict=True)]
+        # A run has no past to measure MASE by.
+        stops = stops[:0] if data.info.runs else stops
         changes = zip(*(_changes(data, stop, summed) for stop in stops.tolist()), strict=True)
         # For the series and then for each total: (stops, cells, 2, F).
         self._naive = [torch.stack(each).to(device, widest_dtype(device)) for each in changes]
-        # A window's blocks come in any batch and on any rank, so totals and whole fields are scored
-        # at the end.
-        self._fields: dict[str, Tensor] = {}
+        # A window's blocks come in any batch and on any rank, so totals are scored at the end.
         self._summed: list[Tensor] = []
         self._names: list[str] = []
 
@@ -93,37 +96,59 @@ class Scorecard:
     ) -> None:
         """Add a batch of the given ``windows``. If its items are blocks, ``cells`` are theirs."""
         windows = windows.clamp(min=0)  # A filler, like a padded cell, has no observed target.
-        if cells is None:
-            cells = torch.arange(targets.shape[2], device=targets.device).expand(len(targets), -1)
-        cells = cells.clamp(min=0)
-        naive = self._naive[0][self._which[windows, None], cells].movedim(2, 0)[:, :, None]
-        ours = Comparison(forecast.point, targets, 1.0, forecast.quantiles, forecast.levels, naive)
-        scores = measure(OF_FORECASTS, ours) | interval_scores(ours)
-        if forecast.mean is not None:
-            of_mean = measure(("rmsse", "bias"), Comparison(forecast.mean, targets, naive=naive))
-            scores |= {f"{name}_of_mean": statistic for name, statistic in of_mean.items()}
-        for name, baseline in baselines.items():
-            scores |= measure(OF_FORECASTS, Comparison(baseline, targets, naive=naive), name)
-        if self._on_grid:
-            weights, usual = self.tally.weights_at(cells, targets), baselines.get("climatology")
-            for name, guess in {"": forecast.point, **baselines}.items():
-                compared = Comparison(guess, targets, weights=weights, climatology=usual)
-                scores |= measure(["rmse"], compared, name)
-                self._add_to_fields(compared, name, windows)
+        blocks = None if cells is None else cells.clamp(min=0)
+        every = torch.arange(targets.shape[2], device=targets.device).expand(len(targets), -1)
+        cells, guesses = every if blocks is None else blocks, {"": forecast.point, **baselines}
+        ours = Comparison(forecast.point, targets, 1.0, forecast.quantiles, forecast.levels)
+        scores = self._of_series(forecast, guesses, targets, windows, cells) if self._naive else {}
+        scores |= interval_scores(ours)
+        if self._fields is not None:
+            self._fields.add(
+                guesses, targets, self.tally.weights_at(blocks, targets), windows, blocks
+            )
+            for name, guess in guesses.items():
+                scores |= measure(["rmse"], Comparison(guess, targets), name)
         self.tally.add(scores, targets, windows, cells)
         if self.totals:
             assert forecast.mean is not None
             self._add_to_totals({"": forecast.mean, **baselines}, targets, windows, cells)
 
-    def _add_to_fields(self, compared: Comparison, under: str, windows: Tensor) -> None:
-        usual = compared.climatology
-        for name in OF_FIELDS:
-            if name == "acc" and (usual is None or compared.point is usual):
-                continue  # The climatology has no anomaly to correlate.
-            key, sums = score_key(name, under), field_sums(name, compared)
-            if key not in self._fields:
-                self._fields[key] = sums.new_zeros(len(self._which), *sums.shape[1:])
-            self._fields[key].index_add_(0, windows, sums)
+    def _of_series(
+        self,
+        forecast: Forecast,
+        guesses: Mapping[str, Tensor],
+        targets: Tensor,
+        windows: Tensor,
+        cells: Tensor,
+    ) -> dict[str, Statistic]:
+        naive = self._naive[0][self._which[windows, None], cells].movedim(2, 0)[:, :, None]
+        scores: dict[str, Statistic] = {}
+        for name, guess in guesses.items():
+            scores |= measure(OF_FORECASTS, Comparison(guess, targets, naive=naive), name)
+        if forecast.mean is not None:
+            of_mean = measure(("rmsse", "bias"), Comparison(forecast.mean, targets, naive=naive))
+            scores |= {f"{name}_of_mean": statistic for name, statistic in of_mean.items()}
+        return scores
+
+    def by_lead(self) -> dict[str, Tensor]:
+        """Each score at each lead, once finished."""
+        fields = self._fields.scores((1, 2)) if self._fields else {}
+        scores = self.tally.by_lead() | {key: x.cpu() for key, x in fields.items()}
+        return in_one_unit(scores, self._info)
+
+    def by_group(self, groups: Tensor, size: int) -> dict[str, Tensor]:
+        """Each score for each of ``size`` groups of series, given each series' as ``(N, F)``."""
+        scores = self.tally.by_group(groups, size)
+        apart = not set(groups[:, 0].tolist()) & set(groups[:, -1].tolist())  # each has one target
+        return scores if apart else in_one_unit(scores, self._info)
+
+    def by_variable(self) -> dict[str, Tensor]:
+        """The scores of fields, as ``(leads, levels, F)``."""
+        return (
+            {key: x.cpu() for key, x in self._fields.scores((), True).items()}
+            if self._fields
+            else {}
+        )
 
     def _add_to_totals(
         self, guesses: Mapping[str, Tensor], targets: Tensor, windows: Tensor, cells: Tensor
@@ -143,11 +168,16 @@ class Scorecard:
 
     def finish(self, sum_over_ranks: Callable[[Tensor], Tensor] = lambda x: x) -> dict[str, Tensor]:
         """The overall scores. A total counts at the steps at which all its series were observed."""
-        for key, sums in self._fields.items():
-            # Every rank adds the same fields, which leaves their mean as it is.
-            score = field_score(key.rpartition("/")[2], sum_over_ranks(sums))
-            self.tally.add({key: score}, score.numerator, self._which[:0])
         scores = self.tally.finish(sum_over_ranks)
+        if self._fields is not None:
+            self._fields.finish(sum_over_ranks)
+            scores |= self._fields.scores((0, 1, 2))
+        scores, targets = in_one_unit(scores, self._info), self._info.targets
+        if self._fields is not None and self._info.mixes_units and len(targets) <= _MOST_NAMED:
+            for key, each in self._fields.scores((0, 1)).items():
+                if key.rpartition("/")[2] == "rmse":
+                    names = (f"{key}_{name.replace('/', '_')}" for name in targets)
+                    scores |= dict(zip(names, each, strict=True))
         totals = zip(self.totals, self._summed, self._members, self._naive[1:], strict=True)
         for total, summed, members, naive in totals:
             parts = sum_over_ranks(summed).unflatten(0, (-1, total.size)).movedim(1, 2)

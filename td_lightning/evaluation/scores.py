@@ -4,7 +4,7 @@ A score is a function from a ``Comparison``. It returns a tensor shaped like the
 mean is the score, or a ``Ratio`` for any other aggregation. ``Accumulator`` does the summing.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from torchmetrics.classification import MulticlassF1Score, MulticlassJaccardIndex
 
+from data_modules import SourceInfo
 from td_lightning.evaluation.masking import errors, observed, weighted, widest_dtype
 
 
@@ -30,7 +31,6 @@ class Comparison:
             axis: the units of MASE and RMSSE.
         weights: The cells' weights, for the scores of whole fields. ``Accumulator`` weighs the
             others.
-        climatology: What anomalies are measured from.
     """
 
     point: Tensor
@@ -40,7 +40,6 @@ class Comparison:
     levels: Sequence[float] = ()
     naive: Tensor | None = None
     weights: Tensor | None = None
-    climatology: Tensor | None = None
 
     def over_cells(self, values: Tensor) -> Tensor:
         """The weighted sum over each field's observed cells, which lie on the last axis but one."""
@@ -95,41 +94,23 @@ def _over_naive(compared: Comparison, power: int) -> Ratio:
     return Ratio(scaled, unit > 0, root=power == 2, per_series=True)
 
 
-def _mean_over_fields(top: Tensor, squared_bottom: Tensor) -> Ratio:
-    """The mean of ``top / √squared_bottom``, over the fields that have such a ratio."""
-    defined = squared_bottom > 0
-    return Ratio(torch.where(defined, top / squared_bottom.sqrt(), 0), defined, per_field=True)
-
-
-def field_sums(name: str, c: Comparison) -> Tensor:
-    """The sums over each field's cells, on a last axis, that a score of whole fields is made of.
-
-    Those of a field's blocks add up.
-    """
-    truth = c.targets.to(c.error.dtype)
-    terms = [c.error.square(), truth.square()]
-    if name == "acc":
-        assert c.climatology is not None
-        ours, true = c.point.to(truth.dtype) - c.climatology, truth - c.climatology
-        terms = [ours * true, ours.square(), true.square()]
+def squared_norms(c: Comparison) -> Tensor:
+    """Those of each field's error and truth, on a last axis. Those of its blocks add up."""
+    terms = c.error.square(), c.targets.to(c.error.dtype).square()
     return torch.stack([c.over_cells(term) for term in terms], -1)
 
 
-def field_score(name: str, sums: Tensor) -> Ratio:
-    """A score of whole fields, from its ``field_sums``.
-
-    ``relative_l2`` is each field's error's norm over its truth's norm. ``acc`` is the cosine
-    between its predicted and true departures from the climatology.
-    """
-    top, bottom = sums[..., 0], sums[..., 1:].prod(-1)
-    return _mean_over_fields(top if name == "acc" else top.sqrt(), bottom)
+def relative_l2(norms: Tensor) -> Ratio:
+    """The mean, over the fields that are not all zero, of the error's norm over the truth's."""
+    misses, sizes = norms.unbind(-1)
+    return Ratio(torch.where(sizes > 0, (misses / sizes).sqrt(), 0), sizes > 0, per_field=True)
 
 
 SCORES: dict[str, Callable[[Comparison], Statistic]] = {
     "mae": lambda c: c.error.abs(),
     "mse": lambda c: c.error.square(),
     "rmse": lambda c: Ratio(c.error.square(), root=True),
-    "relative_l2": lambda c: field_score("relative_l2", field_sums("relative_l2", c)),
+    "relative_l2": lambda c: relative_l2(squared_norms(c)),
     "scaled_mae": lambda c: (c.error / c.std).abs(),
     "scaled_mse": lambda c: (c.error / c.std).square(),
     "pinball": lambda c: c.pinball,
@@ -144,7 +125,7 @@ SCORES: dict[str, Callable[[Comparison], Statistic]] = {
 }
 ERRORS = ("mae", "mse", "scaled_mae", "scaled_mse")
 OF_FORECASTS = ("mase", "rmsse", "wape", "bias")
-OF_FIELDS = ("relative_l2", "acc")  # Each is made of `field_sums`.
+_IN_UNITS = ("mae", "mse", "rmse", "pinball", "wape", "bias", "bias_of_mean", "wql")
 OF_QUANTILES = ("pinball", "scaled_pinball", "coverage")
 
 # These need a whole confusion matrix, so torchmetrics aggregates them.
@@ -154,6 +135,12 @@ _OF_CLASSES = {"macro_f1": MulticlassF1Score, "mean_iou": MulticlassJaccardIndex
 def score_key(name: str, under: str) -> str:
     """``ridge/mae`` for a score under a baseline's name, and ``mae`` under none."""
     return f"{under}/{name}".lstrip("/")
+
+
+def in_one_unit(scores: Mapping[str, Tensor], info: SourceInfo) -> dict[str, Tensor]:
+    """``scores``, less those that would add up errors in different units."""
+    pooled = _IN_UNITS if info.mixes_units else ()
+    return {key: x for key, x in scores.items() if key.rpartition("/")[2] not in pooled}
 
 
 def measure(names: Iterable[str], compared: Comparison, under: str = "") -> dict[str, Statistic]:

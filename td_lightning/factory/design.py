@@ -75,8 +75,9 @@ class Design:
         if any_size and (ragged or asked["features"].get("crop")) and has_positions(encoder):
             encoder = {"embed": False} | encoder  # A position then has no fixed meaning.
         readout = self.readout | asked["readout"]
-        if readout["kind"] == "linear" and "season" not in asked["readout"]:
-            readout.pop("season", None)  # The plain head starts from no seasonal forecast.
+        for key, kinds in (("season", ("linear", "change")), ("fold_time", ("linear", "forecast"))):
+            if readout["kind"] in kinds and key not in asked["readout"]:
+                readout.pop(key, None)  # It is an option of the default readout alone.
         self._check_readout(readout)
         for key in asked["features"]:
             one_of("key in features", key, FEATURE_OPTIONS)
@@ -166,7 +167,10 @@ def check_targets(data: SampleDataModule, ndim: int) -> None:
 
 def series_features(data: SeriesDataModule) -> Spec:
     """The columns of a series, centred per window, with the calendar that training can learn."""
-    info = data.info
+    info, stored = (
+        data.info,
+        data.scaling_choice is not None or (data.horizon and data.is_simulation),
+    )
     return {
         "values": info.targets,
         "past": info.past,
@@ -174,8 +178,8 @@ def series_features(data: SeriesDataModule) -> Spec:
         "categories": info.categories,
         "calendar": _calendar(data),
         "clock_step": data.timeline.clock_step,
-        "centre": True,
-        "scale": "history" if data.scaling_choice is None else "stored",
+        "centre": not (data.horizon and data.is_simulation),
+        "scale": "stored" if stored else "history",
         "block_cells": BLOCK_CELLS if info.categorical_axes else None,
     }
 
@@ -186,5 +190,6 @@ def _calendar(data: SeriesDataModule) -> list[str]:
     if timeline is None or not timeline.dated:
         return []
     steps = (data.windows("train") - 1) * data.stride + data.least_len + data.horizon
+    steps = max(data.info.runs.lengths) if data.info.runs else steps
     span = int(timeline.seconds(steps, steps + 1) - timeline.seconds(0, 1))
     return [name for name, (period, _) in CYCLES.items() if 2 * span / steps <= period <= span / 2]

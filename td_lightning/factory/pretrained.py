@@ -53,11 +53,18 @@ def parts_like(source: nn.Module | None, design: Design) -> Design:
 
 def pretrained_design(source: Model, usual: Design, data: SeriesDataModule) -> Design:
     """The usual design's columns, window and outputs, for the encoder and readout of ``source``."""
-    readout: dict[str, Any] = {k: v for k, v in usual.readout.items() if k != "season"}
+    readout: dict[str, Any] = {
+        k: v for k, v in usual.readout.items() if k not in ("season", "fold_time")
+    }
     design = replace(
         usual,
         encoder={"seasons": list(data.seasons), "columns": True},
         readout=readout,
-        features=usual.features | {"centre": False, "block_cells": BLOCK_CELLS},
+        features=usual.features
+        | {
+            "centre": False,
+            "scale": "history" if data.scaling_choice is None else "stored",
+            "block_cells": BLOCK_CELLS,
+        },
     )
     return parts_like(source, design)

@@ -87,7 +87,7 @@ def design_from(
             )
     if "layers" in asked["backbone"]:
         spec.pop("n_layers", None)
-    same_axes = axes_of(backbone) == set(lattice.axes)
+    same_axes = axes_of(source if isinstance(source, Model) else backbone) == set(lattice.axes)
     if isinstance(source, Model) and (added := new_axes(source.lattice, lattice)):
         spec = inflated(spec, source.lattice.names, added)
     elif not same_axes:

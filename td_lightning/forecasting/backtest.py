@@ -19,7 +19,7 @@ from td_core.checks import positive
 from td_core.lattice.matching import find_cells
 from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.scorecard import Forecast, Scorecard, with_climatology, with_ridge
-from td_lightning.evaluation.scores import Comparison, measure
+from td_lightning.evaluation.scores import Comparison, in_one_unit, measure
 from td_lightning.forecasting import outputs
 from td_lightning.forecasting.predictor import Predictor
 from td_lightning.forecasting.recipe import NewRun, fit
@@ -90,6 +90,8 @@ def backtest(
     whole = run.data
     whole.prepare_data()
     run.task.check(whole)
+    if whole.info.runs:
+        raise ValueError("Runs are split whole, so they need no backtest. Use `td test`.")
     steps, n = run.task.predict_horizon or whole.horizon * (run.task.unroll or 1), len(whole.source)
     spacing = spacing or steps
     starts = [n - steps - spacing * back for back in reversed(range(origins))]
@@ -222,8 +224,9 @@ def _scored(
             f"Note: {unscored:,} values are not scored, as their series had no forecast: they had "
             "not begun at the origin, or were left out."
         )
-    scores = {name: float(x) for name, x in (card.finish() | plain.finish(lambda x: x)).items()}
-    parts = Breakdown.of(whole, card.tally.by_lead(), card.tally.by_group)
+    found = in_one_unit(card.finish() | plain.finish(lambda x: x), whole.info)
+    scores = {name: float(x) for name, x in found.items()}
+    parts = Breakdown.of(whole, card.by_lead(), card.by_group, {})
     answers = {origin: each.answer for origin, each in zip(starts, made, strict=True)}
     return Backtest(
         pd.concat(tables, ignore_index=True),

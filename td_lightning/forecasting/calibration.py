@@ -28,8 +28,8 @@ _FEWEST_ITEMS = 32
 
 
 def can_calibrate(readout: Forecasting, data: SeriesDataModule) -> bool:
-    """Whether there are quantiles, or a mean that a calibration can mend."""
-    return bool(readout.quantiles) or _mends_mean(readout, data)
+    """Whether there are quantiles, or a mean that a calibration can mend. Runs have none."""
+    return not data.info.runs and (bool(readout.quantiles) or _mends_mean(readout, data))
 
 
 def _mends_mean(readout: Forecasting, data: SeriesDataModule) -> bool:

@@ -1,17 +1,19 @@
 """A forecast, ``(steps, N, F, ...)``, as a table, as arrays and as pictures."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
+import pandas as pd
 import torch
 from torch import Tensor
 
 from data_modules import SeriesDataModule
 from data_modules.batching.loaders import Batch
+from data_modules.sources.info import Runs
 from td_core.heads.series_readouts import Forecasting
-from td_lightning.outputs.arrays import Field, series_dataset
+from td_lightning.outputs.arrays import Field, as_forecast, runs_dataset, series_dataset
 from td_lightning.outputs.breakdown import Breakdown
-from td_lightning.outputs.tables import series_table
+from td_lightning.outputs.tables import frame_of, series_table
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -38,13 +40,34 @@ def table(
 def dataset(readout: Forecasting, forecast: Tensor, data: SeriesDataModule) -> "Dataset":
     """A variable per target, with a ``quantile`` dimension if there are any, and its mean."""
     forecast = forecast.index_fill(1, data.omitted_series().nonzero()[:, 0], torch.nan)
+    steps = len(data.rows) + torch.arange(len(forecast))
+    return as_forecast(series_dataset(data, steps, _fields(readout, forecast, data)), data)
+
+
+def table_of_runs(readout: Forecasting, forecasts: Tensor, data: SeriesDataModule) -> "DataFrame":
+    """A row per run, cell and step past the run's end."""
+    runs, tables = cast(Runs, data.info.runs), []
+    for name, length, forecast in zip(runs.names, runs.lengths, forecasts, strict=False):
+        own = series_table(data, length + torch.arange(len(forecast)), columns(readout, forecast))
+        tables.append(
+            frame_of([(runs.dimension, [name] * len(own)), *((str(k), x) for k, x in own.items())])
+        )
+    return pd.concat(tables, ignore_index=True)
+
+
+def dataset_of_runs(readout: Forecasting, forecasts: Tensor, data: SeriesDataModule) -> "Dataset":
+    """The same as arrays, by run and lead."""
+    return runs_dataset(data, [_fields(readout, forecast, data) for forecast in forecasts])
+
+
+def _fields(readout: Forecasting, forecast: Tensor, data: SeriesDataModule) -> dict[str, Field]:
     main = readout.quantiles_of(forecast) if readout.quantiles else readout.point(forecast)
     fields = {}
     for i, name in enumerate(data.info.targets):
         fields[name] = Field(main[:, :, i], name, list(readout.quantiles))
         if readout.mean:
             fields[f"{name}_mean"] = Field(readout.mean_of(forecast)[:, :, i], name)
-    return series_dataset(data, len(data.rows) + torch.arange(len(forecast)), fields)
+    return fields
 
 
 def window_picture(
@@ -56,6 +79,16 @@ def window_picture(
 
     first, truth = int(batch["start"][0]) + readout.input_len, batch["targets"][0]
     title = f"Forecast for the last {split} window"
+    if data.info.runs:
+        from td_lightning.outputs.plots.rollouts import rollout_picture
+
+        steps = int((~truth.isnan().flatten(1).all(1)).nonzero().max()) + 1  # It may end early.
+        title = f"Rollout of the last {split} run"
+        if has_maps(data):
+            return series_maps(
+                data, title, first, truth[:steps], readout.point(forecast)[:steps], leads=True
+            )
+        return rollout_picture(data, title, truth[:steps], readout.point(forecast)[:steps])
     if has_maps(data):
         return series_maps(data, title, first, truth, readout.point(forecast), leads=True)
     series = most_varying(torch.cat([batch["values"][0, -data.least_len :], truth]))

@@ -141,6 +141,8 @@ def check_data(
     if not data.horizon:
         raise ValueError("A Forecaster needs a horizon of at least 1 in its data module.")
     data.refuse_doubts()
+    if totals and data.info.runs:
+        raise ValueError("model.totals is for one series in time, and the data has runs.")
     totals_of(totals, data.lattice, data.info.targets_axis)
     rows = (steps or data.horizon) * data.lattice.n_valid
     require_room(

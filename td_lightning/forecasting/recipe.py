@@ -55,6 +55,8 @@ def fit(
         then: The stages for which the data is checked before training.
     """
     data = cast(SeriesDataModule, run.data)
+    if refit and data.info.runs:
+        raise ValueError("refit is for one series in time. To train on all runs, set data.split.")
     if checkpoint and (plan := ModelState.of(read_checkpoint(checkpoint)).refit):
         return _refit(run, new_run, plan, checkpoint)
     # 1. Train or fine-tune. 2. Calibrate.

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 import torch
@@ -18,6 +18,7 @@ from data_modules import SampleDataModule, SeriesDataModule
 from data_modules.batching.any_size import all_sizes
 from data_modules.reading.reader import Reader
 from data_modules.sources.arrays.layout import Layout
+from data_modules.sources.info import Runs, info_of
 from td_core.files import replacing
 from td_core.lattice.padding import inside
 from td_lightning.outputs.tables import files_of
@@ -27,6 +28,10 @@ if TYPE_CHECKING:
 
 _NEEDS = {".nc": ("xarray", "netCDF4"), ".zarr": ("xarray", "zarr")}
 _QUANTILE = "quantile"
+_ORIGIN = ("forecast_reference_time", "forecast_period")
+_CONVENTIONS = "CF-1.9"  # the first that has 64-bit integers
+# The global attributes that hold for a prediction too. Others tell of the source's own values.
+_OF_THE_SOURCE = ("license", "licence", "references", "acknowledgement", "acknowledgment")
 # An array past this size must have a value in this share of its entries.
 _MOST_ENTRIES, _LEAST_DENSITY = 2**28, 0.01
 
@@ -51,10 +56,48 @@ class Field:
 def series_dataset(data: SeriesDataModule, steps: Tensor, fields: Mapping[str, Field]) -> "Dataset":
     """The ``fields``, whose rows are the given steps."""
     reader, timeline = data.reader_of("predict"), data.timeline
-    if layout := _layout(reader):
-        return _dataset(reader, layout.rows, layout.times(timeline, steps.numpy()), fields)
-    name = timeline.names[0] if len(timeline.names) == 1 else "time"
-    return _dataset(reader, name, (name, timeline.stamps(steps.numpy())), fields)
+    if not (layout := _layout(reader)):
+        name = timeline.names[0] if len(timeline.names) == 1 else "time"
+        return _dataset(reader, name, (name, timeline.stamps(steps.numpy())), fields)
+    dataset = _dataset(reader, layout.rows, layout.times(timeline, steps.numpy()), fields)
+    if bounds := layout.time_bounds(steps.numpy()):
+        name, values = bounds
+        dataset[name], dataset[layout.rows].attrs["bounds"] = values, name
+    return dataset
+
+
+def as_forecast(dataset: "Dataset", data: SeriesDataModule) -> "Dataset":
+    """``dataset``, with the time of the last observation in place of the source's own origin."""
+    dataset, layout = without_origin(dataset), _layout(data.reader_of("predict"))
+    if not (layout and data.timeline.dated):
+        return dataset
+    origin = layout.times(data.timeline, np.array([len(data.rows) - 1]))[0]
+    if origin.dtype.kind not in "MO":
+        return dataset
+    origin.attrs = {"standard_name": _ORIGIN[0]}
+    return dataset.assign_coords({_ORIGIN[0]: origin})
+
+
+def without_origin(dataset: "Dataset") -> "Dataset":
+    """``dataset``, less the reference time and the lead that the source had as a forecast."""
+    stale = [
+        name
+        for name, coordinate in dataset.coords.items()
+        if not coordinate.ndim and {name, coordinate.attrs.get("standard_name")} & set(_ORIGIN)
+    ]
+    return dataset.drop_vars(stale)
+
+
+def runs_dataset(data: SeriesDataModule, fields: Sequence[Mapping[str, Field]]) -> "Dataset":
+    """The ``fields`` of each run, whose rows are the leads past its end."""
+    import xarray
+
+    reader, runs = data.reader_of("predict"), cast(Runs, data.info.runs)
+    leads = "lead", np.arange(len(next(iter(fields[0].values())).values)) + 1, {"long_name": "lead"}
+    each = [without_origin(_dataset(reader, "lead", leads, own)) for own in fields]
+    predicted = [name for name, variable in each[0].data_vars.items() if "lead" in variable.dims]
+    joined = xarray.concat(each, runs.dimension, predicted, "minimal", "override", join="override")
+    return joined.assign_coords({runs.dimension: list(runs.names)})
 
 
 def sample_dataset(data: SampleDataModule, index: Tensor, fields: Mapping[str, Field]) -> "Dataset":
@@ -97,31 +140,61 @@ def _dataset(
     layout, lattice = _layout(reader), reader.source.lattice
     stored = layout.file.dataset.variables if layout else {}
     dims = (rows, *(layout.axes if layout else lattice.names))
+    variables = _by_variable(reader, fields)
     if layout:
-        dataset = layout.surroundings([f.like for f in fields.values() if f.like in stored])
-        order = stored[reader.info.targets[0]].dims
+        likes = [levels[0].like for levels in variables.values() if levels[0].like in stored]
+        dataset, linked = layout.surroundings(likes)
+        first = reader.info.targets[0]
+        order = stored[reader.info.levels.get(first, (first,))[0]].dims
     else:
-        dataset, order = (
-            xarray.Dataset(coords={k: list(v) for k, v in lattice.labels.items()}),
-            dims,
-        )
+        dataset = xarray.Dataset(coords={k: list(v) for k, v in lattice.labels.items()})
+        linked, order = {}, dims
     if labels is not None:
         dataset = dataset.assign_coords({rows: labels})
-    for name, each in fields.items():
-        while name in dataset.variables or name in dims:
+    for name, levels in variables.items():
+        while name in (*dataset.variables, *linked, *dims):
             name += "_"
-        values, attributes, own = _on_grid(reader, each.values, at), {}, order
+        each, attributes, own = levels[0], {"long_name": name}, order
+        values = np.stack([_on_grid(reader, level.values, at) for level in levels])
         if layout and each.like in stored:
             like = stored[each.like]
-            attributes = layout.attributes(each.like)
-            own = like.dims if set(like.dims) == set(dims) else order
+            attributes, own = layout.attributes(each.like), like.dims
             values = values.astype(like.dtype if like.dtype.kind == "f" else np.float32, copy=False)
+        on_levels = any(each.like == variable for variable, _ in reader.info.levels.values())
+        level = (layout.level,) if layout and (on_levels or levels[1:]) else ()
         extra = (_QUANTILE,) * bool(each.levels)
-        variable = xarray.Variable((*dims, *extra), values, attributes | dict(each.attributes))
-        dataset[name] = variable.transpose(*extra, *own)
+        variable = xarray.Variable(
+            (*level, *dims, *extra),
+            values if level else values[0],
+            attributes | dict(each.attributes),
+        )
+        own = [dim for dim in own if dim in variable.dims]
+        dataset[name] = variable.transpose(*extra, ..., *own)
         if each.levels:
-            dataset = dataset.assign_coords({_QUANTILE: list(each.levels)})
-    return dataset
+            about = {"long_name": "quantile level", "units": "1"}
+            dataset = dataset.assign_coords({_QUANTILE: (_QUANTILE, list(each.levels), about)})
+    for name in dataset.dims:
+        if name in dataset.coords:
+            dataset[name].encoding["_FillValue"] = None
+    history = "\n".join(filter(None, [dataset.attrs.get("history"), "Predicted by td-lightning."]))
+    kept = {key: dataset.attrs[key] for key in _OF_THE_SOURCE if key in dataset.attrs}
+    dataset.attrs = kept | {"Conventions": _CONVENTIONS, "title": "Predictions", "history": history}
+    return dataset.assign(linked)
+
+
+def _by_variable(reader: Reader, fields: Mapping[str, Field]) -> dict[str, list[Field]]:
+    """``fields``, with those that are the levels of one variable together, in the file's order."""
+    found: dict[str, list[Field]] = {}
+    for feature, (variable, _) in info_of(reader.source).levels.items():
+        for ending in ("", "_mean", "_imputed"):
+            if (each := fields.get(feature + ending)) is not None:
+                found.setdefault(variable + ending, []).append(
+                    replace(each, like=each.like and variable)
+                )
+    taken = {
+        feature + ending for feature in reader.info.levels for ending in ("", "_mean", "_imputed")
+    }
+    return found | {name: [each] for name, each in fields.items() if name not in taken}
 
 
 def _on_grid(reader: Reader, values: Tensor, at: Tensor | None) -> np.ndarray:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 _warned: set[str] = set()  # The warnings shown since `quiet` began.
 SCRATCH = "td-scratch-"  # begins the name of a folder that will not be kept
 # The errors by which a baseline can win, the most telling first.
-_ERRORS = {"mase": "MASE", "wape": "WAPE", "mae": "MAE", "mse": "MSE"}
+_ERRORS = {"mase": "MASE", "wape": "WAPE", "mae": "MAE", "mse": "MSE", "vrmse": "VRMSE"}
 
 
 class _Console(logging.Handler):

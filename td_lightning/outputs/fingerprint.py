@@ -14,6 +14,10 @@ _SAMPLES_READ = 256
 
 def of_split(data: LatticeDataModule, split: str) -> dict[str, str]:
     """The fingerprint of ``val`` or ``test``."""
+    if isinstance(data, SeriesDataModule) and data.info.runs:
+        checksum = _added(0, data.batch(split, [0])["targets"])
+        sizes = {"runs": f"{data.size(split):,}", "leads": str(data.leads_of(split))}
+        return sizes | {"checksum of the first run's targets": f"{checksum:08x}"}
     if isinstance(data, SeriesDataModule):
         start, stop = data.bounds[split]
         start = max(start, data.least_len) if data.horizon else start

@@ -59,7 +59,7 @@ def require_finished(run: Path, other_ways: str = "") -> None:
 def files_of_test(run: Path) -> list[Path]:
     """What a forecaster's test has left in ``run``."""
     names = ["test_metrics.json", "test_data.json", "forecast.png", "worst.png"]
-    names += [f"test_by_{each}.csv" for each in ("lead", "label", "series")]
+    names += [f"test_by_{each}.csv" for each in ("lead", "label", "series", "variable")]
     return [run / name for name in names if (run / name).is_file()]
 
 

@@ -161,8 +161,8 @@ def _draw(datamodule: LatticeDataModule, census: _Census) -> Figure:
     axes.set_ylabel(_printable(" / ".join(lattice.names), 60), parse_math=False)
     axes.set_title("Observed values in each valid cell", loc="left", pad=18)
     timeline = datamodule.info.timeline
-    if timeline is None:
-        axes.set_xlabel("sample")
+    if timeline is None or datamodule.info.runs:
+        axes.set_xlabel("sample" if timeline is None else "the runs' steps, end to end")
     else:
         steps = _spread(census.n_rows, 6)
         axes.set_xticks(steps, [timeline.label(s).replace(" ", "\n", 1) for s in steps], fontsize=8)

@@ -27,8 +27,9 @@ def report_scores(run: Path, split: str, scores: Mapping[str, float]) -> None:
 
 def report_breakdown(run: Path, split: str, tables: Any) -> None:
     """Write the ``by_lead``, ``by_label`` and ``by_series`` of ``tables`` to the run folder."""
-    for name in ("by_lead", "by_label", "by_series"):
-        write_table(getattr(tables, name), run / f"{split}_{name}.csv")
+    for name in ("by_lead", "by_label", "by_series", "by_variable"):
+        if (table := getattr(tables, name, None)) is not None:
+            write_table(table, run / f"{split}_{name}.csv")
     log.info(f"Scores by lead, label and series: {run / split}_by_*.csv")
 
 

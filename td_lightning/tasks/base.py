@@ -161,6 +161,8 @@ class Task(ModelOwner[Data]):
         """Those of the aligned data, laid out to suit the targets of any ``batch``."""
         if not (self.cell_weights and self._aligned):
             return None
+        if self.model.features.padded:
+            raise ValueError("model.cell_weights needs samples that share their cells.")
         return of_cells(self._aligned.cell_weights(self.cell_weights, self.device), batch or {})
 
     def _through(self, model: Callable[..., Tensor], batch: Batch) -> Tensor:

@@ -48,6 +48,8 @@ class Classifier(Task[SampleDataModule]):
         optimizer: ``adamw``, or ``muon`` for the hidden matrices, which learns in fewer steps.
         layer_decay: Each layer learns at this share of the rate of the one above it.
         label_smoothing: In training, this share of each target is spread over all the classes.
+        cell_weights: For a ``Segmenter``, ``latitude`` or a variable that all the samples share. It
+            weighs the cells in the loss, the accuracy and Dice.
     """
 
     kind = "classifier"
@@ -73,6 +75,7 @@ class Classifier(Task[SampleDataModule]):
         optimizer: str = "adamw",
         layer_decay: float = 1.0,
         label_smoothing: float = 0.0,
+        cell_weights: str | None = None,
     ) -> None:
         shared = (backbone, encoder, readout, features, lr, weight_decay, warmup_steps)
         super().__init__(
@@ -85,6 +88,9 @@ class Classifier(Task[SampleDataModule]):
         )
         if not 0 <= label_smoothing < 1:
             raise ValueError(f"label_smoothing must be from 0 to below 1, not {label_smoothing}.")
+        if cell_weights and self._target_ndim == 1:
+            raise ValueError("cell_weights weighs a class per cell. Use td_lightning.Segmenter.")
+        self.cell_weights = cell_weights
         self.label_smoothing, self._adds_dice = label_smoothing, loss == "dice_ce"
         if isinstance(loss, str) and "." not in loss:
             one_of("loss", loss, ("cross_entropy", "dice_ce")[: self._target_ndim])
@@ -134,7 +140,11 @@ class Classifier(Task[SampleDataModule]):
             )
         else:
             losses = -(soft * prediction.log_softmax(-1)).sum(-1)
-        return losses + dice_loss(prediction, targets, soft) if self._adds_dice else losses
+        return (
+            losses + dice_loss(prediction, targets, soft, self._cell_weights(batch))
+            if self._adds_dice
+            else losses
+        )
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SampleDataModule
@@ -189,7 +199,12 @@ class Segmenter(Classifier):
         """The accuracy, and for whole samples the Dice coefficient of all classes but the first."""
         scores = super().scores(prediction, batch, data)
         if "block" not in batch:
-            scores["dice"] = dice_score(prediction.argmax(-1), batch["targets"], len(self.classes))
+            scores["dice"] = dice_score(
+                prediction.argmax(-1),
+                batch["targets"],
+                len(self.classes),
+                self._cell_weights(batch),
+            )
         return scores
 
     def sample_arrays(self, outputs: Batch, datamodule: SampleDataModule) -> Tensor:

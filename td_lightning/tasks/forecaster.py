@@ -15,9 +15,11 @@ from data_modules.baselines.ridge import Ridge
 from data_modules.batching.histories import history_of
 from data_modules.batching.spec import DataSpec, check_horizon
 from data_modules.reading.summands import summands
+from data_modules.utils import permutation
 from td_core import schema
 from td_core.checkpoint import BUILTIN
 from td_core.checks import plain_value, positive
+from td_core.heads.change import ChangeReadout
 from td_core.heads.pretrained import BLOCK_CELLS
 from td_core.heads.series_readouts import Forecasting
 from td_core.pipeline.model import Model
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from xarray import Dataset
 
 _LONGEST_PATCH, _ORIGINS_DRAWN = 12, 4
+_WINDOWS_MEASURED = 64
 # The mean is trained on squared errors, in each series' spread. This weight makes that loss a
 # fraction of the other, and an error past this size counts linearly, so that it cannot swamp it.
 _MEAN_WEIGHT, _MEAN_DELTA = 0.2, 20.0
@@ -161,6 +164,8 @@ class Forecaster(SeriesTask):
     def build(self, data: SeriesDataModule) -> None:
         """Make a new ``.model`` for ``data``: untrained, or started from ``weights``."""
         super().build(data)
+        if isinstance(readout := self.model.readout, ChangeReadout):
+            readout.unit.copy_(_usual_change(data, self.model, self._weights))
         self._choose_loss()
         self._set_calibration(self.refit.calibration if self.refit else None)
 
@@ -285,7 +290,7 @@ class Forecaster(SeriesTask):
         self.model_state = replace(self.model_state, refit=self.refit)
 
     def design(self, data: SeriesDataModule) -> Design:
-        """Time patches, and a head that starts from the seasonal forecast."""
+        """Time patches, and a head that starts from the last season, or a simulation's state."""
         season = data.season if data.season <= data.input_len else 1
         longest = max(1, min(data.input_len // (4 if season > 1 else 8), _LONGEST_PATCH))
         patch = max(n for n in range(1, longest + 1) if season == 1 or season % n == 0)
@@ -293,12 +298,17 @@ class Forecaster(SeriesTask):
         for key in window.keys() & self._asked["readout"]:
             raise ValueError(f"readout.{key} follows from the data module; remove it.")
         # A model with a stored scale sees no history, and a window alone may well be positive.
-        floor = data.scaling_choice is None or not _has_negatives(data)
-        mean = {"mean": True} if self._wants_mean else {}
+        features, readout = series_features(data), {"kind": "forecast", "season": season}
+        floor = features["scale"] == "history" or not _has_negatives(data)
+        if data.is_simulation:  # Its frames are channels, unless the user's plan may sweep time.
+            folds = bool(data.lattice.rank) and not (
+                self._built or "plan" in self._asked["backbone"]
+            )
+            patch, readout = data.input_len if folds else 1, {"kind": "change", "fold_time": folds}
         return Design(
             encoder={"kind": "patch", "size": {"time": patch}},
-            readout={"kind": "forecast", **window, "season": season, **mean},
-            features={**series_features(data), "fill": "forward", "floor_at_zero": floor},
+            readout=readout | window | ({"mean": True} if self._wants_mean else {}),
+            features=features | {"fill": "forward", "floor_at_zero": floor},
         )
 
     def check(self, data: SeriesDataModule) -> None:
@@ -331,7 +341,7 @@ class Forecaster(SeriesTask):
         targets, std = batch["targets"], of_cells(self._z_std, batch)
         forecast = Forecast.of(prediction, self.readout)
         ours = Comparison(forecast.point, targets, std, forecast.quantiles, self.quantiles)
-        names = ERRORS + ("rmse",) * bool(data.info.grid)
+        names = ERRORS + ("rmse",) * bool(data.info.grid or data.info.runs)
         scores = measure(names + OF_QUANTILES * bool(self.quantiles), ours)
         for baseline in filter(batch.__contains__, self.baselines):
             scores |= measure(names, Comparison(batch[baseline], targets, std), baseline)
@@ -344,7 +354,7 @@ class Forecaster(SeriesTask):
         data, split = self.data, "test" if self.trainer.testing else "val"
         if self.refit:
             self.refit.refuse_steps_trained_on(data, split)
-        if self.trainer.state.fn != "fit":
+        if self.trainer.state.fn != "fit" or data.info.runs:
             if data.info.leaks:
                 raise ValueError(data.info.leaks[0])
             stops = torch.full((data.size(split),), max(data.bounds[split][0], data.least_len))
@@ -382,7 +392,10 @@ class Forecaster(SeriesTask):
         scores, card = super()._finished_scores(tally), self._scorecard
         if card is not None:
             scores |= card.finish(self._sum_over_ranks)
-            self.breakdown = Breakdown.of(self.data, card.tally.by_lead(), card.tally.by_group)
+            if self.trainer.state.fn != "fit":
+                self.breakdown = Breakdown.of(
+                    self.data, card.by_lead(), card.by_group, card.by_variable()
+                )
         self._scorecard = self._ridge = self._climatology = None
         return scores
 
@@ -396,7 +409,7 @@ class Forecaster(SeriesTask):
         predictor.warn_of_silent_series(self.model, self.data)
         if self.predict_horizon is None:
             return {**super().predict_step(batch), "start": batch["start"]}
-        ahead = predictor.placed(self.data.at_end(self.predict_horizon), self.model)
+        ahead = predictor.placed(self.data.at_end(self.predict_horizon, batch["index"]), self.model)
         forecast = predictor.rollout(self._running, ahead)
         return {"index": batch["index"], "start": batch["start"], "prediction": forecast}
 
@@ -406,10 +419,14 @@ class Forecaster(SeriesTask):
 
     def predictions_table(self, outputs: Batch, datamodule: SeriesDataModule) -> "DataFrame":
         """A row per cell and future step. Quantiles follow their target, as ``units_q0.9``."""
+        if datamodule.info.runs:
+            return shown.table_of_runs(self.readout, outputs["prediction"], datamodule)
         return shown.table(self.readout, outputs["prediction"][-1], datamodule, self.totals)
 
     def predictions_dataset(self, outputs: Batch, datamodule: SeriesDataModule) -> "Dataset":
         """A variable per target, with a ``quantile`` dimension if there are any, and its mean."""
+        if datamodule.info.runs:
+            return shown.dataset_of_runs(self.readout, outputs["prediction"], datamodule)
         return shown.dataset(self.readout, outputs["prediction"][-1], datamodule)
 
     def picture(self, datamodule: SeriesDataModule) -> "Figure":
@@ -430,6 +447,19 @@ class Forecaster(SeriesTask):
 def _rounded(levels: Sequence[float]) -> list[float]:
     """Quantile levels in order and with the median, less the noise of computing them."""
     return sorted({0.5, *(round(level, 10) for level in levels)}) if levels else []
+
+
+def _usual_change(data: SeriesDataModule, model: Model, weights: str | None) -> Tensor:
+    """``(F,)``: the root mean square of a step's change, in the units that the model reads."""
+    source = getattr(read_weights(weights), "readout", None) if weights else None
+    if isinstance(source, ChangeReadout) and source.features.values == model.features.values:
+        return source.unit  # Its weights were learnt in those.
+    size, squares = data.size("train"), []
+    for window in permutation(size)[:_WINDOWS_MEASURED].tolist():
+        batch = data.batch("train", [window])
+        change = batch["targets"][0, 0] - batch["values"][0, -1]
+        squares.append((change / data.scaling.std[:, : change.shape[-1]]).square().nanmean(0))
+    return nonzero(torch.stack(squares).nanmean(0).sqrt().nan_to_num()) if size else torch.ones(())
 
 
 def _has_negatives(data: SeriesDataModule) -> bool:

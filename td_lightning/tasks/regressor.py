@@ -1,11 +1,23 @@
 """Numbers per cell."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING, Final, cast
 
+import torch
 from torch import Tensor
 
 from data_modules import SampleDataModule
-from td_lightning.evaluation.scores import ERRORS, Comparison, Statistic, measure
+from td_lightning.evaluation.accumulator import Accumulator
+from td_lightning.evaluation.masking import weighted
+from td_lightning.evaluation.scores import (
+    ERRORS,
+    Comparison,
+    Statistic,
+    measure,
+    relative_l2,
+    score_key,
+    squared_norms,
+)
 from td_lightning.factory.design import BackboneSpec, Design, Spec, check_targets
 from td_lightning.outputs.arrays import Field, sample_dataset
 from td_lightning.outputs.tables import sample_table
@@ -75,6 +87,7 @@ class CellRegressor(Task[SampleDataModule]):
         )
         self.loss = Loss(loss)
         self._own_loss, self.cell_weights = self.loss.own, cell_weights
+        self._norms: dict[str, Tensor] = {}  # of each sample, while its crops are scored
 
     def design(self, data: SampleDataModule) -> Design:
         """A linear encoder, and one output per target."""
@@ -106,11 +119,32 @@ class CellRegressor(Task[SampleDataModule]):
         """Errors of the model, and of answering with the training mean."""
         targets, scale = batch["targets"], self._running.output_scale
         std, weights = of_cells(scale.std, batch), self._cell_weights(batch)
-        # A crop's relative error is not the field's.
+        # A crop's relative error is not the field's, which is put together at the end.
         names = (*ERRORS, "rmse", *["relative_l2"] * ("block" not in batch))
         scores: dict[str, Statistic] = {}
         for name, answer in {"": prediction, "mean": of_cells(scale.mean, batch)}.items():
-            scores |= measure(names, Comparison(answer, targets, std, weights=weights), name)
+            compared = Comparison(answer, targets, std, weights=weights)
+            scores |= measure(names, compared, name)
+            if "block" in batch:
+                self._add_crops(score_key("relative_l2", name), compared, batch, len(data.rows))
+        return scores
+
+    def _add_crops(self, key: str, compared: Comparison, batch: Batch, n_samples: int) -> None:
+        """A cell that lies in several crops counts once in all."""
+        covers = torch.cat(self._running.blocks).bincount().to(self.device)[batch["cells"], None]
+        norms = squared_norms(replace(compared, weights=weighted(1 / covers, compared.weights)))
+        total = self._norms.setdefault(key, norms.new_zeros(n_samples, *norms.shape[1:]))
+        total.index_add_(0, batch["index"].clamp(min=0), norms)
+
+    def _start_evaluating(self) -> None:
+        super()._start_evaluating()
+        self._norms = {}
+
+    def _finished_scores(self, tally: Accumulator) -> dict[str, Tensor]:
+        scores = super()._finished_scores(tally)
+        for key, norms in self._norms.items():
+            ratio = relative_l2(self._sum_over_ranks(norms))
+            scores[key] = ratio.numerator.sum() / torch.as_tensor(ratio.denominator).sum()
         return scores
 
     def predictions_table(self, outputs: Batch, datamodule: SampleDataModule) -> "DataFrame":

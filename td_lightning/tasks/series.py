@@ -17,6 +17,8 @@ from td_core.lattice.matching import find_cells
 from td_core.pipeline.model import Model
 from td_core.transforms.channels import whole_history
 from td_core.transforms.scalers import History, nonzero
+from td_lightning.evaluation.accumulator import Accumulator
+from td_lightning.evaluation.scores import in_one_unit
 from td_lightning.factory.build import series_spec
 from td_lightning.outputs.console import log
 from td_lightning.tasks.base import Batch, Task, of_cells
@@ -44,6 +46,9 @@ class SeriesTask(Task[SeriesDataModule]):
             self._stds = z_std = cast(Tensor, self.model_state.z_std).cpu()[cells]
             if (cells < 0).any():
                 z_std[cells < 0] = data.z_scale.std[cells < 0, : z_std.shape[1]]
+
+    def _finished_scores(self, tally: Accumulator) -> dict[str, Tensor]:
+        return in_one_unit(super()._finished_scores(tally), self.data.info)
 
     def on_train_start(self) -> None:
         """Say how large data is cut down."""

@@ -272,6 +272,7 @@ class Run:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         """End the W&B run with the exit status, and end all ranks together."""
+        self.data.close()
         trainer, agreed = self._trainer, error is None or isinstance(error, Stop)
         if trainer is None:
             return
@@ -336,7 +337,7 @@ class Run:
         log.info(f"Picture: {path}")
         if self._folder.tracker:
             self._folder.tracker.add_picture("test/picture", path)
-        if breakdown := getattr(self.task, "breakdown", None):
+        if (breakdown := getattr(self.task, "breakdown", None)) and breakdown.worst:
             self.task.worst_picture(self.data, breakdown).savefig(path := self.folder / "worst.png")
             log.info(f"Worst series: {path}")
 

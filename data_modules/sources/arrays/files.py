@@ -53,6 +53,11 @@ class File:
         """The xarray dataset."""
         return self._opened.dataset
 
+    def close(self) -> None:
+        """Close the file, if it was opened here. A later read opens it again."""
+        if isinstance(self.path, Path) and (opened := self._by_process.get(os.getpid())):
+            opened.dataset.close()
+
     def read(self, name: str, rows: Mapping[str, Rows]) -> np.ndarray:
         """A variable at the given rows of its dimensions, with what is missing masked or NaN."""
         variable, netcdf = self.dataset.variables[name], self._opened.netcdf
@@ -78,16 +83,24 @@ class File:
 
         With ``lenient``, times that cannot be decoded are left as numbers.
         """
+        return self.decoded(name, self.dataset.variables[name].values, lenient)
+
+    def holder_of(self, name: str, row: int) -> "File":
+        """The file that has this row of a variable."""
+        return self
+
+    def decoded(self, name: str, values: np.ndarray, lenient: bool = False) -> np.ndarray:
+        """``values``, which are in the units of the coordinate ``name``, as its labels are."""
         variable = self.dataset.variables[name]
-        if not _holds_times(variable) or variable.dtype.kind not in "iuf":
-            return variable.values
+        if not _holds_times(variable) or values.dtype.kind not in "iuf":
+            return values
         units = variable.attrs["units"]
         calendar = str(variable.attrs.get("calendar", "standard")).lower()
         try:
-            return _decoded_times(variable.values, units, calendar)
+            return _decoded_times(values, units, calendar)
         except (ValueError, OverflowError) as error:
             if lenient:
-                return variable.values
+                return values
             raise ValueError(
                 f"The times of {name!r}, in {units!r} and the calendar {calendar!r}, are no dates: "
                 f"{str(error.__cause__ or error).rstrip('.')}. Correct them in the file."
@@ -96,16 +109,22 @@ class File:
 
 @dataclass
 class Variables:
-    """Some variables as one lazy ``(n, *axes, F)`` array. One that lacks a dimension repeats."""
+    """Some variables as one lazy ``(n, *axes, F)`` array. One that lacks a dimension repeats.
+
+    One that has the dimension ``level`` gives a feature for each of its entries.
+    """
 
     file: File
     names: Sequence[str]
     dims: Sequence[str]
+    level: str | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
         """The whole array's."""
-        return (*(self.file.dataset.sizes[dim] for dim in self.dims), len(self.names))
+        data = self.file.dataset
+        count = sum(data.variables[name].sizes.get(self.level, 1) for name in self.names)
+        return (*(data.sizes[dim] for dim in self.dims), count)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -118,9 +137,11 @@ class Variables:
             if not holds_numbers(variable):
                 held = variable.attrs.get("units", variable.dtype)
                 raise ValueError(f"Variable {name!r} holds {held}; it must be numbers.")
-            order = [variable.dims.index(dim) for dim in self.dims if dim in variable.dims]
-            spread = tuple(slice(None) if dim in variable.dims else None for dim in self.dims)
-            parts.append(self.file.read(name, {self.dims[0]: rows}).transpose(order)[spread])
+            dims = (self.level, *self.dims)
+            order = [variable.dims.index(dim) for dim in dims if dim in variable.dims]
+            spread = tuple(slice(None) if dim in variable.dims else None for dim in dims)
+            levels = self.file.read(name, {self.dims[0]: rows}).transpose(order)[spread]
+            parts += [levels[level] for level in range(len(levels))]
         values = np.stack([np.broadcast_to(part, shape) for part in parts], -1)
         if not any(np.ma.is_masked(part) for part in parts):
             return values

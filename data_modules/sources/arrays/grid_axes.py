@@ -1,26 +1,50 @@
 """Which axes of an array are those of a grid, along which distance means something."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
+from data_modules.sources.arrays.layout import Layout
+from data_modules.sources.units import canonical_unit
 from td_core.checks import one_of
 from td_core.lattice import Lattice
 from td_core.lattice.coordinates import coordinates
 
 _FEWEST_CELLS = 4
 _EVEN = 0.05  # A Gaussian grid's latitudes are this even.
+_MEMBERS = ("number", "member", "member_id", "realization", "ensemble", "ensemble_member")
+_LEVELS = ("level", "lev", "plev", "pressure_level", "isobaricinhpa", "depth")
 
 
-def grid_axes(lattice: Lattice, given: Sequence[str] | None) -> tuple[str, ...]:
+def grid_axes(
+    lattice: Lattice, given: Sequence[str] | None, layout: Layout | None
+) -> tuple[str, ...]:
     """The ``given`` axes; by default the evenly spaced ones, if there are two or one wraps."""
     if given is not None:
         for axis in given:
             one_of("axis in grid", axis, lattice.names)
             coordinates(lattice, axis)
         return tuple(axis for axis in lattice.names if axis in given)
-    even = tuple(axis for axis in lattice.names if _even_step(lattice, axis) is not None)
+    spatial = (axis for axis in lattice.names if not _lists_members(axis, layout))
+    even = tuple(axis for axis in spatial if _even_step(lattice, axis) is not None)
     return even if len(even) > 1 or set(even) & set(lattice.periodic) else ()
+
+
+def _marks(dim: str, layout: Layout | None) -> Mapping[str, Any]:
+    variables = layout.file.dataset.variables if layout else {}
+    return variables[dim].attrs if dim in variables else {}
+
+
+def _lists_members(dim: str, layout: Layout | None) -> bool:
+    return dim.lower() in _MEMBERS or _marks(dim, layout).get("standard_name") == "realization"
+
+
+def is_vertical(dim: str, layout: Layout | None) -> bool:
+    """Whether a dimension lists heights, depths or pressures."""
+    marks = _marks(dim, layout)
+    pressure = canonical_unit(str(marks.get("units"))) in ("Pa", "hPa")
+    return dim.lower() in _LEVELS or marks.get("axis") == "Z" or "positive" in marks or pressure
 
 
 def notes_on_wrapping(lattice: Lattice) -> tuple[str, ...]:
@@ -45,9 +69,10 @@ def notes_on_wrapping(lattice: Lattice) -> tuple[str, ...]:
 
 
 def _even_step(lattice: Lattice, axis: str) -> float | None:
-    size = lattice.shape[lattice.names.index(axis)]
-    labels = lattice.labels.get(axis, range(size))
-    if size < _FEWEST_CELLS or any(isinstance(label, str) for label in labels):
+    try:
+        steps = coordinates(lattice, axis).diff().numpy()
+    except ValueError:  # Its labels are words, or are out of order.
         return None
-    steps = np.diff(np.array(labels, np.float64))
+    if len(steps) + 1 < _FEWEST_CELLS:
+        return None
     return abs(steps.mean()) if np.allclose(steps, steps.mean(), rtol=_EVEN, atol=0) else None

@@ -13,6 +13,7 @@ from data_modules.timelines.timeline import Timeline
 from data_modules.timelines.units import UNIX
 
 _DEGREES = {"latitude": "degrees?_?(north|N)", "longitude": "degrees?_?(east|E)"}
+_POINTERS = ("bounds", "grid_mapping", "formula_terms")
 # These describe how the source's own values are stored, or what range they had.
 _OF_STORAGE = (
     *("_FillValue", "missing_value", "scale_factor", "add_offset", "_Unsigned", "coordinates"),
@@ -30,6 +31,7 @@ class Layout:
         axes: The dimension of each of the lattice's axes.
         stamps: The file's time stamps, if it has any.
         steps: The step that each of those falls in.
+        level: The dimension whose levels are features, beside variables that have none.
     """
 
     file: File
@@ -37,6 +39,7 @@ class Layout:
     axes: Sequence[str]
     stamps: np.ndarray | None = None
     steps: np.ndarray | None = None
+    level: str | None = None
 
     def at_cells(self, name: str) -> np.ndarray:
         """A variable of words or numbers at every cell of the grid, flat; NaN or "" if missing."""
@@ -75,24 +78,62 @@ class Layout:
 
     def attributes(self, name: str) -> dict[str, Any]:
         """Those of a variable's attributes that hold for a prediction of it too."""
-        own = self.file.dataset.variables[name].attrs
-        return {key: value for key, value in own.items() if key not in _OF_STORAGE}
+        variable = self.file.dataset.variables[name]
+        # Opened with decode_coords="all", xarray keeps these in the encoding.
+        own = {key: variable.encoding[key] for key in _POINTERS if key in variable.encoding}
+        return {key: x for key, x in (own | variable.attrs).items() if key not in _OF_STORAGE}
 
-    def surroundings(self, names: Sequence[str]) -> Any:
-        """A dataset of the coordinates that have no rows, their bounds, and the map projection."""
+    def surroundings(self, names: Sequence[str]) -> tuple[Any, dict[str, Any]]:
+        """A dataset of the coordinates that have no rows, and the variables that they or ``names``
+        point to: bounds, map projections and the terms of a vertical coordinate's formula.
+        """
+        import xarray
+
+        data, kept = self.file.dataset, {*self.axes, self.level}
+        within = [name for name in data.coords if set(data[name].dims) <= kept]
+        fixed = {name for name, v in data.variables.items() if self.rows not in v.dims}
+        linked: dict[str, Any] = {}
+        copies = {name: self._copy(name) for name in within}
+        for attributes in (*(copy.attrs for copy in copies.values()), *map(self.attributes, names)):
+            pointed = {key: _named_in(key, attributes.get(key, "")) for key in _POINTERS}
+            if not set(pointed["formula_terms"]) <= {*fixed, *names}:  # A term is not predicted.
+                del attributes["formula_terms"], pointed["formula_terms"]
+                attributes.setdefault("long_name", attributes.get("standard_name", "level"))
+                for key in ("standard_name", "computed_standard_name"):
+                    attributes.pop(key, None)
+            for name in (name for each in pointed.values() for name in each if name in fixed):
+                linked[name] = self._copy(name)
+                linked[name].attrs.pop("formula_terms", None)
+        linked = {name: v for name, v in linked.items() if name not in v.dims}
+        coords = {name: copy for name, copy in copies.items() if name not in linked}
+        return xarray.Dataset(coords=coords, attrs=dict(data.attrs)), linked
+
+    def _copy(self, name: str) -> Any:
+        return self._like(name, self.file.coordinate(name, lenient=True))
+
+    def time_bounds(self, steps: np.ndarray) -> tuple[str, Any] | None:
+        """The name and the values of some steps' bounds, if the file's own steps have any."""
         import xarray
 
         data = self.file.dataset
-        within = [name for name in data.coords if set(data[name].dims) <= set(self.axes)]
-        pointers = [(name, "bounds") for name in within]
-        pointers += [(name, "grid_mapping") for name in names]
-        linked = (data[name].attrs.get(key) for name, key in pointers)
-        within += [name for name in linked if name in data.variables]
-        return xarray.Dataset(
-            coords={
-                name: self._like(name, self.file.coordinate(name, lenient=True)) for name in within
-            }
-        )
+        name = self.attributes(self.rows).get("bounds", "") if self.rows in data.coords else ""
+        if name not in data.variables or self.steps is None or self.stamps is None:
+            return None
+        last = int(self.steps.argmax())
+        edges = np.asarray(self.file.read(name, {self.rows: slice(last, last + 1)})).ravel()
+        holder = self.file.holder_of(name, last)
+        edges = holder.decoded(self.rows, edges)
+        later = (steps - self.steps[last]).tolist()
+        if edges.dtype.kind in "iuf":
+            values = edges + np.diff(edges) * np.array(later)[:, None]
+        else:
+            low, high = (
+                edges.astype("datetime64[us]").tolist() if edges.dtype.kind == "M" else edges
+            )
+            values = np.array([[_moved(edge, low, high, n) for edge in (low, high)] for n in later])
+            values = values.astype(edges.dtype)
+        dims = self.rows, next(dim for dim in data.variables[name].dims if dim != self.rows)
+        return name, xarray.Variable(dims, values, encoding={"_FillValue": None})
 
     def samples(self, rows: np.ndarray) -> Any:
         """The coordinate of some samples, or None if they have none."""
@@ -138,6 +179,25 @@ class Layout:
             if np.dtype(own.encoding.get("dtype", own.dtype)).kind == "f":
                 encoding["dtype"] = "float64"  # type: ignore[assignment]
         return xarray.Variable(own.dims, values, attributes, encoding)
+
+
+def _named_in(key: str, value: object) -> list[str]:
+    """The variables in an attribute such as ``crs``, ``crs: x y`` or ``a: a_coeff ps: PS``."""
+    words = str(value).split()
+    if key == "grid_mapping" and ":" in str(value):
+        return [word[:-1] for word in words if word.endswith(":")]
+    return [word for word in words if not word.endswith(":")]
+
+
+def _moved(edge: Any, low: Any, high: Any, count: int) -> Any:
+    """``edge``, after ``count`` steps like the one from ``low`` to ``high``."""
+    if not (
+        low.day == high.day == 1
+        and (months := 12 * (high.year - low.year) + high.month - low.month)
+    ):
+        return edge + count * (high - low)
+    years, month = divmod(edge.month - 1 + count * months, 12)
+    return edge.replace(year=edge.year + years, month=month + 1)
 
 
 def _spelt_like(number: int, meaning: np.ndarray, stamps: np.ndarray) -> np.ndarray:

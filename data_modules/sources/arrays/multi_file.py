@@ -64,6 +64,10 @@ class OneRow(File):
             return values
         return values[None][rows.get(self.along, slice(None))]
 
+    def close(self) -> None:
+        """Close the file."""
+        self.file.close()
+
     def notes(self, names: Iterable[str]) -> tuple[str, ...]:
         """What is open to doubt in the file."""
         return self.file.notes(names)
@@ -192,6 +196,15 @@ class Files(File):
         for where, part in parts:
             values[where] = part
         return np.moveaxis(values if np.ma.is_masked(values) else values.data, 0, axis)
+
+    def close(self) -> None:
+        """Close them all."""
+        for file in self.files:
+            file.close()
+
+    def holder_of(self, name: str, row: int) -> File:
+        """The file that has this row of a variable."""
+        return self.files[self.places[name][0, row]] if name in self.places else self.first[name]
 
     def holding(self, name: str) -> list[str] | None:
         """For each row, the file that has this variable, below the folder that all share."""

@@ -10,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 import pyarrow as pa
 
+from data_modules.sources.arrays import hdf5
 from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
 from data_modules.sources.arrays.files import File, Variables, holds_numbers
-from data_modules.sources.arrays.grid_axes import grid_axes, notes_on_wrapping
+from data_modules.sources.arrays.grid_axes import grid_axes, is_vertical, notes_on_wrapping
 from data_modules.sources.arrays.layout import Layout
 from data_modules.sources.arrays.multi_file import Files, OneRow, is_list_of_paths, paths_of
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
@@ -28,6 +29,9 @@ from data_modules.utils import listed
 from td_core.checks import one_of, plain_arguments
 from td_core.data.source import as_tensor
 from td_core.lattice import TIME, Label, Lattice
+from td_core.lattice.matching import as_whole
+
+_STEP = "step"
 
 
 class ArraySource(GridSource):
@@ -35,8 +39,9 @@ class ArraySource(GridSource):
 
     Args:
         path: A ``.npy`` file, which is memory-mapped; a NetCDF file or zarr store, or a glob or
-            list of them; a bare zarr array, which takes the arguments of ``.npy``; or, from
-            Python, a NumPy or zarr array, an xarray object, or a list of samples of any size.
+            list of them; HDF5 files of runs, or their folder; a bare zarr array, which takes the
+            arguments of ``.npy``; or, from Python, a NumPy or zarr array, an xarray object, or a
+            list of samples of any size.
         variables: The variables to forecast, or the samples' features. By default all that span
             the most dimensions. For ``.npy``, names for the last dimension's features.
         axes: The lattice's axes in order. For ``.npy``, names for the dimensions after the first;
@@ -46,7 +51,7 @@ class ArraySource(GridSource):
         step: The time step, such as ``day`` or ``month``, if not inferred.
         covariates: Variables that are known only up to the present.
         known_covariates: Variables that are known ahead.
-        samples: The dimension that lists independent samples, if the rows are not time.
+        samples: The dimension that lists independent samples, or for a series its runs.
         sample_targets: The variable that holds the samples' targets, or several to regress. For
             ``.npy``, an array or the path of one.
         static_covariates: Variables of numbers or words that have no time, such as a station's
@@ -93,6 +98,11 @@ class ArraySource(GridSource):
     def read_as(self, signature: Mapping[str, Any]) -> Self:
         """The data on the calendar of a trained model's."""
         trained, timeline = Trained.of(signature), self.info.timeline
+        if self.layout and self.layout.level in signature["lattice"]["names"]:
+            other = self._unopened()  # The model has no surface variables, and levels as an axis.
+            other.variables = tuple(signature["features"]["targets"])
+            self.close()
+            return other if other.variables == self.variables else other.read_as(signature)
         if not (trained and timeline) or timeline.is_as(trained):
             return self
         other = self._unopened()
@@ -104,8 +114,15 @@ class ArraySource(GridSource):
         """How the data names and orders its dimensions; None for a bare array."""
         return self._grid.layout
 
+    def close(self) -> None:
+        """Close its files. A later read opens them again."""
+        if grid := vars(self).get("_grid"):
+            getattr(grid.layout.file if grid.layout else grid.read, "close", lambda: None)()
+
     def _open(self) -> Grid:
         paths = paths_of(self.path)
+        if files := hdf5.hdf5_files(paths or [self.path]):
+            return self._runs_grid(files)
         path = paths[0] if paths else self.path
         plain = (
             path.suffix == ".npy" or ZarrRows.is_at(path)
@@ -129,16 +146,32 @@ class ArraySource(GridSource):
         if grid.sizes is not None and (self.periodic or self.grid or stamps is not None):
             raise ValueError("Samples of unequal size share no periodic, grid or time.")
         if all(grid.shape):
-            whole = Lattice(grid.shape, grid.names, labels=grid.labels, periodic=self.periodic)
-            notes = (*grid.info.notes, *notes_on_wrapping(whole))
-            grid.info = replace(grid.info, notes=notes, grid=grid_axes(whole, self.grid))
-            grid.periodic = whole.periodic
-            if grid.length:
-                grid.drop_sentinels()
+            self._lay_out(grid)
         if stamps is not None:
             return _on_timeline(grid, time, stamps, Hints(step=self.step, trained=self._trained))
         if self.step is not None:
             raise ValueError("step needs time stamps, and the data has none. Give them as time.")
+        return grid
+
+    def _lay_out(self, grid: Grid) -> None:
+        periodic = self.periodic or grid.periodic
+        whole = Lattice(grid.shape, grid.names, labels=grid.labels, periodic=periodic)
+        notes = (*grid.info.notes, *notes_on_wrapping(whole))
+        vertical = next((axis for axis in whole.names if is_vertical(axis, grid.layout)), None)
+        axes = grid_axes(whole, self.grid, grid.layout)
+        grid.info = replace(grid.info, notes=notes, grid=axes, vertical=vertical)
+        grid.periodic = whole.periodic
+        if grid.length:
+            grid.drop_sentinels()
+
+    def _runs_grid(self, files: Sequence[Path]) -> Grid:
+        others = ("axes", "time", "step", "past", "samples", "sample_targets", "static")
+        if any(getattr(self, name) for name in others):
+            raise ValueError(
+                f"{files[0]} names its runs, steps and axes itself. Give only variables, "
+                "known_covariates, periodic and grid."
+            )
+        self._lay_out(grid := hdf5.grid_of(files, self.variables, self.known))
         return grid
 
     def _joined(self, paths: Sequence[Path]) -> Files:
@@ -173,7 +206,7 @@ class ArraySource(GridSource):
         if axes is None and isinstance(array, ZarrRows):
             axes = array.axes
         if axes is None and is_ragged(path) and len(array.shape) <= 3:
-            axes = ["step"]
+            axes = [TIME]
         shape, count, notes = split_features(tuple(array.shape[1:]), axes)
         notes += array.notes if isinstance(array, ZarrRows) else ()
         others = len(self.past) + len(self.known)
@@ -185,7 +218,11 @@ class ArraySource(GridSource):
             )
         info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
         grid = Grid(read=array.__getitem__, length=len(array), shape=shape, info=info)
-        grid.names, grid.targets = axes, rows_of(self.sample_targets)
+        grid.names, grid.targets = (
+            axes and list(map(_axis_name, axes)),
+            rows_of(self.sample_targets),
+        )
+        grid.info = replace(info, time_axis=_STEP if TIME in (axes or ()) else None)
         if isinstance(grid.targets, list | tuple) and np.ndim(grid.targets[0]):
             grid.targets = Ragged.of(grid.targets, "sample_targets")
         if is_ragged(path):
@@ -193,17 +230,42 @@ class ArraySource(GridSource):
             grid = of_any_size(grid, array.shapes, per_cell)
         return grid, TIME, None if self.time is None else np.array(rows_of(self.time)[:])
 
+    def _targets_in(
+        self, file: File, others: Sequence[str]
+    ) -> tuple[tuple[str, ...], str | None, tuple[str, ...]]:
+        """The variables to read, any dimension whose levels become features, and notes."""
+        data = file.dataset
+        chosen = self.variables or _widest(data, others)
+        dims = set(max((data[name].dims for name in chosen), key=len))
+        series = not (self.samples or self.sample_targets)
+        along = self.time or (series and _time_dimension(file, list(dims), series))
+        timed = [name for name in _numeric(data, others) if along in data[name].dims]
+        lacking = {name: dims - set(data[name].dims) for name in self.variables or timed}
+        levels = {dim for own in lacking.values() for dim in own if len(own) == 1 and dim != along}
+        layout = Layout(file, "", ())
+        levels = {dim for dim in levels if series and (self.variables or is_vertical(dim, layout))}
+        level = levels.pop() if len(levels) == 1 else None
+        if level and not self.variables:
+            fitting = (name for name in timed if set(data[name].dims) | {level} == dims)
+            chosen = tuple(fitting)
+        left = [name for name in timed if name not in chosen and not self.variables]
+        return (
+            chosen,
+            level,
+            (f"Left out, as they lie on another grid: {listed(left)}.",) * bool(left),
+        )
+
     def _labelled_grid(self, file: File) -> tuple[Grid, str, np.ndarray | None]:
         data = file.dataset
         wanted = names_of(self.sample_targets or ())
         others = (*self.past, *self.known, *self.static, *wanted)
         for name in (*self.variables, *others):
             one_of("variable", name, map(str, data.variables))
-        targets = self.variables or _widest(data, others)
-        dims = data[targets[0]].dims
+        targets, level, notes = self._targets_in(file, others)
+        dims = tuple(dim for dim in data[targets[0]].dims if dim != level)
         for name in (*targets, *others):
-            extra = set(data[name].dims) - set(dims)
-            if extra or (name in targets and data[name].ndim != len(dims)) or not dims:
+            own = set(data[name].dims) - {level}
+            if own - set(dims) or (name in targets and own != set(dims)) or not dims:
                 raise ValueError(
                     f"Variable {name!r} has the dimensions {data[name].dims}, and {targets[0]!r} "
                     f"has {dims}. List in variables only those on one grid."
@@ -215,20 +277,34 @@ class ArraySource(GridSource):
         if self.axes is not None and sorted(self.axes) != sorted(axes):
             raise ValueError(f"axes must put the dimensions {axes} in order, not {self.axes}.")
         axes = list(self.axes or axes)
-        # In samples that are sequences, time is an axis like any other, but its name is taken.
-        names = ["step" if dim == TIME else dim for dim in axes]
-        notes: tuple[str, ...] = ()
+        names = list(map(_axis_name, axes))
         if not along:
-            notes = (f"No dimension is time, so the rows run along {first!r}.",)
+            notes += (f"No dimension is time, so the rows run along {first!r}.",)
         notes += file.notes((*targets, *others))
-        info = SourceInfo(targets=targets, past=self.past, known=self.known, notes=notes)
+        roles = [
+            _features(file, names, level) for names in (targets, self.past, self.known, wanted)
+        ]
+        features = {name: place for role in roles for name, place in role.items()}
+        units = {
+            name: data[variable].attrs.get("units") for name, (variable, _) in features.items()
+        }
+        info = SourceInfo(
+            targets=tuple(roles[0]),
+            past=tuple(roles[1]),
+            known=tuple(roles[2]),
+            notes=notes,
+            units={name: str(unit) for name, unit in units.items() if unit},
+            levels={name: place for name, place in features.items() if place[1] is not None},
+        )
         grid = Grid(
-            read=Variables(file, info.features, (first, *axes)).__getitem__,
+            read=Variables(
+                file, (*targets, *self.past, *self.known), (first, *axes), level
+            ).__getitem__,
             length=data.sizes[first],
             shape=tuple(data.sizes[dim] for dim in axes),
             info=info,
             names=names,
-            layout=Layout(file, first, axes),
+            layout=Layout(file, first, axes, level=level),
             labels={
                 n: _labels(file.coordinate(d, lenient=True))
                 for n, d in zip(names, axes, strict=True)
@@ -257,21 +333,44 @@ class ArraySource(GridSource):
         return grid, along, file.coordinate(along)
 
 
+def _axis_name(dim: str) -> str:
+    """In samples that are sequences, time is an axis like any other, but its name is taken."""
+    return _STEP if dim == TIME else dim
+
+
 def _absolute(path: Any) -> Any:
     return absolute(path) if isinstance(path, str | os.PathLike) else path
 
 
+def _features(file: File, names: Sequence[str], level: str | None) -> dict[str, tuple[str, Any]]:
+    """The features that these variables give, as ``z_500``, with each one's variable and level."""
+    data = file.dataset
+    found: dict[str, tuple[str, Any]] = {}
+    for name in names:
+        if level is None or level not in data[name].dims:
+            found[name] = name, None
+            continue
+        labels = (
+            _labels(file.coordinate(level)) if level in data.coords else range(data.sizes[level])
+        )
+        found |= {f"{name}_{as_whole(str(label))}": (name, label) for label in labels}
+    return found
+
+
+def _numeric(data: Any, others: Sequence[str]) -> list[str]:
+    """The variables that hold numbers, less bounds and those that have another role."""
+    bounds = {variable.attrs.get("bounds") for variable in data.variables.values()}
+    named = data.data_vars.items()
+    return [str(name) for name, v in named if holds_numbers(v) and name not in (*others, *bounds)]
+
+
 def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
     """The numeric variables on the largest grid, which leaves out bounds and other metadata."""
-    bounds = {variable.attrs.get("bounds") for variable in data.variables.values()}
-    numeric = {
-        str(name): (variable.ndim, variable.size)
-        for name, variable in data.data_vars.items()
-        if holds_numbers(variable) and name not in (*others, *bounds)
-    }
+    numeric = {name: (data[name].ndim, data[name].size) for name in _numeric(data, others)}
     if not numeric:
         raise ValueError(
-            f"No numeric variable is left among {listed(data.data_vars)}. Check the file."
+            f"No numeric variable is left among [{listed(data.data_vars)}]. Check the file. Groups "
+            "are read only in a file whose name ends in .h5 or .hdf5."
         )
     return tuple(name for name, size in numeric.items() if size == max(numeric.values()))
 

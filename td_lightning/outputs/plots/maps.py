@@ -48,6 +48,7 @@ class _Plane:
 
     def __init__(self, reader: Reader) -> None:
         self.lattice = lattice = reader.lattice
+        self._units = reader.info.units
         layout = getattr(reader.source, "layout", None)
         self.layout = layout if isinstance(layout, Layout) else None
         grid = list(reader.info.grid)
@@ -108,7 +109,7 @@ class _Plane:
 
     def units(self, name: str) -> str:
         """``name``, with its units if the source gives them."""
-        units = self._marks(name).get("units")
+        units = self._marks(name).get("units", self._units.get(name))
         return short(f"{name} ({units})" if units else name, 40)
 
     def panels(self, rows: int, columns: int, title: str) -> tuple[Figure, Any]:
@@ -177,12 +178,12 @@ def series_maps(
     data: SeriesDataModule, title: str, first: int, truth: Tensor, answer: Tensor, leads: bool
 ) -> Figure:
     """Maps of ``(T, N, F)`` steps from ``first`` on: three of one target, or the last of three."""
-    names, timeline = data.info.targets[:MOST_ROWS], data.timeline
-    count = min(len(truth), MOST_ROWS if len(names) == 1 else 1)
+    names = data.info.targets[:MOST_ROWS]
+    count = min(len(truth), MOST_ROWS if len(names) == 1 or data.info.runs else 1)
     rows = []
     for i, name in enumerate(names):
         for step in torch.linspace(len(truth) - 1, 0, count).long().flip(0).tolist():
-            label = timeline.label(first + step) + f", lead {step + 1}" * leads
+            label = data.step_label(first + step) + f", lead {step + 1}" * leads
             rows.append(Row(name, label, truth[step, :, i], answer[step, :, i]))
     return prediction_maps(data.reader_of("test"), title, rows)
 
@@ -205,7 +206,7 @@ def sample_maps(
 
 def data_maps(data: LatticeDataModule) -> Figure:
     """The first, middle and last step or sample of some features, and of the samples' targets."""
-    reader, timeline = data.reader_of("train"), data.info.timeline
+    reader = data.reader_of("train")
     samples = isinstance(data, SampleDataModule) and data.size("train") > 0
     count = data.size("train") if samples else len(reader)
     chosen = torch.linspace(0, count - 1, min(count, 3), dtype=torch.float64).long()
@@ -218,7 +219,10 @@ def data_maps(data: LatticeDataModule) -> Figure:
     elif targets.ndim == 2:
         fields.append(("class", torch.where(targets >= 0, targets, torch.nan)))
     rows = batch.get("index", chosen).tolist()
-    labels = [timeline.label(row) if timeline else f"sample {row}" for row in rows]
+    labels = [
+        data.step_label(row) if isinstance(data, SeriesDataModule) else f"sample {row}"
+        for row in rows
+    ]
     plane = _Plane(reader)
     figure, grid = plane.panels(len(fields), len(rows), "The data as training sees it")
     for line, (name, values) in zip(grid, fields, strict=True):
