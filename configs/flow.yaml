@@ -6,14 +6,16 @@
 test_after_fit: true
 patience: null
 trainer:
-  max_epochs: 3
+  max_epochs: 20
+  check_val_every_n_epoch: 5
 model:
   class_path: td_lightning.Forecaster
   init_args:
-    backbone: {kind: s4_nd, d_model: 32, n_layers: 4, d_state: 8, bandlimit: 0.5, mlp_ratio: 2}
+    backbone: {kind: s4_nd, d_model: 48, n_layers: 4, d_state: 8, bandlimit: 0.5, mlp_ratio: 2}
+    encoder: {size: {x: 2, y: 2}}
     loss: relative_l2
     optimizer: muon
-    lr: 0.005
+    lr: 0.01
 data:
   class_path: data_modules.SeriesDataModule
   init_args:

@@ -11,6 +11,8 @@ from td_core.mixers.projection import dense
 from td_core.registry import register
 from td_core.transforms.channels import Window
 
+_NARROWEST = 16
+
 
 @register("readout", "change")
 @dataclass(eq=False, repr=False, kw_only=True)
@@ -28,7 +30,7 @@ class ChangeReadout(Forecasting):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        features, width = self.features, 2 * self.d_model
+        features, width = self.features, max(_NARROWEST, 2 * self.d_model // self.patches.cells)
         # It also reads the stream as it is, since a norm hides how large a state's values are.
         self.summary = nn.Linear(2 * self.d_model, self.patches.cells * width)
         if features.known:

@@ -4,6 +4,7 @@ import shutil
 from pathlib import Path
 
 import datasets
+import nibabel
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,6 +13,7 @@ from PIL import Image
 
 import td_core
 from td_lightning.cli import configs
+from tests.data_modules.sources.arrays.test_hdf5 import write_well
 from tests.td_lightning import fields
 from tests.td_lightning.cli.support import BRIEF, FIRST, SECOND, scores, td, write_samples
 
@@ -38,9 +40,9 @@ def beijing():
     return "--data.source.path air --data.split [200,100,100]"
 
 
-def mnist():
-    images = [Image.fromarray(pixels) for pixels in (255 * noise(8, 28, 28)).astype("uint8")]
-    digits = datasets.Dataset.from_dict({"image": images, "label": [0, 1] * 4})
+def mnist(column="image", shape=(28, 28)):
+    images = [Image.fromarray(pixels) for pixels in (255 * noise(8, *shape)).astype("uint8")]
+    digits = datasets.Dataset.from_dict({column: images, "label": [0, 1] * 4})
     for split in ("train", "test"):
         digits.to_parquet(f"digits/{split}.parquet")
     return "--data.source.path digits --data.split [6,2]"
@@ -76,8 +78,36 @@ def era5():
     return "--data.source.path air.nc"
 
 
+def cifar10():
+    return mnist("img", (32, 32, 3))
+
+
+def flow():
+    for split in ("train", "valid", "test"):
+        write_well(Path(f"flow/{split}.hdf5"))
+    return ""
+
+
+def hippocampus():
+    for n in range(6):
+        scan = noise(8, 9 + n % 2, 7).astype("f4")
+        for folder, values in {"imagesTr": scan, "labelsTr": (3 * scan).astype("u1")}.items():
+            (path := Path("Task04_Hippocampus", folder)).mkdir(parents=True, exist_ok=True)
+            nibabel.save(nibabel.Nifti1Image(values, np.eye(4)), path / f"scan_{n}.nii.gz")
+    return "--data.split [2,2,2]"
+
+
+def vowels():
+    rows = [f"{','.join(map(str, noise(7 + n)))}:{n % 2}" for n in range(10)]
+    for split in ("TRAIN", "TEST"):
+        lines = ["@problemName vowels", "@classLabel true 0 1", "@data", *rows]
+        Path(f"JapaneseVowels_{split}.ts").write_text("\n".join(lines))
+    return ""
+
+
 DATA = {"etth1": etth1, "beijing": beijing, "mnist": mnist, "smnist": mnist, "ostia": ostia}
-DATA |= {"austen": austen, "darcy": darcy, "era5": era5}
+DATA |= {"austen": austen, "darcy": darcy, "era5": era5, "flow": flow, "vowels": vowels}
+DATA |= {"cifar10": cifar10, "cifar10-s4nd": cifar10, "hippocampus": hippocampus}
 DATA["pretrain"] = lambda: "--data.val_batches 2"
 
 

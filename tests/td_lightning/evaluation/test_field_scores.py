@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from td_lightning import CellRegressor, Forecaster, Imputer, Run
+from td_lightning import CellRegressor, Forecaster, Imputer, Run, Segmenter
 from td_lightning.forecasting.backtest import backtest
 from tests.td_lightning.fields import (
     TINY,
@@ -16,7 +16,7 @@ from tests.td_lightning.fields import (
     sea,
     series,
 )
-from tests.td_lightning.tasks.small import scores, trainer
+from tests.td_lightning.tasks.small import fitted, scores, trainer
 
 
 def plain_scores(guess, truth, usual, weights):
@@ -168,3 +168,25 @@ def test_a_backtest_is_weighted_and_unrolled_as_a_test_is():
     assert result.scores["last_value/mse"] == pytest.approx(expected, rel=1e-5)
     assert result.scores["last_value/rmse"] == pytest.approx(expected**0.5, rel=1e-5)
     assert len(result.by_lead) == 4 and "acc" in result.scores
+
+
+def test_relative_l2_of_crops_is_that_of_the_whole_fields():
+    found = [
+        fitted(CellRegressor(TINY, features=features), samples(flows()), limit_train_batches=1)
+        .callback_metrics["val/mean/relative_l2"]
+        .item()
+        for features in ({"crop": {"x": 6, "y": 4}}, None)
+    ]
+    assert found[0] == pytest.approx(found[1], rel=1e-5) and found[0] > 0
+
+
+def test_a_segmenter_weighs_its_accuracy_and_dice_by_the_cells():
+    grids = flows().assign(area=("x", np.arange(8.0)))
+    data = samples(grids, grids, "soil")
+    task = briefly(Segmenter(TINY, loss="dice_ce", cell_weights="area"), data)
+    ours, true, found = predicted(task, data).soil == 7, grids.soil == 7, scores(task, data)
+    shared, sizes = ((x * grids.area).sum(["x", "y"]) for x in (ours & true, 1 * ours + true))
+    assert found["test/dice"] == pytest.approx(float((2 * shared / sizes).mean()))
+    assert found["test/accuracy"] == pytest.approx(
+        float((ours == true).weighted(grids.area).mean())
+    )

@@ -9,23 +9,40 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from td_lightning import Imputer, LanguageModel
+from td_lightning import CellRegressor, Forecaster, Imputer, LanguageModel
+from tests.td_lightning.fields import SMOOTH, flows, samples, sea, series
+from tests.td_lightning.forecasting.test_runs import module, waves
 from tests.td_lightning.tasks.small import DATA, GRU, tokens, trainer
+
+
+def cases(devices):
+    # These leave a rank with no share of the last batch: of 35 training windows, and of 13 test
+    # samples.
+    found = {
+        kind.__name__: (kind(GRU), make((34 if kind is Imputer else 6) // devices))
+        for kind, make in (DATA | {LanguageModel: tokens}).items()
+    }
+    size, crop = 6 // devices, {"crop": {"lat": 3, "lon": 4}}
+    weighed = Forecaster(SMOOTH, features=crop, unroll=2, cell_weights="latitude")
+    cropped = CellRegressor(SMOOTH, features={"crop": {"x": 6}})
+    return found | {
+        "rollouts of weighed crops": (weighed, series(sea(32), batch_size=size)),
+        "crops of samples": (cropped, samples(flows(), batch_size=size)),
+        "runs": (Forecaster(SMOOTH, unroll=2), module(waves(), 1, (4, 1, 3), batch_size=size)),
+    }
 
 
 def outcomes(devices):
     """Each task's weights and scores after an epoch."""
     results = {}
-    for kind, make in (DATA | {LanguageModel: tokens}).items():
+    for name, (task, data) in cases(devices).items():
         torch.manual_seed(0)
-        # These leave a rank with no share of the last batch: of 35 training windows, and of 13
-        # test samples.
-        task, data = kind(GRU).double(), make((34 if kind is Imputer else 6) // devices)
+        task = task.double()
         # As in a notebook: the weights must also come back to a process that built no model.
         strategy = "ddp_fork" if devices > 1 else "auto"
         fitting = trainer(devices=devices, strategy=strategy, precision="64-true")
         fitting.fit(task, data)
-        results[kind.__name__] = task.state_dict(), fitting.test(task, data, verbose=False)[0]
+        results[name] = task.state_dict(), fitting.test(task, data, verbose=False)[0]
     return results
 
 
