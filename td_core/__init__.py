@@ -14,6 +14,8 @@ from td_core.models.folded import Folded
 from td_core.models.named import GRU, LSTM, S4, S4D, S4ND, S5, TCN, Mamba, MambaND, Transformer
 from td_core.models.stack import Stack
 from td_core.ops.dispatch.backends import use_backend
+from td_core.parallel.backbone import SplitBackbone
+from td_core.parallel.model import SplitModel
 from td_core.pipeline.model import Model
 from td_core.plan import ScanPlan
 from td_core.publishing import push_to_hub, save_pretrained
@@ -37,6 +39,8 @@ __all__ = [
     "MambaND",
     "Model",
     "ScanPlan",
+    "SplitBackbone",
+    "SplitModel",
     "Stack",
     "Transformer",
     "axial_attention",

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
         Task,
     )
     from td_lightning.training.distributed.fsdp import ShardedStrategy
+    from td_lightning.training.distributed.lattice_parallel import LatticeParallelStrategy
     from td_lightning.training.run import Run
 
 __all__ = [
@@ -26,6 +27,7 @@ __all__ = [
     "Forecaster",
     "Imputer",
     "LanguageModel",
+    "LatticeParallelStrategy",
     "Pretrainer",
     "Run",
     "Segmenter",
@@ -36,6 +38,7 @@ __all__ = [
 
 _MODULES = dict.fromkeys(__all__, "tasks") | {
     "Design": "factory.design",
+    "LatticeParallelStrategy": "training.distributed.lattice_parallel",
     "Pretrainer": "pretraining.task",
     "Run": "training.run",
     "ShardedStrategy": "training.distributed.fsdp",

@@ -2,10 +2,13 @@
 
 from collections.abc import Sequence
 from datetime import timedelta
+from functools import partial
+from importlib import import_module
 from subprocess import Popen
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
+from lightning.pytorch.strategies import DDPStrategy
 from lightning.pytorch.strategies.launchers import (
     _MultiProcessingLauncher,
     _SubprocessScriptLauncher,
@@ -13,6 +16,7 @@ from lightning.pytorch.strategies.launchers import (
 from lightning.pytorch.tuner.lr_finder import _ExponentialLR, _LinearLR
 from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch.distributed.constants import default_pg_timeout
+from torch.nn.parallel import DistributedDataParallel
 
 # A classmethod that refuses a call on an instance, which would leave that instance as it was.
 only_on_the_class: Any = _restricted_classmethod
@@ -47,6 +51,22 @@ def leave_signals_alone(trainer: Trainer) -> None:
     trainer._signal_connector.register_signal_handlers = lambda: None  # type: ignore[method-assign]
     # It would also ask rank 0 about signals before each batch, and wait for the device to answer.
     trainer.fit_loop.epoch_loop._broadcast_sigterm_tensor = lambda: None  # type: ignore[method-assign]
+
+
+def leave_batches_in_place(strategy: Any) -> None:
+    """Build DDP with no ``device_ids``, given which it moves all of a batch to the GPU.
+
+    The host would then wait to read what it had kept. Lightning would also build it on a side
+    stream, about which torch warns.
+    """
+    if getattr(type(strategy), "_setup_model", None) is DDPStrategy._setup_model:
+        strategy._setup_model = partial(DistributedDataParallel, **strategy._ddp_kwargs)
+
+
+def wait_for_windows_process(pid: int) -> None:
+    """Return once it has ended."""
+    winapi = import_module("_winapi")
+    winapi.WaitForSingleObject(winapi.OpenProcess(winapi.SYNCHRONIZE, False, pid), winapi.INFINITE)
 
 
 def spawns_ranks(trainer: Trainer) -> bool:

@@ -305,7 +305,8 @@ class LatticeDataModule(LightningDataModule, ABC):
     def _loader(self, split: str) -> Loader:
         served, trainer = self._served, self.trainer
         served.check(split)
-        rank, world_size = (trainer.global_rank, trainer.world_size) if trainer else (0, 1)
+        place = getattr(trainer and trainer.strategy, "distributed_sampler_kwargs", None)
+        rank, world_size = (place["rank"], place["num_replicas"]) if place else (0, 1)
         validating = split == "val" and trainer is not None and trainer.state.fn == "fit"
         random = served.draws(split)
         if self.spec.tiling and not (split == "train" or validating or self.info.any_size):

@@ -70,7 +70,10 @@ class SeparableConv(nn.Module):
     def forward(self, x: Tensor, shape: Shape | None = None, padded: bool = False) -> Tensor:
         if padded and self.last_weights:
             raise ValueError("With bandlimit, the grid's edges count, so it cannot be padded.")
-        y = self._across_lattice(x, shape)
+        return self.finished(self._across_lattice(x, shape), x)
+
+    def finished(self, y: Tensor, x: Tensor) -> Tensor:
+        """The output for ``x``, from its convolution across the lattice."""
         if self.time_key:
             y = time_stream(self._time_kernel(time_lines(y)), x)
         return self.output(y, x)
@@ -96,17 +99,23 @@ class SeparableConv(nn.Module):
     def _across_lattice(self, x: Tensor, shape: Shape | None) -> Tensor:
         y = self.grid.scatter(x, shape)
         if self.last_weights:
-            y = y * self._cell_sizes(y)
-        for dim, key in enumerate(self.lattice_keys, x.ndim - 2):
-            lines = y.movedim(dim, -2)
-            kernel: Any = self.kernels[key]
-            y = lines.flatten(0, -3)
-            y = ring_conv(y, kernel.taps(y.shape[1])) if key in self.ring_keys else kernel(y)
-            y = y.reshape(lines.shape).movedim(-2, dim)
+            y = y * self.cell_sizes(y, shape or self.grid.shape)
+        for axis in range(len(self.lattice_keys)):
+            y = self.along(y, axis)
         return self.grid.gather(y)
 
-    def _cell_sizes(self, y: Tensor) -> Tensor:
-        sizes = y.new_ones(*y.shape[-1 - len(self.lattice_keys) : -1], 1)
+    def along(self, y: Tensor, axis: int) -> Tensor:
+        """The dense form ``y``, convolved along the lattice's axis of this number."""
+        key, dim = self.lattice_keys[axis], axis - len(self.lattice_keys) - 1
+        lines = y.movedim(dim, -2)
+        kernel: Any = self.kernels[key]
+        y = lines.flatten(0, -3)
+        y = ring_conv(y, kernel.taps(y.shape[1])) if key in self.ring_keys else kernel(y)
+        return y.reshape(lines.shape).movedim(-2, dim)
+
+    def cell_sizes(self, like: Tensor, shape: Shape) -> Tensor:
+        """``(*shape, 1)``: how much of the grid's extent each cell stands for."""
+        sizes = like.new_ones(*shape, 1)
         for axis, last in self.last_weights.items():
             if sizes.shape[axis] > 1:
                 sizes.select(axis, 0).mul_(0.5)

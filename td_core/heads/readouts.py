@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from td_core.checks import positive
 from td_core.heads.patches import Patches
+from td_core.lattice.partition import OverSlabs, unsplit
 from td_core.mixers import CrossAttentionMixer
 from td_core.registry import register
 from td_core.transforms.channels import Window
@@ -37,6 +38,7 @@ class Readout(nn.Module):
     def __post_init__(self) -> None:
         nn.Module.__init__(self)
         self.norm = nn.LayerNorm(self.d_model)
+        self.over_slabs: OverSlabs = unsplit
         if self.answers != "values":
             return
         if not self.patches.lattice.time:
@@ -80,7 +82,8 @@ class PoolReadout(Readout):
         """``(B, outputs)``."""
         tokens, observed = self.observed_tokens(hidden, window)
         total = torch.where(observed[..., None], tokens, 0).sum(1, dtype=window.values.dtype)
-        return self.head((total / observed.sum(1, keepdim=True).clamp(1)).to(tokens.dtype))
+        count = self.over_slabs(observed.sum(1, keepdim=True)).clamp(1)
+        return self.head((self.over_slabs(total) / count).to(tokens.dtype))
 
 
 @register("readout", "cross_attention")

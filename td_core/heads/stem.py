@@ -52,6 +52,15 @@ class ConvEncoder(PatchEncoder):
             taps = {name: max(3, 2 * stride - 1) for name, stride in own.items()}
             self.convs.append(GridConv(lattice, widths[i], widths[i + 1], taps, own))
 
+    def reach(self, axis: str) -> int:
+        """How many cells beyond its patch's first a token sees along ``axis``, on either side."""
+        convs: Any = self.convs
+        reach, step = 0, 1
+        for conv in convs:
+            reach += step * (conv.weight.shape[2 + conv.axes.index(axis)] // 2)
+            step *= conv.strides[self.lattice.names.index(axis)]
+        return reach
+
     def _embedded(self, x: Tensor, inside: Tensor | None) -> Tensor:
         x = self.cells.scatter(x)
         convs: Any = self.convs

@@ -61,3 +61,14 @@ def stored_buffers(module: nn.Module) -> dict[str, Tensor]:
     """Its own buffers that a ``state_dict`` holds."""
     passing = module._non_persistent_buffers_set
     return {key: x for key, x in module._buffers.items() if x is not None and key not in passing}
+
+
+def all_to_all(rows: Tensor, received: list[int], sent: list[int], group: Any) -> Tensor:
+    """torch's differentiable all-to-all, with the counts of rows from and to each rank."""
+    from torch.distributed import _functional_collectives as collectives
+
+    if not (torch.is_grad_enabled() and rows.requires_grad):
+        result = rows.new_empty(sum(received), *rows.shape[1:])
+        torch.distributed.all_to_all_single(result, rows, received, sent, group)
+        return result
+    return collectives.all_to_all_single_autograd(rows, received, sent, group)

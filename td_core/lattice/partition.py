@@ -1,7 +1,7 @@
 """Cutting a large lattice into blocks that keep neighbours, or a grid into overlapping tiles."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -128,3 +128,12 @@ def lines_of(lattice: Lattice) -> Tensor:
         lines[axis] = (cells - coords[:, axis] * stride).unique(return_inverse=True)[1]
         stride *= lattice.shape[axis]
     return lines
+
+
+# Adds up a sum over cells across the ranks that share a lattice.
+OverSlabs = Callable[[Tensor], Tensor]
+
+
+def unsplit(total: Tensor) -> Tensor:
+    """The ``OverSlabs`` of a lattice that one rank holds."""
+    return total

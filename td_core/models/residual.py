@@ -18,10 +18,14 @@ Sublayer = Callable[[Tensor], Tensor]
 
 
 class Rates(NamedTuple):
-    """The chances that a value of a sublayer's output is dropped, and that a whole sample's is."""
+    """The chances that a value of a sublayer's output is dropped, and that a whole sample's is.
+
+    Ranks that share their samples draw for those alike, by way of ``agreed``.
+    """
 
     dropout: float
     drop_path: float
+    agreed: Sublayer | None = None
 
     def applied(self, y: Tensor, samples: int) -> Tensor:
         """``y``, whose rows lie sample by sample, with what is kept scaled up to the same mean."""
@@ -29,6 +33,7 @@ class Rates(NamedTuple):
             y = F.dropout(y.contiguous(), self.dropout)
         if self.drop_path:
             kept = F.dropout(y.new_ones(samples, 1), self.drop_path)
+            kept = self.agreed(kept) if self.agreed else kept
             y = (y.reshape(samples, -1) * kept).view(y.shape)
         return y
 

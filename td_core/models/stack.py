@@ -143,10 +143,17 @@ class Stack(nn.Module):
         return self.run(x, calls, mask, self.checkpoint and torch.is_grad_enabled())
 
     def run(
-        self, x: Tensor, calls: list[Sublayer], mask: Tensor | None = None, recompute: bool = False
+        self,
+        x: Tensor,
+        calls: list[Sublayer],
+        mask: Tensor | None = None,
+        recompute: bool = False,
+        part: slice = slice(None),
+        agreed: Sublayer | None = None,
     ) -> Tensor:
-        """The layers, with ``calls`` standing for their branches."""
-        layers: Any = self.layers
+        """The layers, or ``part`` of them, with ``calls`` standing for their branches."""
+        every: list[Any] = list(self.layers)
+        layers, first = every[part], sum(1 + (e.mlp is not None) for e in every[: part.start or 0])
         if not x.is_meta and torch.is_autocast_enabled(x.device.type):
             x = x.to(layers[0].norm.weight.dtype)  # The residual stream keeps full precision.
         parts: list[tuple[nn.Module, Sublayer]] = []
@@ -155,10 +162,12 @@ class Stack(nn.Module):
             count, drops = 1 + (layer.mlp is not None), is_mixer_layer(layer.branch)
             parts += [(layer.norm, call), (layer.mlp_norm, layer.mlp)][:count]
             rates += [
-                Rates(self.dropout, layer.drop_path) if self.training and drops else KEEP
+                Rates(self.dropout, layer.drop_path, agreed) if self.training and drops else KEEP
             ] * count
         x = residual.only(mask, x)
-        if not (any(map(any, rates)) or recompute or any(self.wrappers) or self.memory is not None):
+        wrappers = self.wrappers[first : first + len(parts)]
+        draws = any(own.dropout or own.drop_path for own in rates)
+        if not (draws or recompute or any(wrappers) or self.memory is not None):
             return residual.chain(x, parts, mask)
         # Each of these needs to see what one sublayer adds, or to run one by itself.
         sublayers: list[Sublayer] = [
@@ -167,7 +176,7 @@ class Stack(nn.Module):
         ]
         if recompute:
             sublayers = [partial(_checkpointed, sublayer) for sublayer in sublayers]
-        sublayers = [wrapped(*pair) for pair in zip(sublayers, self.wrappers, strict=True)]
+        sublayers = [wrapped(*pair) for pair in zip(sublayers, wrappers, strict=True)]
         if self.memory is not None:
             return residual.only(mask, self.memory(x, sublayers))
         for sublayer in sublayers:

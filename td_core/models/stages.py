@@ -102,22 +102,23 @@ class Stage(nn.Module):
         padded: bool = False,
         gaps: Tensor | None = None,
     ) -> Tensor:
-        y, mask, sizes = self._pooled(x, mask, shape)
+        y, mask, sizes = self.pooled(self.pooling, x, mask, shape)
         if gaps is not None:  # From the first cell of one pair to that of the next, halved.
             gaps = (gaps[:, ::2] + F.pad(gaps[:, :-1], (1, 0), value=1)[:, ::2]) / 2
         y = self.backbone.stack(y, mask, shape=sizes, padded=padded, gaps=gaps)
-        return self._restored(y, shape, x)
+        return self.restored(self.pooling, y, shape, x)
 
-    def _pooled(
-        self, x: Tensor, mask: Tensor | None, shape: Shape | None
+    def pooled(
+        self, pooling: Pooling, x: Tensor, mask: Tensor | None, shape: Shape | None
     ) -> tuple[Tensor, Tensor | None, Shape | None]:
-        pooling = self.pooling
+        """The coarser stage's input, mask and sizes."""
         if mask is not None:
             mask = pooling.join(mask[..., None], shape).any(-1)
         return dense(pooling.join(x, shape), self.down), mask, shape and pooling.coarse_shape(shape)
 
-    def _restored(self, y: Tensor, shape: Shape | None, like: Tensor) -> Tensor:
-        return self.pooling.spread(dense(self.norm(y), self.up), shape, like)
+    def restored(self, pooling: Pooling, y: Tensor, shape: Shape | None, like: Tensor) -> Tensor:
+        """Its output, at the cells of ``like``."""
+        return pooling.spread(dense(self.norm(y), self.up), shape, like)
 
     @property
     def cannot_step(self) -> str | None:
@@ -126,9 +127,9 @@ class Stage(nn.Module):
 
     def advance(self, x: Tensor, state: Any, shape: Shape | None, mask: Tensor | None) -> Any:
         """The answer to a whole history or to one step, and the backbone's state after it."""
-        y, mask, sizes = self._pooled(x, mask, shape)
+        y, mask, sizes = self.pooled(self.pooling, x, mask, shape)
         y, state = self.backbone.advance(y, state, sizes, mask)
-        return self._restored(y, shape, x), state
+        return self.restored(self.pooling, y, shape, x), state
 
     def sources(self, reached: Tensor, lattice: Lattice) -> Tensor:
         """``(T, n_valid)``: the cells of ``lattice`` that can influence one that is ``reached``."""

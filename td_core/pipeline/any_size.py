@@ -47,7 +47,8 @@ def for_backbone(parts: Parts, values: Tensor, inside: Tensor | None) -> dict[st
     patches, usual = parts.readout.patches, parts.inputs.features.usual_gap
     options: dict[str, Any] = {}
     if inside is not None:
-        options |= {"mask": patches.join(inside.flatten(1)[..., None]).any(-1), "padded": True}
+        mask = patches.join(patches.lattice.gather(inside[..., None])).any(-1)
+        options |= {"mask": mask, "padded": True}
     if usual:
         gaps = patches.join(values[..., -1:] / usual)
         options["gaps"] = gaps.where(gaps > 0, 1).mean(-1)

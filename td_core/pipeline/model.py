@@ -413,16 +413,14 @@ class Model(nn.Module):
         values, readout = inputs.values, self.readout
         channels, window = self.inputs(*inputs)
         channels = channels.to(readout.norm.weight.dtype)
-        inside = any_size.own_cells(self.lattice.scatter(values)) if self.features.padded else None
+        inside = self._own_cells(values) if self.features.padded else None
         options = any_size.for_backbone(self.parts, values, inside)
-        if inside is not None and isinstance(self.encoder, LinearEncoder):
-            stream = self.encoder(channels, inside)
-        elif getattr(self.encoder, "reads_window", False):
+        if getattr(self.encoder, "reads_window", False):
             stream, window = self.encoder(
                 channels, window, inputs.covariates, leads or readout.horizon
             )
         else:
-            stream = self.encoder(channels)
+            stream = self._encoded(channels, inside)
         mix: Any = self.backbone if backbone is None else backbone
         folded = self.lattice.time and getattr(self.backbone, "time", True) is False
         y = readout(mix(stream[:, 0])[:, None] if folded else mix(stream, **options), window)
@@ -442,6 +440,13 @@ class Model(nn.Module):
         if isinstance(readout, ImputeReadout):
             y = torch.where(window.observed, values, y)
         return y
+
+    def _own_cells(self, values: Tensor) -> Tensor | None:
+        return any_size.own_cells(self.lattice.scatter(values))
+
+    def _encoded(self, channels: Tensor, inside: Tensor | None) -> Tensor:
+        told = inside is not None and isinstance(self.encoder, LinearEncoder)
+        return self.encoder(channels, inside) if told else self.encoder(channels)
 
     @property
     def _reads_values(self) -> bool:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from td_core.lattice.partition import OverSlabs, unsplit
 from td_core.transforms.features import CYCLES, Features
 from td_core.transforms.imputation import last_observed, neighbours
 from td_core.transforms.scalers import CellValues, History, Scale, nonzero
@@ -49,6 +50,7 @@ class Channels(nn.Module):
     def __init__(self, features: Features, n_cells: int) -> None:
         super().__init__()
         self.features = features
+        self.over_slabs: OverSlabs = unsplit
         self.by_history = features.scale == "history"
         n_columns = features.n_values + len(features.covariates)
         stored = features.scale == "stored"
@@ -107,7 +109,7 @@ class Channels(nn.Module):
             whole = whole_history(values, history)
             offset, factor = whole.mean[:, None], whole.std[:, None]
         elif self.features.scale == "sample":
-            offset, factor = sample_scale(values)
+            offset, factor = sample_scale(values, self.over_slabs)
         else:
             offset, factor = self.scale.mean[:, own], self.scale.std[:, own]
         z, observed = _standardised(values, offset, factor)
@@ -196,10 +198,11 @@ def whole_history(window: Tensor, older: History | None) -> History:
     return recent if older is None else older.features(slice(0, window.shape[-1])).then(recent)
 
 
-def sample_scale(values: Tensor) -> tuple[Tensor, Tensor]:
+def sample_scale(values: Tensor, over_slabs: OverSlabs = unsplit) -> tuple[Tensor, Tensor]:
     """The mean and spread of each feature over the observed cells of ``(B, N, F)`` samples."""
-    mean = values.nanmean(1, keepdim=True).nan_to_num(0)
-    return mean, (values - mean).square().nanmean(1, keepdim=True).nan_to_num(0).sqrt()
+    count = over_slabs((~values.isnan()).sum(1, keepdim=True)).clamp(min=1)
+    mean = over_slabs(values.nansum(1, keepdim=True)) / count
+    return mean, (over_slabs((values - mean).square().nansum(1, keepdim=True)) / count).sqrt()
 
 
 def _standardised(x: Tensor, mean: Tensor, std: Tensor) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
+from io import TextIOWrapper
 
 from td_lightning.cli.imports import import_modules
 from td_lightning.cli.summaries import COMMANDS
@@ -19,6 +20,8 @@ from td_lightning.training.stopping import RankLost, Stop
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run ``td`` with ``argv``, by default the process's arguments, and return its exit status."""
+    if isinstance(sys.stdout, TextIOWrapper):  # Windows redirects in a code page of few letters.
+        sys.stdout.reconfigure(errors="backslashreplace")
     given = sys.argv[1:] if argv is None else list(argv)
     options, unknown = _parser().parse_known_args(given or ["--help"])
     # The two options of `td` itself are also accepted after the subcommand.

@@ -5,7 +5,7 @@ import ast
 import json
 import re
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import yaml
 from jsonargparse import ActionConfigFile, Namespace, get_loader
@@ -83,6 +83,12 @@ _OPTIONS: dict[str, tuple[tuple[str, ...], Any, Any, str]] = {
         PositiveFloat | None,
         None,
         "End after waiting this many seconds for another rank. By default half an hour.",
+    ),
+    "ranks_per_lattice": (
+        _LOADING,
+        PositiveInt | Literal["all"] | None,
+        None,
+        "Split each sample's lattice over this many ranks, or over all.",
     ),
     "compile": (
         ("fit",),

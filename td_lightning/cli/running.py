@@ -36,6 +36,7 @@ def make_run(parsed: Parsed) -> Run:
         wandb=stored["wandb"],
         config=stored,
         rank_timeout=config.rank_timeout,
+        ranks_per_lattice=config.ranks_per_lattice,
         compile=config.compile,
         ema=config.ema,
     )

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -63,6 +65,7 @@ class Accumulator:
         n_cells: If given, targets are ``(B, leads, cells, F)``, and the sums are also kept by lead
             and by series. Scores that are ``per_series`` need that.
         weights: ``(cells, 1)``: how much each cell counts.
+        group: The ranks over which the ``metrics`` are joined, if not all.
     """
 
     def __init__(
@@ -71,8 +74,12 @@ class Accumulator:
         device: torch.device,
         n_cells: int | None = None,
         weights: Tensor | None = None,
+        group: Any = None,
     ) -> None:
         self.metrics = {name: metric.to(device) for name, metric in metrics.items()}
+        for part in (part for metric in self.metrics.values() for part in metric.modules()):
+            if isinstance(part, Metric):
+                part.dist_sync_fn = part.dist_sync_fn or partial(_gathered, ranks=group)
         self.n_cells, self.weights = n_cells, weights
         self.sums: dict[str, Sums] = {}
         self.items = torch.zeros((), dtype=widest_dtype(device), device=device)
@@ -145,6 +152,14 @@ class Accumulator:
         for name, metric in self.metrics.items():
             scores |= _single_numbers(name, metric.compute())
         return scores
+
+
+def _gathered(state: Tensor, group: Any, ranks: Any) -> list[Tensor]:
+    """Every rank's ``state``. One that had nothing to score holds a flat stand-in for a list."""
+    ranks = ranks or group
+    found: list[Any] = [None] * torch.distributed.get_world_size(ranks)
+    torch.distributed.all_gather_object(found, state.cpu(), ranks)
+    return [x.to(state.device) for x in found if x.numel()] or [state]
 
 
 def _single_numbers(name: str, result: object) -> dict[str, Tensor]:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from td_core.lattice.partition import OverSlabs
 from td_lightning.evaluation.masking import observed, weighted
 from td_lightning.evaluation.scores import Ratio
 
@@ -26,10 +27,16 @@ def dice_score(classes: Tensor, targets: Tensor, n_classes: int, weights: Tensor
 
 
 def dice_loss(
-    logits: Tensor, targets: Tensor, probabilities: Tensor | None, weights: Tensor | None
+    logits: Tensor,
+    targets: Tensor,
+    probabilities: Tensor | None,
+    weights: Tensor | None,
+    over_slabs: OverSlabs,
 ) -> Tensor:
     """``(B, 1)``: one minus each sample's soft Dice, averaged over the classes after the first."""
     if probabilities is None:
         probabilities = F.one_hot(targets.clamp(min=0), logits.shape[-1])
-    shared, sizes = _overlap(logits.softmax(-1), probabilities, targets, weights)
+    shared, sizes = over_slabs(
+        torch.stack(_overlap(logits.softmax(-1), probabilities, targets, weights))
+    )
     return 1 - ((shared + _SMOOTHING) / (sizes + _SMOOTHING)).mean(1, keepdim=True)

@@ -19,6 +19,7 @@ from td_lightning.exporting.forms import OnnxForms, finish, with_fixed_taps
 from td_lightning.exporting.interface import Interface
 
 TOLERANCE = 1e-3  # of how much the answers vary
+_OPSET = 20
 _TRACED_BATCH, _TRIED_BATCHES = 2, (1, 3)
 
 Runner = Callable[[dict[str, Tensor]], Tensor]
@@ -110,7 +111,7 @@ def _write_onnx(interface: Interface, path: Path) -> Runner:
     traced = _traced(_ForOnnx(model).eval(), interface)
     # The whole optimiser would double the time, and a runtime does most of that as it loads.
     program: Any = torch.onnx.export(
-        traced, output_names=[interface.output], optimize=False, verbose=False
+        traced, output_names=[interface.output], opset_version=_OPSET, optimize=False, verbose=False
     )
     optimizer.fold_constants(program.model)
     optimizer.remove_unused_nodes(program.model)

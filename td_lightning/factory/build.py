@@ -55,7 +55,12 @@ def series_spec(model: Model, data: SeriesDataModule) -> DataSpec:
 
 
 def check_size(
-    design: Design, asked: Mapping[str, Spec], data: LatticeDataModule, limit: int, shards: int
+    design: Design,
+    asked: Mapping[str, Spec],
+    data: LatticeDataModule,
+    limit: int,
+    shards: int,
+    slabs: int,
 ) -> None:
     """Refuse a model or a batch that is too large, having built it on the meta device only."""
     model: Any = memory.measured_model(lambda: design.assemble(asked, data), limit, shards)
@@ -71,4 +76,4 @@ def check_size(
         steps = item["values"].shape[1] + getattr(model.readout, "horizon", 0)
         inputs = [None if x is None else x[:, :steps] for x in inputs]
         inputs = [None if x is None else x.to("meta") for x in inputs]
-        memory.check_batch(model, lambda: model(*inputs), items, limit)
+        memory.check_batch(model, lambda: model(*inputs), items, limit * slabs)

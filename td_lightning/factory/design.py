@@ -93,7 +93,7 @@ class Design:
         if asked["features"].get("crop"):
             options["block_cells"] = None
         elif per_cell and not (options | asked["features"]).get("block_cells"):
-            options["crop"] = default_crop(data, encoder.get("size"))
+            options.setdefault("crop", default_crop(data, encoder.get("size")))
         features = schema.parse(Features, options | asked["features"], "features")
         backbone = _backbone((self.backbone or {}) | asked["backbone"], data)
         return assemble(backbone, encoder, readout, features, "backbone")

@@ -119,6 +119,7 @@ def quiet(progress: bool = True) -> Iterator[None]:
             ".*is smaller than the logging interval",
             ".*your dataloader is not resumable",  # The data module resumes it.
             ".*LeafSpec",
+            "The ``compute`` method of metric .* was called before",  # A rank had only fillers.
             "FSDP2-wrapped module .* returned a view",  # Nothing here changes one in place.
             ".*callbacks used to create the checkpoint",  # A resumed fit lists what changed.
             "Total length of `list` across ranks is zero",  # A split with no validation.

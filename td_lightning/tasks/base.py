@@ -19,15 +19,20 @@ from data_modules.batching.loaders import Batch
 from td_core import schema
 from td_core.checks import plain_value
 from td_core.lattice import Lattice
+from td_core.lattice.partition import OverSlabs, unsplit
+from td_core.parallel.exchange import summed
+from td_core.parallel.model import SplitModel
 from td_core.pipeline.model import Model
 from td_lightning.evaluation.accumulator import Accumulator
 from td_lightning.evaluation.masking import masked_sum, observed, weighted
 from td_lightning.evaluation.scores import Ratio, Statistic
 from td_lightning.factory.design import BackboneSpec, Spec
+from td_lightning.internals import trainer_of
 from td_lightning.tasks.losses import OwnLoss
 from td_lightning.tasks.model_owner import Data, Freeze, ModelOwner
 from td_lightning.tasks.user_code import MetricsSpec, named_metrics, storable
 from td_lightning.tasks.whole_samples import WholeSamples, takes_samples
+from td_lightning.training.distributed.lattice_parallel import data_group, lattice_group
 from td_lightning.training.optim.optimiser import Optimisation
 
 if TYPE_CHECKING:
@@ -131,10 +136,13 @@ class Task(ModelOwner[Data]):
         """The model's answer to a batch, whose items may be blocks or crops of the lattice."""
         if "sizes" in batch:  # Only the dense form tells the model the batch's own lattice.
             values = batch["values"].unflatten(1, self._lattice_of(batch).shape)
-            answer = self._answer(self.model, batch | {"values": values})
+            answer = self._answer(self._split(self.model), batch | {"values": values})
             return answer if answer.ndim == 2 else answer.flatten(1, -2)
+        model = self._split(self._running)
+        if share := self._share(batch):
+            return self._answer(share, at_cells(batch, share.cells))
         if "block" not in batch:
-            return self._answer(self._running, batch)
+            return self._answer(model, batch)
         numbers, axis = batch["block"].tolist(), batch["values"].ndim - 2
         answers, first, width = [], 0, batch["values"].shape[axis]
         while first < len(numbers):  # The items of one block lie together.
@@ -148,6 +156,20 @@ class Task(ModelOwner[Data]):
             answers.append(F.pad(answer, (0, 0) * (answer.ndim - axis - 1) + (0, width - size)))
             first += count
         return torch.cat(answers)
+
+    def _share(self, batch: Batch) -> Any:
+        """The model of this rank's slab, if its loss needs no more. A user's loss may."""
+        model, is_ours = (
+            self._split(self._running),
+            type(self).__module__.startswith("td_lightning."),
+        )
+        local = self.training and is_ours and self._own_loss is None and "sizes" not in batch
+        return model.share if local and isinstance(model, SplitModel) else None
+
+    def _over_slabs(self, batch: Batch) -> OverSlabs:
+        """What completes a sum over the cells of ``batch``."""
+        group = lattice_group(trainer_of(self)) if "cells" in batch else None
+        return unsplit if group is None else partial(summed, group=group)
 
     def _lattice_of(self, batch: Batch) -> Lattice:
         if "sizes" not in batch:
@@ -204,8 +226,11 @@ class Task(ModelOwner[Data]):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The mean loss over the observed targets of all ranks, as one process would have it."""
         batch = self.pose(batch)
+        prediction = self.answer(batch)
+        if (share := self._share(batch)) and share.readout.answers != "sample":
+            batch = at_cells(batch, share.cells, "targets", "soft_targets")
         mask = observed(batch["targets"])
-        losses = weighted(self._losses(self.answer(batch), batch), self._cell_weights(batch))
+        losses = weighted(self._losses(prediction, batch), self._cell_weights(batch))
         counts = self._counts(batch)
         return self._mean_loss(masked_sum(losses, mask), mask if counts is None else counts)
 
@@ -248,7 +273,9 @@ class Task(ModelOwner[Data]):
         targets = batch["targets"]
         if self._tally is None:
             metrics = self._fresh_metrics(statistics)
-            self._tally = Accumulator(metrics, self.device, weights=self._cell_weights())
+            self._tally = Accumulator(
+                metrics, self.device, None, self._cell_weights(), data_group(self.trainer)
+            )
         index = batch["index"]
         if "block" in batch:  # A window is counted once, with its first block.
             index = index.masked_fill(batch["block"] > 0, -1)
@@ -344,7 +371,7 @@ class Task(ModelOwner[Data]):
         return tally.finish(self._sum_over_ranks)
 
     def _sum_over_ranks(self, x: Tensor) -> Tensor:
-        return self.trainer.strategy.reduce(x, reduce_op="sum")
+        return self.trainer.strategy.reduce(x, data_group(self.trainer), "sum")
 
     def _log_scores(self, split: str) -> None:
         if self._tally is None:
@@ -391,6 +418,14 @@ class Task(ModelOwner[Data]):
                 batches.append({key: batch[key] for key in batch if key not in drop})
         joined = {key: torch.cat([batch[key] for batch in batches]) for key in batches[0]}
         return split, joined, torch.cat(answers).cpu()
+
+
+def at_cells(batch: Batch, cells: Tensor, *others: str) -> Batch:
+    """``batch`` with its inputs, and the ``others`` that it has, cut down to ``cells``."""
+    values, keys = batch["values"], batch.keys() & {"values", "covariates", "history", *others}
+    cells = cells.to(values.device, non_blocking=True)
+    own = {key: batch[key].index_select(values.ndim - 2, cells) for key in keys}
+    return batch | own | {"cells": cells.expand(len(values), -1)}
 
 
 def of_cells(per_cell: Tensor, batch: Batch) -> Tensor:

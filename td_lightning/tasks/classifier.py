@@ -140,11 +140,10 @@ class Classifier(Task[SampleDataModule]):
             )
         else:
             losses = -(soft * prediction.log_softmax(-1)).sum(-1)
-        return (
-            losses + dice_loss(prediction, targets, soft, self._cell_weights(batch))
-            if self._adds_dice
-            else losses
-        )
+        if not self._adds_dice:
+            return losses
+        cells = self._cell_weights(batch), self._over_slabs(batch)
+        return losses + dice_loss(prediction, targets, soft, *cells)
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SampleDataModule

@@ -410,7 +410,7 @@ class Forecaster(SeriesTask):
         if self.predict_horizon is None:
             return {**super().predict_step(batch), "start": batch["start"]}
         ahead = predictor.placed(self.data.at_end(self.predict_horizon, batch["index"]), self.model)
-        forecast = predictor.rollout(self._running, ahead)
+        forecast = predictor.rollout(self._split(self._running), ahead)
         return {"index": batch["index"], "start": batch["start"], "prediction": forecast}
 
     def check_prediction(self, data: SeriesDataModule) -> None:

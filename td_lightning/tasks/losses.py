@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from td_core import schema
+from td_core.lattice.partition import OverSlabs, unsplit
 from td_core.transforms.scalers import nonzero
 from td_lightning.evaluation.masking import errors, observed, weighted
 from td_lightning.evaluation.scores import pinball
@@ -205,6 +206,7 @@ class Loss:
         std: Tensor,
         unit: Tensor | None = None,
         weights: Tensor | None = None,
+        over_slabs: OverSlabs = unsplit,
     ) -> Tensor:
         """The loss of each target, given the ``(N, F)`` spreads, or else the ``unit`` itself.
 
@@ -214,6 +216,9 @@ class Loss:
             parts = errors(prediction, targets), targets.nan_to_num(0)
             roots = None if weights is None else weights.sqrt()
             miss, size = (weighted(x, roots).norm(dim=-2, keepdim=True) for x in parts)
+            if over_slabs is not unsplit:
+                squares = over_slabs(torch.stack([miss, size]).square())
+                miss, size = torch.where(squares > 0, nonzero(squares).sqrt(), 0)
             return torch.where(size > 0, miss / nonzero(size), 0).expand_as(targets)
         unit = self.unit(std) if unit is None else unit
         if self.own is not None:

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from data_modules.reading.reader import Reader
 from td_core.checkpoint import BUILTIN, rebuild, require_intact
 from td_core.checks import plain_value
 from td_core.config import to_config
+from td_core.parallel.model import SplitModel
 from td_core.pipeline.model import Model
 from td_lightning.factory import build, grids
 from td_lightning.factory.aligned import AlignedModel
@@ -24,6 +26,7 @@ from td_lightning.factory.model_state import KEY, ModelState
 from td_lightning.factory.weights import design_from, freeze_parts, read_weights
 from td_lightning.internals import only_on_the_class, trainer_of
 from td_lightning.training.distributed.fsdp import ShardedStrategy
+from td_lightning.training.distributed.lattice_parallel import lattice_group, ranks_per_lattice
 from td_lightning.training.optim.module import TrainingModule
 from td_lightning.training.optim.optimiser import Optimisation
 from td_lightning.training.resources.memory import memory_limit
@@ -66,6 +69,7 @@ class ModelOwner(TrainingModule, ABC, Generic[Data]):
         self._asked = {name: plain_spec(name, spec) for name, spec in parts.items()}
         self._weights, self._freeze = start, plain_value(freeze)
         self._aligned: AlignedModel | None = None
+        self._splits: dict[object, SplitModel] = {}  # the latest one
         # Spawned ranks hand back only a state_dict, to a process that has built no model.
         self.register_state_dict_post_hook(_attach_state)
         self.register_load_state_dict_pre_hook(_build_from_state)
@@ -115,6 +119,10 @@ class ModelOwner(TrainingModule, ABC, Generic[Data]):
         design = self._design_for(source, data)
         if source is not None:
             design = design_from(source, design, self._asked, data.lattice)
+        if (
+            ranks_per_lattice(trainer_of(self)) > 1
+        ):  # In place of the crops and blocks of large data.
+            design = replace(design, features=design.features | {"crop": None, "block_cells": None})
         self._check_size(design, data)
         self.model = model = design.build(self._asked, data)
         kept = build.start_from(source, start, model) if source is not None and start else []
@@ -149,7 +157,8 @@ class ModelOwner(TrainingModule, ABC, Generic[Data]):
         strategy = self.trainer.strategy if trainer_of(self) else None
         limit = memory_limit(strategy.root_device if strategy else self.device)
         shards = self.trainer.world_size if isinstance(strategy, ShardedStrategy) else 1
-        build.check_size(design, self._asked, data, limit, shards)
+        slabs = ranks_per_lattice(trainer_of(self))
+        build.check_size(design, self._asked, data, limit, shards, slabs)
 
     @property
     def needs_no_fit(self) -> bool:
@@ -174,6 +183,20 @@ class ModelOwner(TrainingModule, ABC, Generic[Data]):
         if self._aligned is None or self._aligned.reader is not reader:
             self._aligned = AlignedModel(self.model, reader)
         self._aligned.forget()
+        self._splits = {}
+
+    def _split(self, model: Model) -> Model:
+        """``model`` over the ranks that share the lattice, if any do."""
+        if (group := lattice_group(trainer_of(self))) is None:
+            return model
+        if (key := (id(model), self.device, self.dtype)) not in self._splits:
+            with torch.inference_mode(False):
+                self._splits = {key: SplitModel(model, group)}
+        return self._splits[key].follow()
+
+    def teardown(self, stage: str) -> None:
+        """Let go of the process group, with which the task could not be copied."""
+        self._splits = {}
 
     @property
     def _running(self) -> Model:

@@ -111,7 +111,8 @@ class CellRegressor(Task[SampleDataModule]):
         """The chosen loss, on the scale of the training targets."""
         std = self._running.output_scale.std
         unit = of_cells(self.loss.unit(std), batch)
-        return self.loss(prediction, batch["targets"], std, unit, self._cell_weights(batch))
+        cells = self._cell_weights(batch), self._over_slabs(batch)
+        return self.loss(prediction, batch["targets"], std, unit, *cells)
 
     def scores(
         self, prediction: Tensor, batch: Batch, data: SampleDataModule

@@ -110,15 +110,14 @@ class SeriesTask(Task[SeriesDataModule]):
 
     def losses(self, prediction: Tensor, batch: Batch) -> Tensor:
         """The chosen loss, in units of each series' spread."""
-        model, targets, weights = self._running, batch["targets"], self._cell_weights(batch)
+        model, targets = self._running, batch["targets"]
+        cells = self._cell_weights(batch), self._over_slabs(batch)
         if not self._by_history:
             std = model.scale.std[:, : model.features.n_values]
-            return self.loss(
-                prediction, targets, std, of_cells(self.loss.unit(std), batch), weights
-            )
+            return self.loss(prediction, targets, std, of_cells(self.loss.unit(std), batch), *cells)
         spread = whole_history(batch["values"], history_of(batch.get("history"))).std[:, None]
         unit = nonzero(spread) if self.loss.scale == "cell" else self.loss.unit(self._z_std)
         # The forecast of a series that has not varied yet is its constant, whatever the weights.
         # Its targets are hidden too, as a user's loss may return a mean over all targets.
         targets = torch.where(spread > 0, targets, torch.nan)
-        return torch.where(spread > 0, self.loss(prediction, targets, spread, unit, weights), 0)
+        return torch.where(spread > 0, self.loss(prediction, targets, spread, unit, *cells), 0)

@@ -29,8 +29,8 @@ from td_lightning.training.callbacks.progress import Throughput
 from td_lightning.training.callbacks.resume import Resuming, StepSeeds
 from td_lightning.training.callbacks.run_folder import RunFolder
 from td_lightning.training.callbacks.watchdog import Watchdog
-from td_lightning.training.distributed import ranks
-from td_lightning.training.loggers.wandb import WandbSettings
+from td_lightning.training.distributed import lattice_parallel, ranks
+from td_lightning.training.loggers.wandb import WandbSettings, leave_sweep
 from td_lightning.training.optim.averaging import moving_average
 from td_lightning.training.resources.cores import sharing_cores
 from td_lightning.training.stopping import Interrupted, Stop, Terminated
@@ -60,6 +60,7 @@ class Run:
         rank_timeout: The seconds for which ranks wait for each other; half an hour by default.
         compile: Train through ``torch.compile``: true, or the name of one of its backends.
         ema: The decay of a moving average of the weights, which is then validated and saved.
+        ranks_per_lattice: Split each sample's lattice over this many ranks, or over ``all``.
     """
 
     @plain_arguments("task", "data")
@@ -77,12 +78,20 @@ class Run:
         rank_timeout: float | None = None,
         compile: bool | str = False,
         ema: float | None = None,
+        ranks_per_lattice: lattice_parallel.RanksPerLattice | None = None,
     ) -> None:
+        if compile and ranks_per_lattice not in (None, 1):
+            raise ValueError("A split lattice's exchanges are not compiled. Remove compile.")
         self.task: Any = task
         self.data = data
         self._arguments: dict[str, Any] = TRAINER_DEFAULTS | dict(trainer or {})
         self._patience, self._save_every = patience, (save_every_seconds, save_every_steps)
-        self._build_trainer = partial(build_trainer, self._arguments, rank_timeout=rank_timeout)
+        self._build_trainer = partial(
+            build_trainer,
+            self._arguments,
+            rank_timeout=rank_timeout,
+            ranks_per_lattice=ranks_per_lattice,
+        )
         self._compiler = compile
         self._average = None if ema is None else moving_average(ema)
         self._folder = RunFolder(
@@ -127,6 +136,7 @@ class Run:
         """Go on as ``other``, which has not started, in a new folder and on the same ranks."""
         if self._folder.tracker:
             self._folder.tracker.finish(0)
+            leave_sweep()
         vars(self).update(vars(other))
 
     def leave_untracked(self) -> None:
@@ -187,7 +197,7 @@ class Run:
         with self._stage():
             arguments = self._stage_arguments(ckpt_path, self._best)
             scores = self._report("test", self.trainer.test(**arguments, verbose=False))
-            if self.trainer.is_global_zero:
+            if self.trainer.global_rank < lattice_parallel.ranks_per_lattice(self.trainer):
                 self._draw()
         return scores
 
@@ -333,11 +343,16 @@ class Run:
 
     def _draw(self) -> None:
         path = self.folder / Path(self.task.predictions_name).with_suffix(".png")
-        self.task.picture(self.data).savefig(path)
+        with lattice_parallel.together(self.trainer.strategy):
+            picture = self.task.picture(self.data)
+        if not self.trainer.is_global_zero:
+            return
+        picture.savefig(path)
         log.info(f"Picture: {path}")
         if self._folder.tracker:
             self._folder.tracker.add_picture("test/picture", path)
-        if (breakdown := getattr(self.task, "breakdown", None)) and breakdown.worst:
+        whole = lattice_parallel.ranks_per_lattice(self.trainer) == 1  # One rank would draw it.
+        if whole and (breakdown := getattr(self.task, "breakdown", None)) and breakdown.worst:
             self.task.worst_picture(self.data, breakdown).savefig(path := self.folder / "worst.png")
             log.info(f"Worst series: {path}")
 

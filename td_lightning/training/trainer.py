@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from lightning.fabric import Fabric
 from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.accelerators import CUDAAccelerator
 from lightning.pytorch.callbacks import EarlyStopping, ProgressBar
 from lightning.pytorch.plugins.io import CheckpointIO
 
@@ -17,6 +18,7 @@ from td_lightning.training.callbacks.progress import EpochLines
 from td_lightning.training.callbacks.resume import Patience
 from td_lightning.training.distributed import launchers, ranks
 from td_lightning.training.distributed.fsdp import in_place_of_lightnings
+from td_lightning.training.distributed.lattice_parallel import RanksPerLattice, splitting
 from td_lightning.training.optim.lightning_callbacks import check_for_run
 from td_lightning.training.resources import quota
 
@@ -40,6 +42,7 @@ def build_trainer(
     last: Sequence[Callback],
     patience: int | None,
     rank_timeout: float | None = None,
+    ranks_per_lattice: RanksPerLattice | None = None,
 ) -> Trainer:
     """A trainer whose ranks each run the whole program, and which leaves signals to us.
 
@@ -49,6 +52,7 @@ def build_trainer(
         last: Our callbacks that run after them.
         patience: For early stopping, unless the user has a callback for that.
         rank_timeout: The seconds for which ranks wait for each other, if not the strategy's own.
+        ranks_per_lattice: How many ranks share each sample, if more than one does.
     """
     settings: dict[str, Any] = TRAINER_DEFAULTS | dict(arguments)
     own = launchers.listed(settings.get("callbacks"))
@@ -70,6 +74,9 @@ def build_trainer(
         settings["max_epochs"] = MAX_EPOCHS
     # A copy, as a strategy object serves one trainer only.
     strategy = in_place_of_lightnings(copy.copy(settings.get("strategy", "auto")))
+    if ranks_per_lattice not in (None, 1):
+        strategy = splitting(strategy, ranks_per_lattice)
+    settings["accelerator"] = accelerator_of(settings)
     settings.update(callbacks=callbacks, plugins=plugins, strategy=strategy)
     settings |= launchers.layout(settings)
     trainer = Trainer(**settings)
@@ -88,7 +95,13 @@ def build_trainer(
 
 def device_of(arguments: Mapping[str, Any]) -> torch.device:
     """The first device of the accelerator that the trainer's ``arguments`` name."""
-    return Fabric(accelerator=arguments.get("accelerator") or "auto", devices=1).device
+    return Fabric(accelerator=accelerator_of(arguments), devices=1).device
+
+
+def accelerator_of(arguments: Mapping[str, Any]) -> Any:
+    """``auto`` is CUDA or the CPU. Apple's MPS has open reports of wrong gradients."""
+    asked = arguments.get("accelerator") or "auto"
+    return asked if asked != "auto" else "cuda" if CUDAAccelerator.is_available() else "cpu"
 
 
 def has_length(arguments: Mapping[str, Any]) -> bool:

@@ -19,7 +19,8 @@ def load_split(
     if isinstance(given, datasets.DatasetDict):
         one_of("split", split, given)
         return given[split], ()
-    path, local, files = str(given), Path(given).expanduser(), None
+    path, files = str(given).removeprefix("hf://datasets/"), None
+    local = Path(path).expanduser()
     if local.is_file():
         path, files = str(local.absolute().parent), local.name
     elif local.is_dir():
@@ -39,7 +40,7 @@ def load_split(
             return folder.load(split)
         data = datasets.load_dataset(path, name, split=split, data_files=files, revision=revision)
         return data, ()
-    except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
+    except (OSError, RuntimeError, ValueError, datasets.exceptions.DatasetsError) as error:
         raise ValueError(
             f"Could not open split {split!r} of {given}: "
             f"{error.__cause__ or error} Check path, split and name."

@@ -7,6 +7,7 @@ content for the files' bytes and the code that reads them, so a change to either
 import hashlib
 import json
 import os
+import platform
 import re
 import shutil
 import time
@@ -27,6 +28,7 @@ from data_modules.timelines.timeline import Timeline
 from td_core.lattice import Lattice
 
 VERSION = 1
+_USED_HERE = f"on-{platform.node()}"
 _KEPT_SECONDS = 30 * 24 * 3600  # since an entry's last use
 _ENTRY = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}(\.draft)?")
 # All the code that can shape a table, and more: a list of just that would fall behind.
@@ -69,13 +71,20 @@ def fetch(entry: Path, parse: Callable[[], Table]) -> Table:
         table = parse()
         try:
             for old in entry.parent.iterdir():
-                if _ENTRY.fullmatch(old.name) and (old.name.startswith(slot) or _unused(old)):
+                if _ENTRY.fullmatch(old.name) and (
+                    old == entry or _replaced(old, slot) or _unused(old)
+                ):
                     shutil.rmtree(old, ignore_errors=True)
             _store(table, entry)
             return _load(entry)
         except OSError:
             shutil.rmtree(entry.with_suffix(".draft"), ignore_errors=True)
             return table
+
+
+def _replaced(entry: Path, slot: str) -> bool:
+    """Over NFS, a job on another machine would die if the arrays that it has mapped went."""
+    return entry.name.startswith(slot) and {*entry.glob("on-*")} <= {entry / _USED_HERE}
 
 
 def _unused(entry: Path) -> bool:
@@ -114,6 +123,7 @@ def _load(entry: Path) -> Table:
     for key in ("categories", "static", "sums"):
         info[key] = {name: tuple(values) for name, values in info[key].items()}
     os.utime(entry)
+    (entry / _USED_HERE).touch()
 
     def mapped(name: str) -> np.ndarray:
         return np.asarray(np.load(entry / f"{name}.npy", mmap_mode="r"))

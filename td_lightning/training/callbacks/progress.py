@@ -10,6 +10,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeRemaining
 
 from td_lightning.outputs.console import log
 from td_lightning.training import MONITOR
+from td_lightning.training.distributed.lattice_parallel import ranks_per_lattice
 from td_lightning.training.optim.host_sync import is_logged
 
 
@@ -112,7 +113,7 @@ class Throughput(Callback):
         now = time.perf_counter()
         self._seconds += now - self._mark
         self._mark = now
-        self._samples += len(batch["index"]) * trainer.world_size
+        self._samples += len(batch["index"]) * trainer.world_size // ranks_per_lattice(trainer)
         if is_logged(trainer, trainer.global_step):
             self._log(trainer)
 

@@ -11,6 +11,7 @@ from lightning.pytorch.profilers import Profiler
 
 from td_lightning.outputs import config_file, folder
 from td_lightning.outputs.console import log, show_notes
+from td_lightning.training.distributed import ranks
 from td_lightning.training.loggers.guard import Guard
 from td_lightning.training.loggers.wandb import Tracker, WandbSettings
 
@@ -78,6 +79,8 @@ class RunFolder(Callback):
     def _open(self, trainer: Trainer) -> None:
         run = folder.new_run(self.root) if trainer.is_global_zero else self.path
         self.path = Path(trainer.strategy.broadcast(str(run)))
+        if trainer.num_nodes > 1:
+            ranks.require_shared(trainer, self.path)
         if self.log_to_csv:
             metrics = CSVLogger(self.root, name="", version=self.path.name)
             if trainer.is_global_zero:

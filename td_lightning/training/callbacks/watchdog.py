@@ -45,7 +45,12 @@ class Watchdog(Callback):
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         self._saved_at = time.monotonic()
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGTERM, signal.SIGINT):
+            # Job scripts ask for SIGUSR1 before their time is up. Windows has none.
+            for number in {
+                signal.SIGTERM,
+                signal.SIGINT,
+                getattr(signal, "SIGUSR1", signal.SIGINT),
+            }:
                 self._handlers[number] = signal.signal(number, self._note)
 
     def _note(self, number: int, frame: object) -> None:

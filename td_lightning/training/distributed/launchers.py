@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -22,8 +23,14 @@ def layout(settings: Mapping[str, Any]) -> dict[str, Any]:
     devices, num_nodes = settings["devices"], settings.get("num_nodes", 1)
     plugins = listed(settings.get("plugins"))
     own_cluster = any(isinstance(plugin, ClusterEnvironment) for plugin in plugins)
+    changes: dict[str, Any] = {}
     if TorchElasticEnvironment.detect():
         total, local = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_WORLD_SIZE"])
+    elif not own_cluster and _started_by_srun() > 1:
+        # Lightning would overlook a step that has the name of its job's shell, as under salloc.
+        total, local = int(os.environ["SLURM_NTASKS"]), _tasks_per_node()
+        _check_sees_gpus(local, settings.get("accelerator"))
+        changes["plugins"] = [*plugins, SLURMEnvironment(auto_requeue=False)]
     elif not SLURMEnvironment.detect():
         if num_nodes > 1 and "MASTER_ADDR" not in os.environ:
             raise ValueError(
@@ -31,12 +38,12 @@ def layout(settings: Mapping[str, Any]) -> dict[str, Any]:
                 "are. Start td on each with torchrun or srun."
             )
         return {}
-    elif own_cluster or _started_by_srun() > 1:
+    elif own_cluster:
         total, local = int(os.environ["SLURM_NTASKS"]), _tasks_per_node()
     else:
-        _check_alone_in_job(devices, num_nodes, settings.get("accelerator", "auto"))
+        _check_alone_in_job(devices, num_nodes, settings.get("accelerator"))
         return {"plugins": [*plugins, LightningEnvironment()]}
-    return {
+    return changes | {
         "devices": local if total > 1 and str(devices) in ("auto", "1") else devices,
         "num_nodes": total // local if num_nodes == 1 else num_nodes,
     }
@@ -49,7 +56,24 @@ def listed(value: Any) -> list[Any]:
 
 def _started_by_srun() -> int:
     """How many tasks srun started. An sbatch script has ``SLURM_NTASKS`` too, but is no step."""
-    return int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+    return 1 if _in_sruns_shell() else int(os.environ.get("SLURM_STEP_NUM_TASKS", 0))
+
+
+def _in_sruns_shell() -> bool:
+    """Under ``srun --pty bash``. A step started from there has its variables, but no terminal."""
+    if "SLURM_PTY_PORT" in os.environ:
+        with suppress(OSError), open(os.ctermid()):
+            return True
+    return False
+
+
+def _check_sees_gpus(tasks: int, accelerator: Any) -> None:
+    if accelerator in ("cuda", "gpu") and 0 < (gpus := torch.cuda.device_count()) < tasks:
+        raise ValueError(
+            f"srun has started {tasks} tasks on this machine, and this one sees {gpus} GPU(s). "
+            f"Each must see them all: ask for --gpus-per-node={tasks}, with no --gpus-per-task "
+            "or --gpu-bind."
+        )
 
 
 def _tasks_per_node() -> int:
@@ -76,8 +100,7 @@ def _check_alone_in_job(devices: Any, num_nodes: int, accelerator: Any) -> None:
             f"running on one alone. {_USE_SRUN}"
         )
     gpus = torch.cuda.device_count()
-    on_gpus = accelerator in ("cuda", "gpu") or (accelerator == "auto" and gpus)
-    if on_gpus and str(devices).isdigit() and int(devices) > gpus:
+    if accelerator in ("cuda", "gpu") and str(devices).isdigit() and int(devices) > gpus:
         raise ValueError(
             f"trainer.devices is {devices}, and this machine gives the job {gpus} GPU(s). To use "
             f"other machines, set trainer.devices to auto. {_USE_SRUN}"

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
+from unittest import mock
 
 import torch
 from lightning.pytorch.loggers import WandbLogger
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from pandas import DataFrame
 
 _PACKAGES = ("td-lightning", "torch", "lightning", "torchmetrics", "numba", "triton", "wandb")
+_FINISH_SECONDS = 300.0  # for the last uploads
 _MOST_ROWS = 10_000  # W&B shows no more of a run's table.
 
 
@@ -77,7 +79,12 @@ def start_run(settings: WandbSettings, folder: Path, command: str, resumed_id: s
             # Offline, this makes `wandb sync` add to the run, and not replace it.
             resume="allow" if resumed_id else None,
             reinit="create_new",
-            settings=wandb.Settings(silent=True, console="off"),
+            settings=wandb.Settings(
+                silent=True,
+                console="off",
+                finish_timeout=_FINISH_SECONDS,
+                finish_timeout_raises=True,
+            ),
         )
 
     mode = _mode(settings.mode, resuming=resumed_id is not None)
@@ -106,6 +113,18 @@ def start_run(settings: WandbSettings, folder: Path, command: str, resumed_id: s
     log.warning(f"warning: W&B could not start online, so this run goes on offline: {failure}")
     wandb.teardown()  # Its service would hold the id of a failed start as one that is in use.
     return start("offline", resumed_id)
+
+
+def leave_sweep() -> None:
+    """Let the next run be a new one. Under a sweep's id, it would write over the finished trial."""
+    import wandb
+
+    if [
+        name
+        for name in ("RUN_ID", "SWEEP_ID", "SWEEP_PARAM_PATH")
+        if os.environ.pop(f"WANDB_{name}", None)
+    ]:
+        wandb.teardown()  # It reads the environment once.
 
 
 def _mode(asked: str, resuming: bool) -> str:
@@ -214,7 +233,10 @@ class Tracker:
     def _log(self, key: str, kind: str, *args: Any, **kwargs: Any) -> None:
         import wandb
 
-        self.run.log({key: getattr(wandb, kind)(*args, **kwargs)})
+        # Until it is uploaded, a table lies in this folder, which by default is in the user's home.
+        staging = {} if self.online else {"WANDB_DATA_DIR": str(Path(self.run.dir).parent)}
+        with mock.patch.dict(os.environ, staging):
+            self.run.log({key: getattr(wandb, kind)(*args, **kwargs)})
 
     def add_model(self, path: Path) -> None:
         if self.online and self.settings.log_model:
@@ -226,8 +248,14 @@ class Tracker:
     def _finish(self, status: int) -> None:
         import wandb
 
+        folder = Path(self.run.dir).parent
         try:
             self.run.finish(exit_code=status)
+        except TimeoutError:
+            log.warning(
+                f"warning: W&B did not take the whole run within {_FINISH_SECONDS:g} s. Upload the "
+                f"rest later with: wandb sync {folder}"
+            )
         except ConnectionError:
             # Its service is dead. W&B would try it again at exit, or for the next run.
             with suppress(ConnectionError, SystemExit):

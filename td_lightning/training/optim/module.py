@@ -9,7 +9,7 @@ from lightning.pytorch.strategies import FSDPStrategy
 from lightning.pytorch.utilities import rank_zero_warn
 from torch import Tensor
 
-from td_lightning.internals import rate_being_tried, trainer_of
+from td_lightning.internals import leave_batches_in_place, rate_being_tried, trainer_of
 from td_lightning.training.optim.accumulation import StepMean
 from td_lightning.training.optim.averaging import Averaging
 from td_lightning.training.optim.host_sync import may_read
@@ -54,6 +54,7 @@ class TrainingModule(LightningModule):
     def setup(self, stage: str) -> None:
         """Keep the data, the losses and the scores in float32, whatever the weights' precision."""
         keep_data_in_float32(self.trainer)
+        leave_batches_in_place(self.trainer.strategy)
         adapt_callbacks(self.trainer)  # A subclass may have brought its own.
         if isinstance(self.trainer.strategy, FSDPStrategy):
             rank_zero_warn(

@@ -1,0 +1,133 @@
+"""Strategies under which several ranks share each sample's lattice."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+from typing import Any, Literal
+
+import torch
+from lightning.pytorch import Trainer
+from lightning.pytorch.strategies import DDPStrategy
+from torch.distributed import ProcessGroup
+from torch.distributed.constants import default_pg_timeout
+from torch.distributed.device_mesh import DeviceMesh
+
+from td_core.checks import positive
+from td_lightning import internals
+from td_lightning.training.distributed.fsdp import ShardedStrategy
+
+RanksPerLattice = int | Literal["all"]
+
+
+class LatticeParallelStrategy(DDPStrategy):
+    """DDP on a 2-D mesh: the ranks of a row share each batch, and hold a slab of its lattice each.
+
+    Args:
+        ranks_per_lattice: The length of a row. Its ranks are consecutive, so on few machines.
+        process_group_backend: Such as ``nccl`` or ``gloo``. By default, the one for the device.
+        timeout: How long to wait for another rank. By default, torch's.
+    """
+
+    strategy_name = "lattice_parallel"
+    mesh: DeviceMesh
+    is_together = False  # Outside a step, a rank may be running the model by itself.
+
+    def __init__(
+        self,
+        ranks_per_lattice: RanksPerLattice = "all",
+        process_group_backend: str | None = None,
+        timeout: timedelta | None = default_pg_timeout,
+    ) -> None:
+        super().__init__(process_group_backend=process_group_backend, timeout=timeout)
+        if ranks_per_lattice != "all":
+            positive(ranks_per_lattice=ranks_per_lattice)
+        self._asked = ranks_per_lattice
+
+    @property
+    def ranks_per_lattice(self) -> int:
+        """The length of a row of the mesh."""
+        count = self.world_size if self._asked == "all" else self._asked
+        if self.world_size % count:
+            raise ValueError(
+                f"ranks_per_lattice is {count}, and must divide the {self.world_size} rank(s). "
+                "Set trainer.devices."
+            )
+        return count
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, Any]:
+        count = self.ranks_per_lattice
+        return {"num_replicas": self.world_size // count, "rank": self.global_rank // count}
+
+    def setup_distributed(self) -> None:
+        ranks = torch.arange(self.world_size).view(-1, self.ranks_per_lattice)
+        super().setup_distributed()
+        if not hasattr(self, "mesh"):
+            # A mesh's own groups would wait for torch's default time.
+            groups = [
+                torch.distributed.new_subgroups_by_enumeration(
+                    lines.tolist(), internals.timeout_of(self)
+                )[0]
+                for lines in (ranks.T, ranks)
+            ]
+            self.mesh = DeviceMesh.from_group(
+                groups, self.root_device.type, ranks, mesh_dim_names=("data", "lattice")
+            )
+
+    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+        with together(self):
+            return super().training_step(*args, **kwargs)
+
+    def validation_step(self, *args: Any, **kwargs: Any) -> Any:
+        with together(self):
+            return super().validation_step(*args, **kwargs)
+
+    def test_step(self, *args: Any, **kwargs: Any) -> Any:
+        with together(self):
+            return super().test_step(*args, **kwargs)
+
+    def predict_step(self, *args: Any, **kwargs: Any) -> Any:
+        with together(self):
+            return super().predict_step(*args, **kwargs)
+
+
+class ShardedLatticeStrategy(LatticeParallelStrategy, ShardedStrategy):
+    """The same, with the weights divided among all the ranks as under ``fsdp``."""
+
+
+@contextmanager
+def together(strategy: Any) -> Iterator[None]:
+    """For code in which all the ranks of a lattice make the same calls of the model."""
+    strategy.is_together = True
+    try:
+        yield
+    finally:
+        strategy.is_together = False
+
+
+def ranks_per_lattice(trainer: Trainer | None) -> int:
+    """How many ranks share each batch."""
+    return getattr(trainer and trainer.strategy, "ranks_per_lattice", 1)
+
+
+def lattice_group(trainer: Trainer | None) -> ProcessGroup | None:
+    """The ranks that share this one's lattice, if there are any and they are running together."""
+    strategy: Any = trainer and trainer.strategy
+    shared = ranks_per_lattice(trainer) > 1 and strategy.is_together
+    return strategy.mesh.get_group("lattice") if shared else None
+
+
+def data_group(trainer: Trainer) -> ProcessGroup | None:
+    """One rank for each share of the data, this one among them. None is all the ranks."""
+    strategy: Any = trainer.strategy
+    return strategy.mesh.get_group("data") if ranks_per_lattice(trainer) > 1 else None
+
+
+def splitting(strategy: Any, ranks: RanksPerLattice) -> LatticeParallelStrategy:
+    """A trainer's ``strategy``, with ``ranks`` for each lattice."""
+    if strategy in ("auto", "ddp"):
+        return LatticeParallelStrategy(ranks)
+    if type(strategy) not in (DDPStrategy, ShardedStrategy):
+        raise ValueError(f"ranks_per_lattice works with ddp and fsdp, and not with {strategy}.")
+    kind = LatticeParallelStrategy if type(strategy) is DDPStrategy else ShardedLatticeStrategy
+    return kind(ranks, strategy.process_group_backend, internals.timeout_of(strategy))
