@@ -6,13 +6,13 @@
 test_after_fit: true
 patience: null
 trainer:
-  max_epochs: 20
-  check_val_every_n_epoch: 5
+  max_epochs: 16
+  check_val_every_n_epoch: 4
 model:
   class_path: td_lightning.Forecaster
   init_args:
-    backbone: {kind: s4_nd, d_model: 48, n_layers: 4, d_state: 8, bandlimit: 0.5, mlp_ratio: 2}
-    encoder: {size: {x: 2, y: 2}}
+    backbone: {kind: s4_nd, d_model: 32, n_layers: 3, d_state: 8, bandlimit: 0.5, mlp_ratio: 2, local_conv: 3}
+    encoder: {waves: 1}
     loss: relative_l2
     optimizer: muon
     lr: 0.01

@@ -7,7 +7,7 @@ all-to-all splits the stream along another, where it stays for as long as the pl
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 import torch.distributed
@@ -58,7 +58,10 @@ class SplitBackbone(nn.Module):
         super().__init__()
         if not isinstance(backbone, Backbone) or backbone.lattice is None:
             raise ValueError("Only a td.Backbone that was built with a lattice can be split.")
-        self.backbone, self.group = backbone, group or torch.distributed.group.WORLD
+        self.backbone, self.group = (
+            backbone,
+            group or cast(ProcessGroup, torch.distributed.group.WORLD),
+        )
         lattice, ranks, branches = backbone.lattice, self.group.size(), backbone.stack.branches
         self._axes = splittable(lattice, ranks)
         swept = [_swept(branch) for branch in branches]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, cast
 
 import torch
 import torch.distributed
@@ -49,7 +49,7 @@ class SplitModel(Model):
                 "features.crop and features.block_cells to null."
             )
         super().__init__(*model.parts)
-        self.group = group or torch.distributed.group.WORLD
+        self.group = group or cast(ProcessGroup, torch.distributed.group.WORLD)
         vars(self)["whole"] = model
         if hasattr(model, "output_scale"):
             self.output_scale = model.output_scale

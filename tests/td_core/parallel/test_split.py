@@ -52,7 +52,10 @@ def backbones():
 
 def models():
     """Each with the shape of its input."""
-    gru, patch = {"kind": "gru", "d_model": 4, "n_layers": "auto"}, {"kind": "patch", "size": {"x": 2, "y": 2}}
+    gru, patch = (
+        {"kind": "gru", "d_model": 4, "n_layers": "auto"},
+        {"kind": "patch", "size": {"x": 2, "y": 2}},
+    )
     stem = patch | {"kind": "conv", "channels": [3]}
     any_size = {"values": 2, "outputs": 3, "padded": True, "scale": "sample"}
     forecast = {"kind": "forecast", "input_len": 3, "horizon": 2, "quantiles": [0.1, 0.5]}

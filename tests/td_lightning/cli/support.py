@@ -199,6 +199,10 @@ class Saboteur(Callback):
         assert callable(signal.getsignal(signal.SIGTERM))  # Or this would end pytest.
         signal.raise_signal(signal.SIGTERM)
 
+    def warn_of_the_limit(self, task):
+        assert callable(signal.getsignal(signal.SIGUSR1))
+        signal.raise_signal(signal.SIGUSR1)
+
     def interrupt(self, task):
         signal.raise_signal(signal.SIGINT)
 

@@ -1,13 +1,17 @@
 """SLURM's and torchrun's environments, as their launchers set them."""
 
 import os
+import signal
 from unittest import mock
 
 import pytest
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 
 from td_lightning.training.distributed.launchers import layout
-from tests.td_lightning.cli.support import BRIEF, FIRST, free_port, td
+from td_lightning.training.resources import quota
+from td_lightning.training.trainer import build_trainer
+from tests.td_lightning.cli.support import BRIEF, FIRST, checkpoint, free_port, sabotage, td
 
 FIT = f"fit --config sales.yaml {BRIEF}"
 
@@ -35,8 +39,8 @@ def enter():
     [
         ({}, 2, (2, 1, [])),
         ({"TORCHELASTIC_RUN_ID": "a", "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": 8}, "auto", (8, 2, [])),
-        (srun(12, 3), 1, (4, 3, [])),
-        (srun(4, 2), [2, 3], ([2, 3], 2, [])),
+        (srun(12, 3), 1, (4, 3, ["SLURMEnvironment"])),
+        (srun(4, 2), [2, 3], ([2, 3], 2, ["SLURMEnvironment"])),
         (srun(1, 1), 4, (4, 1, ["LightningEnvironment"])),
         (sbatch(4, 1), "auto", ("auto", 1, ["LightningEnvironment"])),
         (sbatch(8, 2), 4, (4, 1, ["LightningEnvironment"])),
@@ -78,3 +82,33 @@ def test_a_rank_that_never_arrives_is_given_up_after_the_timeout(enter):
     outcome = td(f"{FIT} --rank_timeout 1")
     assert outcome.status == 1
     assert "Rank 0 of 2 ends" in outcome.err and "within 1 s" in outcome.err
+
+
+@pytest.mark.parametrize("job", ["job.sh", "interactive", "bash"])
+def test_sruns_tasks_join_whatever_the_job_is_called(enter, job):
+    enter(srun(4, 1) | {"SLURM_JOB_NAME": job, "SLURM_PROCID": 3, "SLURM_LOCALID": 3})
+    with mock.patch.object(rank_zero_only, "rank"), mock.patch.object(quota, "share_among"):
+        trainer = build_trainer({"accelerator": "cpu"}, [], [], None)
+        trainer.strategy.set_world_ranks()
+        assert (trainer.world_size, trainer.global_rank) == (4, 3)
+        enter({"SLURM_PROCID": 0})
+        trainer.strategy.set_world_ranks()
+
+
+@pytest.mark.parametrize(("terminal", "devices"), [(os.devnull, None), ("none", 4)])
+def test_the_one_shell_of_srun_pty_waits_for_no_other_task(enter, monkeypatch, terminal, devices):
+    enter(srun(4, 1) | {"SLURM_JOB_NAME": "bash", "SLURM_PTY_PORT": 1})
+    monkeypatch.setattr(os, "ctermid", lambda: terminal)
+    assert layout({"devices": 1, "accelerator": "cpu"}).get("devices") == devices
+
+
+def test_a_task_that_sees_only_its_own_gpu_is_told_what_to_ask_for(enter, monkeypatch):
+    enter(srun(8, 1))
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    with pytest.raises(ValueError, match="--gpus-per-node=8"):
+        layout({"devices": "auto", "accelerator": "cuda"})
+
+
+def test_sigusr1_saves_before_the_time_is_up():
+    outcome = td(f"{FIT} --trainer.limit_train_batches 3", sabotage("warn_of_the_limit", 1))
+    assert outcome.status == 128 + signal.SIGUSR1 and checkpoint(FIRST)["global_step"] == 2

@@ -2,6 +2,8 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import redirect_stdout
+from io import BytesIO, TextIOWrapper
 from pathlib import Path
 from unittest import mock
 
@@ -10,6 +12,7 @@ import pytest
 from td_core.files import replacing
 from td_lightning.cli import configs, portable
 from td_lightning.cli.imports import import_modules
+from td_lightning.cli.main import main
 from td_lightning.outputs import folder
 from td_lightning.outputs.console import score_table
 
@@ -78,3 +81,12 @@ def test_the_score_table_puts_baselines_in_columns():
         "test/mae       0.2500         1.5000",
         "test/windows    1,200",
     ]
+
+
+def test_a_name_outside_the_consoles_code_page_is_printed_escaped():
+    Path("pl.csv").write_text(Path("sales.csv").read_text().replace("units", "sprzedaż"), "utf-8")
+    flags = ["--data.source.path", "pl.csv", "--data.source.targets", "[sprzedaż]"]
+    with redirect_stdout(TextIOWrapper(printed := BytesIO(), "cp1252")) as stream:
+        assert main(["inspect", "--config", "sales.yaml", *flags]) == 0
+        stream.flush()
+    assert rb"sprzeda\u017c" in printed.getvalue()

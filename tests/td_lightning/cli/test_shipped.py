@@ -15,7 +15,15 @@ import td_core
 from td_lightning.cli import configs
 from tests.data_modules.sources.arrays.test_hdf5 import write_well
 from tests.td_lightning import fields
-from tests.td_lightning.cli.support import BRIEF, FIRST, SECOND, scores, td, write_samples
+from tests.td_lightning.cli.support import (
+    BRIEF,
+    FIRST,
+    SECOND,
+    scores,
+    td,
+    td_process,
+    write_samples,
+)
 
 
 def noise(*shape):
@@ -131,7 +139,10 @@ def test_shipped_configs_are_found_in_the_wheels_layout(monkeypatch, project):
 
 # The others run in test_tracking.py, test_ranks.py, test_sharding.py and test_compiling.py.
 @pytest.mark.parametrize(
-    "name", sorted(configs.shipped().keys() - {"wandb", "sweep", "ddp", "fsdp", "compile"})
+    "name",
+    sorted(
+        configs.shipped().keys() - {"wandb", "sweep", "ddp", "fsdp", "compile", "lattice-parallel"}
+    ),
 )
 def test_a_shipped_config_trains(name):
     base = "" if "model" in configs.read(configs.locate(name)) else "--config sales.yaml"
@@ -152,6 +163,16 @@ def test_darcy_tests_and_predicts_on_a_finer_grid_with_only_the_path_changed():
     error = xarray.load_dataset("p.zarr").pressure - flows(16).pressure
     assert error.count() == 20 * 256
     assert float(abs(error).mean()) == pytest.approx(scores(SECOND)["test/mae"])
+
+
+@pytest.mark.full
+def test_darcy_on_a_split_lattice_ends_on_the_scores_of_one_device():
+    fit = f"fit --config darcy {darcy()} --trainer.max_epochs 2 --trainer.accelerator cpu"
+    td(fit).ok()
+    assert (
+        "on 2 x cpu" in td_process(f"{fit} --config lattice-parallel --trainer.devices 2").ok().out
+    )
+    assert scores(SECOND) == pytest.approx(scores(FIRST), rel=1e-4)
 
 
 def test_arrays_are_refused_before_a_classifier_trains():

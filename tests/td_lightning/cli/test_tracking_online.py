@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import wandb
 
+from td_lightning.training.loggers import wandb as tracking
 from tests.td_lightning.cli.support import (
     FIRST,
     SECOND,
@@ -95,3 +96,25 @@ def test_the_parts_of_an_offline_run_sync_into_one(server):
     (run,) = server.runs.values()
     assert run.values("val/loss") == losses(FIRST, SECOND)
     assert run.summary["val/loss"] == min(losses(FIRST, SECOND))
+
+
+def test_a_command_ends_though_the_server_is_lost(server, monkeypatch):
+    monkeypatch.setattr(tracking, "_FINISH_SECONDS", 1.0)
+    monkeypatch.setattr(tracking.Tracker, "add_data", lambda *_: setattr(server, "is_down", True))
+    assert "Upload the rest later with: wandb sync" in td(FIT).ok().err
+
+
+@pytest.mark.full
+def test_in_a_sweep_a_refit_leaves_the_trial_its_loss(server, monkeypatch):
+    monkeypatch.setenv("WANDB_RUN_ID", "trial")
+    td(f"{FIT} --refit true").ok()
+    assert len(server.runs) == 2 and server.runs["trial"].values("val/loss") == losses(FIRST)
+    assert server.runs["trial"].summary["val/loss"] == min(losses(FIRST))
+
+
+def test_an_offline_runs_tables_lie_in_its_folder(server, monkeypatch):
+    monkeypatch.setenv("WANDB_DATA_DIR", str(Path("home").absolute()))
+    td(f"{FIT} --wandb.mode offline --test_after_fit true").ok()
+    (table,) = read_wandb(FIRST).artifacts
+    (path,) = (Path(entry.local_path) for entry in table.manifest.contents)
+    assert path.is_file() and path.is_relative_to(FIRST.absolute())

@@ -34,7 +34,9 @@ class Handler(BaseHTTPRequestHandler):
         if self.headers.get("Content-Encoding") == "gzip":
             body = gzip.decompress(body)
         status, answer = 200, {}
-        if self.path.endswith("/file_stream"):
+        if self.server.is_down:
+            status = 503
+        elif self.path.endswith("/file_stream"):
             run = self.server.runs[self.path.split("/")[-2]]
             for name, part in json.loads(body).get("files", {}).items():
                 run.files[name].update(enumerate(part["content"], part["offset"]))
@@ -89,7 +91,7 @@ class Handler(BaseHTTPRequestHandler):
 def serving():
     """A server on the loopback address, with ``runs`` by id and a set of ``deleted`` ids."""
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.runs, server.deleted = {}, set()
+        server.runs, server.deleted, server.is_down = {}, set(), False
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         try:
             yield server

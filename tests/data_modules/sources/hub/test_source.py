@@ -1,5 +1,6 @@
 import pickle
 
+import datasets
 import numpy as np
 import pytest
 import torch
@@ -104,3 +105,19 @@ def test_mistakes_are_refused(tmp_path):
             HubSource(data, **options)[:]
     with pytest.raises(FileNotFoundError, match="nowhere"):
         len(HubSource(tmp_path / "nowhere"))
+
+
+def test_a_loading_script_is_refused_in_a_sentence(tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/old.py").touch()
+    with pytest.raises(ValueError, match=r"Could not open split .* scripts are no longer"):
+        len(HubSource(tmp_path / "old"))
+
+
+def test_a_hub_address_names_the_repository(monkeypatch):
+    def load(path, *_, **__):
+        raise ValueError(f"It asked for {path}.")
+
+    monkeypatch.setattr(datasets, "load_dataset", load)
+    with pytest.raises(ValueError, match="It asked for owner/name"):
+        len(HubSource("hf://datasets/owner/name"))

@@ -155,3 +155,13 @@ print(len(source.TableSource({str(path)!r}, **{SALES!r})))
     ranks = [subprocess.Popen(command, cwd=repository, stdout=subprocess.PIPE) for _ in range(2)]
     printed = b"".join(rank.communicate(timeout=300)[0] for rank in ranks)
     assert sorted(printed.split()) == [b"14", b"14", b"parsed"]
+
+
+def test_an_older_entry_stays_while_another_machine_may_have_it_mapped(path, root):
+    len(TableSource(path, **SALES))
+    (old,) = entries(root)
+    (old / "on-another-machine").touch()
+    for _ in range(2):
+        path.write_text(path.read_text() + "\n")
+        len(TableSource(path, **SALES))
+    assert old.is_dir() and len(entries(root)) == 2
