@@ -25,3 +25,5 @@ data:
     input_len: 1
     horizon: 1
     batch_size: 8
+    # Without this, errors of a cell's size grow in the later frames.
+    augment: [{kind: noise, std: 0.01}]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import torch
@@ -63,7 +64,7 @@ class UserTransform(Augmentation):
                 raise ValueError("An 8-bit image has no gaps. List it before shift and erase.")
             x = x.round().clamp(0, 255).byte()
         given = [x.clone(), *(each.clone() for each in targets)]
-        if keys := getattr(function, "keys", None):
+        if keys := _keys_of(function):
             if len(keys) != len(given):
                 raise ValueError(_wrong_count(f"It has the keys {list(keys)}", len(given)))
             result: Mapping[str, Any] = function(dict(zip(keys, given, strict=True)))
@@ -80,6 +81,12 @@ class UserTransform(Augmentation):
         if len(found) != len(given):
             raise ValueError(_wrong_count(f"It returned {len(found)} tensor(s)", len(given)))
         return found
+
+
+def _keys_of(transform: Any) -> list[Any]:
+    """Those of a dictionary transform, or of all in a ``Compose``, from the one that has most."""
+    inner = sorted(map(_keys_of, getattr(transform, "transforms", ())), key=len, reverse=True)
+    return list(dict.fromkeys(chain(getattr(transform, "keys", None) or (), *inner)))
 
 
 def _wrong_count(what: str, count: int) -> str:

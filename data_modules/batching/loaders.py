@@ -67,6 +67,7 @@ class _Batches(Dataset[Batch]):
 def _outlive_sigterm(worker: int) -> None:
     """Let only its parent end a worker: a job that is told to stop must first save its place."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C also goes to the whole group.
+    signal.signal(getattr(signal, "SIGUSR1", signal.SIGINT), signal.SIG_IGN)
     parent = multiprocessing.parent_process()
     if parent is None or not hasattr(signal, "sigwaitinfo"):
         return

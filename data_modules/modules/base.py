@@ -270,6 +270,8 @@ class LatticeDataModule(LightningDataModule, ABC):
     def _augmented(self, batch: Batch, place: tuple[int, ...]) -> Batch:
         canvas = self._canvas(dict(batch))
         with seeded(*place, 1), torch.no_grad():
+            if (device := batch["values"].device).type == "cuda":  # for a transform of the user's
+                torch.cuda.default_generators[device.index].manual_seed(torch.initial_seed())
             if "block" not in batch:
                 return self._recipe(canvas)
             if self._block_lattices[0] is not self._served:

@@ -146,6 +146,8 @@ class SeriesDataModule(LatticeDataModule):
         if len(self.split) == 2:
             raise ValueError("Runs are split whole, so split takes three fractions or counts.")
         if tuple(self.split) != DEFAULT_SPLIT:
+            if runs.counts and runs.counts.count(0) < 2:
+                raise ValueError("The files' names give the split. Remove data.split.")
             return self.split
         count = len(runs.lengths)
         few = (max(1, count - 2), int(count > 2), int(count > 1))

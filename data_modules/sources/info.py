@@ -45,6 +45,7 @@ class Runs:
         counts: How many train, validate and test, in that order, if their files' names say.
         constant: The covariates that never change within a run.
         step: The time between two steps, in the data's own unit, if it has one and no dates.
+        starts: With ``step``, the time at which each begins.
     """
 
     lengths: tuple[int, ...]
@@ -53,6 +54,7 @@ class Runs:
     counts: tuple[int, int, int] | None = None
     constant: tuple[str, ...] = ()
     step: float | None = None
+    starts: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

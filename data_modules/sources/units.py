@@ -7,8 +7,13 @@ _SAME = {
     "degC": ("celsius", "°c", "degc", "degreec", "degreesc", "degreecelsius", "degreescelsius"),
     "m": ("meter", "meters", "metre", "metres"),
     "hPa": ("mb", "mbar", "millibar", "millibars", "hpa"),
+    "Pa": ("pascal", "pascals"),
+    "s": ("sec", "second", "seconds"),
+    "h": ("hr", "hour", "hours"),
+    "d": ("day", "days"),
     "%": ("percent",),
 }
+_POWERS = str.maketrans("⁻¹²³", "-123")
 _NAMES = {spelling: name for name, spellings in _SAME.items() for spelling in spellings}
 
 
@@ -17,7 +22,7 @@ def canonical_unit(unit: str) -> str:
     if name := _NAMES.get(re.sub("[ _]", "", unit.lower())):
         return name
     factors = []
-    for number, part in enumerate(re.sub(r"\*\*|\^|[()]", "", unit).split("/")):
+    for number, part in enumerate(re.sub(r"\*\*|\^|[()]", "", unit.translate(_POWERS)).split("/")):
         for name, power in re.findall(r"([^\s.*\d-]+|[\d.]+(?:e-?\d+)?)(-?\d+)?", part):
             exponent = int(power or 1) * (-1 if number else 1)
             factors.append(

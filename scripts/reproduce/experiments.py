@@ -8,6 +8,7 @@ from td_lightning.cli import configs
 
 # The flag of this script that gives each config's data.
 DATA = {name: name for name in ("etth1", "beijing", "mnist", "ostia", "darcy", "era5")}
+DATA |= {name: name for name in ("cifar10", "hippocampus", "vowels", "flow")}
 DATA["smnist"] = "mnist"
 SCALED = ("scaled_mse", "scaled_mae")
 
@@ -80,6 +81,12 @@ def _untuned(config: str, metrics: tuple[str, ...]) -> Experiment:
     return Experiment(f"untuned_{config}", config, flags, metrics, (0,))
 
 
+def _short(name: str, config: str, metric: str, epochs: int, *flags: str) -> Experiment:
+    """One short run of a config, which never sees the test split."""
+    flags += ("--trainer.max_epochs", str(epochs), "--test_after_fit", "false")
+    return Experiment(name, config, flags, (metric,), (0,))
+
+
 _MAMBA: dict[str, Any] = {"kind": "mamba_nd", "d_state": 16}
 _BASE = _study("mamba2", **_MAMBA)
 _SHORT = ("--trainer.max_epochs", "1", "--model.backbone.d_model", "64")
@@ -104,6 +111,50 @@ TABLES = {
             "`mnist`": Experiment("mnist", "mnist", metrics=_ACCURACY),
             "`smnist`, one short run": Experiment("smnist", "smnist", _SHORT, _ACCURACY, (0,)),
         },
+    ),
+    "samples": Table(
+        "Config",
+        "test",
+        {
+            "`vowels`": Experiment(
+                "vowels",
+                "vowels",
+                metrics=_ACCURACY,
+                files=("JapaneseVowels_TRAIN.ts", "JapaneseVowels_TEST.ts"),
+            ),
+            "`cifar10`": Experiment("cifar10", "cifar10", metrics=_ACCURACY, seeds=(0,)),
+            "`cifar10`, 7 epochs": Experiment(
+                "cifar10_short", "cifar10", ("--trainer.max_epochs", "7"), _ACCURACY, (0,)
+            ),
+        },
+        commands=False,
+    ),
+    "scans": Table(
+        "Config",
+        "test",
+        {"`hippocampus`": Experiment("hippocampus", "hippocampus", metrics=("dice",), seeds=(0,))},
+        commands=False,
+    ),
+    "stages": Table(
+        "Backbone",
+        "val",
+        {
+            "A U of three stages, 4 epochs": _short("three_stages", "hippocampus", "dice", 4),
+            "One resolution, of four layers, 4 epochs": _short(
+                "one_stage",
+                "hippocampus",
+                "dice",
+                4,
+                *("--model.backbone.stages", "null", "--model.backbone.n_layers", "4"),
+            ),
+        },
+    ),
+    "flow": Table(
+        "Config",
+        "test",
+        {"`flow`": Experiment("flow", "flow", metrics=("relative_l2",), seeds=(0,))},
+        baselines=("last_value",),
+        commands=False,
     ),
     "darcy": Table(
         "Config",

@@ -29,6 +29,10 @@ from td_core.parallel.exchange import Exchange, from_each_rank, resplit
 from td_core.parallel.slabs import Slabs, splittable
 
 
+class TooSmall(ValueError):
+    """A lattice has too few cells along its axes for the ranks."""
+
+
 class _Segment(NamedTuple):
     """Layers that run on one cut of the lattice, and the exchange that leads to it."""
 
@@ -67,7 +71,7 @@ class SplitBackbone(nn.Module):
         swept = [_swept(branch) for branch in branches]
         crosses = any(isinstance(branch, SeparableConv) for branch in branches)
         if len(self._axes) < 1 + (crosses or bool(set(swept) & set(self._axes))):
-            raise ValueError(
+            raise TooSmall(
                 f"To be split over {ranks} ranks, a lattice needs two axes with a cell for each "
                 f"rank, and {lattice!r} has {len(self._axes)}. Use fewer ranks or stages."
             )

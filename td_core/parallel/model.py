@@ -16,7 +16,7 @@ from td_core.heads.readouts import CellReadout, PoolReadout
 from td_core.heads.series_readouts import ForecastReadout, ImputeReadout, LinearForecastReadout
 from td_core.heads.stem import ConvEncoder
 from td_core.lattice import Lattice
-from td_core.parallel.backbone import SplitBackbone
+from td_core.parallel.backbone import SplitBackbone, TooSmall
 from td_core.parallel.exchange import Exchange, from_each_rank, summed
 from td_core.pipeline import weight_sharing
 from td_core.pipeline.model import Model
@@ -53,7 +53,8 @@ class SplitModel(Model):
         vars(self)["whole"] = model
         if hasattr(model, "output_scale"):
             self.output_scale = model.output_scale
-        self.to(model.scale.mean.device)
+        if self._scales_by_history:
+            self.lines = model.lines
         self.follow()
 
     whole: Model
@@ -85,7 +86,12 @@ class SplitModel(Model):
         return vars(twin)["split"].follow()
 
     def _answer_at_once(self, inputs: Inputs, leads: int) -> Tensor:
-        share = self.share
+        try:
+            share = self.share
+        except TooSmall:
+            if not self.features.padded:
+                raise
+            return self.whole._answer_at_once(inputs, leads)  # Each rank runs so thin a sample.
         y = share._compute(inputs.cells(share.cells))
         return y if self.readout.answers == "sample" else share.gather(y, 1 + self.lattice.time)
 
@@ -112,6 +118,9 @@ class _Share(Model):
                 "fetch": Exchange(cut.cells(), cut.cells(halo * patch), group).to(device),
                 "own": split.slabs.own_in(split.slabs.of(rank, halo), rank).to(device),
             }
+
+    def _prepare_for_padding(self) -> None:
+        """The whole model has, and a slab that ends in part of a patch is not dense."""
 
     def following(self) -> "_Share":
         whole, others = self._others["whole"], self._others

@@ -59,8 +59,7 @@ class Model(nn.Module):
         self.inputs, self.encoder, self.backbone, self.readout = inputs, encoder, backbone, readout
         self.features: Features = inputs.features
         self.lattice = readout.patches.lattice
-        if self.features.padded:
-            any_size.prepare(self.parts)
+        self._prepare_for_padding()
         if readout.answers in ("sample", "cells"):
             rows = self.lattice.n_valid if readout.answers == "cells" else 1
             self.output_scale = Scale(rows, self.features.n_outputs)
@@ -74,6 +73,10 @@ class Model(nn.Module):
         self._block_models: dict[int | Lattice, Model] = {}
         self._sized_models: dict[Lattice, Model] = {}
         self.wrappers: list[Call] = []
+
+    def _prepare_for_padding(self) -> None:
+        if self.features.padded:
+            any_size.prepare(self.parts)
 
     @property
     def scale(self) -> Scale:

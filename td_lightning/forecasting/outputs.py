@@ -11,7 +11,13 @@ from data_modules import SeriesDataModule
 from data_modules.batching.loaders import Batch
 from data_modules.sources.info import Runs
 from td_core.heads.series_readouts import Forecasting
-from td_lightning.outputs.arrays import Field, as_forecast, runs_dataset, series_dataset
+from td_lightning.outputs.arrays import (
+    Field,
+    as_forecast,
+    runs_dataset,
+    series_dataset,
+    times_of_run,
+)
 from td_lightning.outputs.breakdown import Breakdown
 from td_lightning.outputs.tables import frame_of, series_table
 
@@ -47,8 +53,12 @@ def dataset(readout: Forecasting, forecast: Tensor, data: SeriesDataModule) -> "
 def table_of_runs(readout: Forecasting, forecasts: Tensor, data: SeriesDataModule) -> "DataFrame":
     """A row per run, cell and step past the run's end."""
     runs, tables = cast(Runs, data.info.runs), []
-    for name, length, forecast in zip(runs.names, runs.lengths, forecasts, strict=False):
+    for run, (name, length) in enumerate(zip(runs.names, runs.lengths, strict=True)):
+        forecast = forecasts[run]
         own = series_table(data, length + torch.arange(len(forecast)), columns(readout, forecast))
+        if runs.step:
+            column = own.columns[data.lattice.rank]
+            own[column] = times_of_run(data, run, own[column].to_numpy())
         tables.append(
             frame_of([(runs.dimension, [name] * len(own)), *((str(k), x) for k, x in own.items())])
         )

@@ -97,7 +97,23 @@ def runs_dataset(data: SeriesDataModule, fields: Sequence[Mapping[str, Field]]) 
     each = [without_origin(_dataset(reader, "lead", leads, own)) for own in fields]
     predicted = [name for name, variable in each[0].data_vars.items() if "lead" in variable.dims]
     joined = xarray.concat(each, runs.dimension, predicted, "minimal", "override", join="override")
-    return joined.assign_coords({runs.dimension: list(runs.names)})
+    coords: dict[str, Any] = {runs.dimension: list(runs.names)}
+    if runs.step or data.timeline.dated:
+        steps = (length - 1 + np.arange(len(leads[1]) + 1) for length in runs.lengths)
+        times = np.stack([times_of_run(data, *pair) for pair in enumerate(steps)])
+        coords["time"] = (runs.dimension, "lead"), times[:, 1:], {"long_name": "time"}
+        if data.timeline.dated:
+            coords[_ORIGIN[0]] = runs.dimension, times[:, 0], {"standard_name": _ORIGIN[0]}
+    return joined.assign_coords(coords)
+
+
+def times_of_run(data: SeriesDataModule, run: int, steps: np.ndarray) -> np.ndarray:
+    """The times of some of a run's steps, in the source's own terms."""
+    runs = cast(Runs, data.info.runs)
+    if runs.step is None:
+        return data.timeline.stamps(steps)
+    times = runs.starts[run] + runs.step * steps
+    return times if (times % 1).any() else times.astype(int)
 
 
 def sample_dataset(data: SampleDataModule, index: Tensor, fields: Mapping[str, Field]) -> "Dataset":

@@ -32,7 +32,7 @@ from td_lightning.tasks.losses import OwnLoss
 from td_lightning.tasks.model_owner import Data, Freeze, ModelOwner
 from td_lightning.tasks.user_code import MetricsSpec, named_metrics, storable
 from td_lightning.tasks.whole_samples import WholeSamples, takes_samples
-from td_lightning.training.distributed.lattice_parallel import data_group, lattice_group
+from td_lightning.training.distributed.lattice_parallel import data_group, lattice_group, start_step
 from td_lightning.training.optim.optimiser import Optimisation
 
 if TYPE_CHECKING:
@@ -226,6 +226,7 @@ class Task(ModelOwner[Data]):
     def training_step(self, batch: Batch, batch_idx: int) -> Tensor:
         """The mean loss over the observed targets of all ranks, as one process would have it."""
         batch = self.pose(batch)
+        start_step(trainer_of(self), batch["values"])
         prediction = self.answer(batch)
         if (share := self._share(batch)) and share.readout.answers != "sample":
             batch = at_cells(batch, share.cells, "targets", "soft_targets")

@@ -194,9 +194,8 @@ class ModelOwner(TrainingModule, ABC, Generic[Data]):
                 self._splits = {key: SplitModel(model, group)}
         return self._splits[key].follow()
 
-    def teardown(self, stage: str) -> None:
-        """Let go of the process group, with which the task could not be copied."""
-        self._splits = {}
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_splits": {}}  # A process group cannot be copied.
 
     @property
     def _running(self) -> Model:

@@ -82,6 +82,8 @@ def _monai_target(function: Any, logits: Tensor, true: Tensor) -> Tensor:
         return true
     parts = list(function.modules())
     for part in parts:
+        if getattr(part, "batch", False):
+            raise ValueError(f"{type(part).__name__} is given one sample at a time. Remove batch.")
         if hasattr(part, "other_act") and not (part.softmax or part.sigmoid or part.other_act):
             raise ValueError(f"{type(part).__name__} is given logits, so set its softmax to true.")
     if any(getattr(part, "to_onehot_y", False) for part in parts):

@@ -343,15 +343,19 @@ class Run:
 
     def _draw(self) -> None:
         path = self.folder / Path(self.task.predictions_name).with_suffix(".png")
-        with lattice_parallel.together(self.trainer.strategy):
-            picture = self.task.picture(self.data)
+        whole = lattice_parallel.ranks_per_lattice(self.trainer) == 1
+        with lattice_parallel.together(strategy := self.trainer.strategy):
+            # Lightning has moved the task to the CPU, whose tensors NCCL cannot exchange.
+            picture = (self.task if whole else self.task.to(strategy.root_device)).picture(
+                self.data
+            )
+        self.task.cpu()
         if not self.trainer.is_global_zero:
             return
         picture.savefig(path)
         log.info(f"Picture: {path}")
         if self._folder.tracker:
             self._folder.tracker.add_picture("test/picture", path)
-        whole = lattice_parallel.ranks_per_lattice(self.trainer) == 1  # One rank would draw it.
         if whole and (breakdown := getattr(self.task, "breakdown", None)) and breakdown.worst:
             self.task.worst_picture(self.data, breakdown).savefig(path := self.folder / "worst.png")
             log.info(f"Worst series: {path}")

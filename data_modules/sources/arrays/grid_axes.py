@@ -14,6 +14,7 @@ from td_core.lattice.coordinates import coordinates
 _FEWEST_CELLS = 4
 _EVEN = 0.05  # A Gaussian grid's latitudes are this even.
 _MEMBERS = ("number", "member", "member_id", "realization", "ensemble", "ensemble_member")
+RUNS = ("run", "sample", "trajectory", "simulation")
 _LEVELS = ("level", "lev", "plev", "pressure_level", "isobaricinhpa", "depth")
 
 
@@ -37,7 +38,10 @@ def _marks(dim: str, layout: Layout | None) -> Mapping[str, Any]:
 
 
 def _lists_members(dim: str, layout: Layout | None) -> bool:
-    return dim.lower() in _MEMBERS or _marks(dim, layout).get("standard_name") == "realization"
+    return (
+        dim.lower() in (*_MEMBERS, *RUNS)
+        or _marks(dim, layout).get("standard_name") == "realization"
+    )
 
 
 def is_vertical(dim: str, layout: Layout | None) -> bool:

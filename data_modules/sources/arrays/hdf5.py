@@ -234,11 +234,14 @@ class Steps:
         return np.asarray(self._file(run.file)[feature.path][tuple(at)])
 
 
-def grid_of(paths: Sequence[Path], variables: Sequence[str], known: Sequence[str]) -> Grid:
+def grid_of(
+    paths: Sequence[Path], variables: Sequence[str], past: Sequence[str], known: Sequence[str]
+) -> Grid:
     """The runs in these files. By default all that evolves is a target, and all else an input."""
     root = Path(os.path.commonpath([path.parent for path in paths]))
     runs = [run for path in paths for run in _runs_in(path)]
-    order, counts = by_split([run.file.relative_to(root).as_posix() for run in runs])
+    above = root.parent if root.name.lower() == "test" else root
+    order, counts = by_split([run.file.relative_to(above).as_posix() for run in runs])
     runs = [runs[number] for number in order]
     first = runs[0]
     for run in runs:
@@ -256,14 +259,19 @@ def grid_of(paths: Sequence[Path], variables: Sequence[str], known: Sequence[str
         ]
 
     targets = named(variables) or [
-        n for n, f in first.features.items() if f.timed and any(f.spans) and n not in named(known)
+        n
+        for n, f in first.features.items()
+        if f.timed and any(f.spans) and n not in named([*past, *known])
     ]
     fixed = [n for n, f in first.features.items() if not f.timed]
     unlisted = [n for n, f in first.features.items() if not (f.timed and any(f.spans))]
-    inputs = [name for name in dict.fromkeys(named(known) + unlisted) if name not in targets]
+    inputs = [
+        name for name in dict.fromkeys(named(known) + unlisted) if name not in targets + named(past)
+    ]
     files = [run.file.relative_to(root).as_posix() + ":" if paths[1:] else "" for run in runs]
     info = SourceInfo(
         targets=tuple(targets),
+        past=tuple(named(past)),
         known=tuple(inputs),
         timeline=Timeline.steps(),
         runs=Runs(
@@ -272,6 +280,7 @@ def grid_of(paths: Sequence[Path], variables: Sequence[str], known: Sequence[str
             counts=counts,
             constant=tuple(fixed),
             step=_step(runs),
+            starts=tuple(0.0 if run.times is None else float(run.times[0]) for run in runs),
         ),
     )
     shape = tuple(np.size(x) if np.ndim(x) else int(x) for x in first.axes.values())

@@ -33,7 +33,7 @@ def split_of(file: str) -> int | None:
 def by_split(files: Sequence[str]) -> tuple[list[int], tuple[int, int, int] | None]:
     """An order of the runs in these ``files``, and if those name splits, each one's count."""
     splits = list(map(split_of, files))
-    if len(set(splits) - {None}) < 2:
+    if set(splits) in ({None}, {0}, {1}):
         return list(range(len(files))), None
     if None in splits:
         raise ValueError(
@@ -60,7 +60,9 @@ class RunsOf:
             {name: labels for name, labels in whole.labels.items() if name in others},
             whole.periodic,
         )
-        files = getattr(samples, "sample_files", None)
+        path = getattr(samples, "path", None)
+        alone = [path.name] * len(samples) if isinstance(path, PurePath) else None
+        self._files = files = getattr(samples, "sample_files", None) or alone
         self._order, self._counts = by_split(files) if files else (list(range(len(samples))), None)
 
     @cached_property
@@ -99,6 +101,9 @@ class RunsOf:
             raise ValueError("A run's fixed fields go in known_covariates, not static_covariates.")
         labels = whole.samples(np.arange(len(self.samples))) if whole else None
         names = range(len(self.samples)) if labels is None else labels.values.tolist()
+        if self._files and len(set(names)) < len(names):
+            names = [f"{file}:{name}" for file, name in zip(self._files, names, strict=True)]
+        timeline, start, step = self._times()
         stored = whole.file.dataset.variables if whole else {}
         fixed = [n for n in own.known if n in stored and self.layout.rows not in stored[n].dims]
         runs = Runs(
@@ -107,24 +112,28 @@ class RunsOf:
             dimension=whole.rows if whole else "run",
             counts=self._counts,
             constant=tuple(fixed),
+            step=step,
+            starts=(start,) * len(names),
         )
         given = getattr(self.samples, "grid", None)
         grid = grid_axes(
             self.lattice, given and [a for a in given if a != own.time_axis], self.layout
         )
-        return replace(
-            own, runs=runs, timeline=self._timeline(), grid=grid, any_size=False, time_axis=None
-        )
+        return replace(own, runs=runs, timeline=timeline, grid=grid, any_size=False, time_axis=None)
 
-    def _timeline(self) -> Timeline:
+    def _times(self) -> tuple[Timeline, float, float | None]:
+        """The steps and, if they are in numbers, the first one's time and their length."""
         layout = self.layout
         if layout is None or layout.rows not in layout.file.dataset.coords:
-            return Timeline.steps()
+            return Timeline.steps(), 0, None
         stamps = layout.file.coordinate(layout.rows, lenient=True)
         dated = stamps.dtype.kind == "M" and len(stamps) > 1
         timeline = Timeline.infer(stamps) if dated else Timeline.steps()
         require_even(timeline.locate(stamps) if dated else stamps, repr(layout.rows))
-        return timeline
+        stamps = stamps / np.timedelta64(1, "h") if stamps.dtype.kind == "m" else stamps
+        if stamps.dtype.kind in "iuf" and len(stamps) > 1:
+            return timeline, float(stamps[0]), float(np.diff(stamps).mean())
+        return timeline, 0, None
 
     def __len__(self) -> int:
         return int(self._lengths.sum())

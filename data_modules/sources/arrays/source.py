@@ -13,7 +13,7 @@ import pyarrow as pa
 from data_modules.sources.arrays import hdf5
 from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
 from data_modules.sources.arrays.files import File, Variables, holds_numbers
-from data_modules.sources.arrays.grid_axes import grid_axes, is_vertical, notes_on_wrapping
+from data_modules.sources.arrays.grid_axes import RUNS, grid_axes, is_vertical, notes_on_wrapping
 from data_modules.sources.arrays.layout import Layout
 from data_modules.sources.arrays.multi_file import Files, OneRow, is_list_of_paths, paths_of
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
@@ -165,13 +165,13 @@ class ArraySource(GridSource):
             grid.drop_sentinels()
 
     def _runs_grid(self, files: Sequence[Path]) -> Grid:
-        others = ("axes", "time", "step", "past", "samples", "sample_targets", "static")
+        others = ("axes", "time", "step", "samples", "sample_targets", "static")
         if any(getattr(self, name) for name in others):
             raise ValueError(
                 f"{files[0]} names its runs, steps and axes itself. Give only variables, "
-                "known_covariates, periodic and grid."
+                "covariates, known_covariates, periodic and grid."
             )
-        self._lay_out(grid := hdf5.grid_of(files, self.variables, self.known))
+        self._lay_out(grid := hdf5.grid_of(files, self.variables, self.past, self.known))
         return grid
 
     def _joined(self, paths: Sequence[Path]) -> Files:
@@ -237,23 +237,32 @@ class ArraySource(GridSource):
         data = file.dataset
         chosen = self.variables or _widest(data, others)
         dims = set(max((data[name].dims for name in chosen), key=len))
-        series = not (self.samples or self.sample_targets)
-        along = self.time or (series and _time_dimension(file, list(dims), series))
-        timed = [name for name in _numeric(data, others) if along in data[name].dims]
-        lacking = {name: dims - set(data[name].dims) for name in self.variables or timed}
-        levels = {dim for own in lacking.values() for dim in own if len(own) == 1 and dim != along}
-        layout = Layout(file, "", ())
-        levels = {dim for dim in levels if series and (self.variables or is_vertical(dim, layout))}
+        series, within = not self.sample_targets, list(dims - {self.samples})
+        along = self.time or (series and _time_dimension(file, within, series))
+        numeric = _numeric(data, others)
+        timed = [name for name in numeric if along in data[name].dims]
+        lacking = [
+            dims - set(data[name].dims) for name in (self.variables if along else ()) or timed
+        ]
+        levels = {dim for own in lacking if len(own) == 1 for dim in own} - {along, self.samples}
+        levels = {dim for dim in levels if self.variables or is_vertical(dim, Layout(file, "", ()))}
         level = levels.pop() if len(levels) == 1 else None
         if level and not self.variables:
-            fitting = (name for name in timed if set(data[name].dims) | {level} == dims)
-            chosen = tuple(fitting)
-        left = [name for name in timed if name not in chosen and not self.variables]
-        return (
-            chosen,
-            level,
-            (f"Left out, as they lie on another grid: {listed(left)}.",) * bool(left),
-        )
+            chosen = tuple(name for name in timed if set(data[name].dims) | {level} == dims)
+        varying = (name for name in numeric if {along, self.samples} & set(data[name].dims))
+        notes = []
+        if not self.variables and (left := [name for name in varying if name not in chosen]):
+            notes.append(
+                f"Left out, as they lie on another grid: {listed(left)}. To read one as an input, "
+                "list it in known_covariates or covariates."
+            )
+        if along and not self.samples:
+            notes += [
+                f"{dim!r} is read as an axis. If it lists independent runs, set samples: {dim}."
+                for dim in sorted(dims)
+                if dim.lower() in RUNS
+            ]
+        return chosen, level, tuple(notes)
 
     def _labelled_grid(self, file: File) -> tuple[Grid, str, np.ndarray | None]:
         data = file.dataset

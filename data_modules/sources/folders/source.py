@@ -23,6 +23,7 @@ from td_core.heads.patches import MAX_SLOTS
 
 _FRAMES = 16
 _AIR = -500  # In Hounsfield units air lies far below this, and in an MRI scan nothing does.
+_SCANS_JUDGED = 16
 _OPTIONS = {"spacing": ("scans",), "axes": ("arrays",)} | dict.fromkeys(
     ("frames", "image_size"), ("videos", "frames")
 )
@@ -87,8 +88,9 @@ class FolderSource(GridSource):
         """``sample`` for scans other than CT, whose intensities have no fixed unit."""
         if self.listing.kind != "scans":
             return None
-        first = self._scans[0]
-        return None if np.nanmin(first.read(first.spacing.tolist())) < _AIR else "sample"
+        some = self._scans[:: math.ceil(len(self._scans) / _SCANS_JUDGED)]
+        has_air = any(np.nanmin(scan.read(scan.spacing.tolist())) < _AIR for scan in some)
+        return None if has_air else "sample"
 
     def _open(self) -> Grid:
         listing = self.listing

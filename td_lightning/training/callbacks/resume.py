@@ -16,6 +16,7 @@ from td_lightning.outputs.console import log
 from td_lightning.training import MONITOR
 from td_lightning.training.callbacks.checkpoints import Checkpoints
 from td_lightning.training.callbacks.run_folder import RunFolder
+from td_lightning.training.distributed.lattice_parallel import ranks_per_lattice, seed_step
 
 # Changing these leaves the validation loss comparable with the earlier run's.
 _KEEP_THE_LOSS_COMPARABLE = (
@@ -57,11 +58,10 @@ class StepSeeds(Callback):
     def on_train_batch_start(
         self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int
     ) -> None:
-        seed = hash((self.seed, trainer.global_rank, trainer.current_epoch, batch_idx)) % 2**63
-        # torch.manual_seed visits every kind of device, which costs as much as a small step.
-        torch.default_generator.manual_seed(seed)
-        if pl_module.device.type != "cpu":
-            torch.get_device_module(pl_module.device).manual_seed(seed)
+        share = trainer.global_rank // ranks_per_lattice(trainer)
+        seed_step(
+            hash((self.seed, share, trainer.current_epoch, batch_idx)) % 2**63, pl_module.device
+        )
         internals.log_under_global_step(trainer)
 
 

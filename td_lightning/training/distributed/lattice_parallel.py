@@ -8,13 +8,17 @@ from typing import Any, Literal
 import torch
 from lightning.pytorch import Trainer
 from lightning.pytorch.strategies import DDPStrategy
+from torch import Tensor
 from torch.distributed import ProcessGroup
 from torch.distributed.constants import default_pg_timeout
 from torch.distributed.device_mesh import DeviceMesh
 
 from td_core.checks import positive
+from td_core.parallel.exchange import from_each_rank
 from td_lightning import internals
 from td_lightning.training.distributed.fsdp import ShardedStrategy
+
+_STEPS_COMPARED, _VALUES_COMPARED = 20, 4096
 
 RanksPerLattice = int | Literal["all"]
 
@@ -127,7 +131,29 @@ def splitting(strategy: Any, ranks: RanksPerLattice) -> LatticeParallelStrategy:
     """A trainer's ``strategy``, with ``ranks`` for each lattice."""
     if strategy in ("auto", "ddp"):
         return LatticeParallelStrategy(ranks)
-    if type(strategy) not in (DDPStrategy, ShardedStrategy):
-        raise ValueError(f"ranks_per_lattice works with ddp and fsdp, and not with {strategy}.")
-    kind = LatticeParallelStrategy if type(strategy) is DDPStrategy else ShardedLatticeStrategy
-    return kind(ranks, strategy.process_group_backend, internals.timeout_of(strategy))
+    if type(strategy) is not ShardedStrategy:
+        raise ValueError("With ranks_per_lattice, trainer.strategy is ddp or fsdp, by name.")
+    return ShardedLatticeStrategy(
+        ranks, strategy.process_group_backend, internals.timeout_of(strategy)
+    )
+
+
+def start_step(trainer: Trainer | None, values: Tensor) -> None:
+    """Refuse ranks of one lattice whose first batches differ, and give each its own dropout."""
+    if trainer is None or (group := lattice_group(trainer)) is None:
+        return
+    if trainer.global_step < _STEPS_COMPARED:
+        some = values.flatten()[:: values.numel() // _VALUES_COMPARED + 1].nan_to_num()
+        if (from_each_rank(some, group) != some).any():
+            raise ValueError(
+                "The ranks of one lattice have different batches. Have your source or transform "
+                "draw from the global generators of torch, NumPy or Python, which td seeds."
+            )
+    seed_step(int(torch.randint(2**62, ())) + group.rank(), values.device)
+
+
+def seed_step(seed: int, device: torch.device) -> None:
+    """``torch.manual_seed`` visits every kind of device, which costs as much as a small step."""
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)

@@ -118,7 +118,7 @@ def require_shared(trainer: Trainer, folder: Path) -> None:
         mark.touch()
     trainer.strategy.barrier()
     deadline = time.monotonic() + min(
-        _NFS_SECONDS, internals.timeout_of(trainer.strategy).seconds / 2
+        _NFS_SECONDS, internals.timeout_of(trainer.strategy).total_seconds() / 2
     )
     while not mark.exists() and time.monotonic() < deadline:
         time.sleep(0.5)

@@ -165,7 +165,16 @@ class Mirrord:
         return {key: x.flip(-1) for key, x in sample.items()}
 
 
-@pytest.mark.parametrize("own", [mirror, Mirrord(), {"class_path": f"{__name__}.mirror"}])
+class Compose:
+    transforms = (Mirrord(),)
+
+    def __call__(self, sample):
+        return self.transforms[0](sample)
+
+
+@pytest.mark.parametrize(
+    "own", [mirror, Mirrord(), Compose(), {"class_path": f"{__name__}.mirror"}]
+)
 def test_a_transform_of_ones_own_moves_the_targets_too(own):
     before, after = before_and_after([own])
     assert_targets_followed(after)

@@ -63,6 +63,8 @@ def models():
         (SPARSE, (9, 8), patch | {"grid": NAMES}, "per_cell", {"values": 2, "outputs": 3}),
         (RING, (8, 10), stem, "pool", {"values": 2, "outputs": 3}),
         (DENSE, (11, 8), stem | {"embed": False}, "per_cell", any_size),
+        (DENSE, (1, 6), patch | {"embed": False}, "pool", any_size),
+        (td.Lattice((7, 7), NAMES), (7, 7), patch, "per_cell", any_size),
         (TIMED, (3, 5, 2, 6), "linear", forecast, {"values": 2, "scale": "history"}),
     ]:
         config = {"encoder": encoder, "readout": readout, "features": features}
@@ -98,7 +100,7 @@ def check_backbones():
 def check_models():
     for whole, shape in models():
         x, split = torch.randn(2, *shape, 2), td.SplitModel(whole)
-        x[0, -3:] = x[1, ..., 0, :] = torch.nan  # Padding, gaps, and series with no history.
+        x[0, 2:][-3:] = x[1, ..., 0, :] = torch.nan  # Padding, gaps, and series with no history.
         ours, theirs = split(x), whole(x)
         assert_close(ours, theirs)
         losses = ours.square().sum() / dist.get_world_size(), theirs.square().sum()

@@ -100,7 +100,7 @@ def test_two_gpus_equal_one(overlay):
 @pytest.mark.gpu
 @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="one GPU")
 def test_a_lattice_on_two_gpus_equals_one():
-    whole = f"{PLAIN} --data.scaling cell"
+    whole = f"{PLAIN} --data.scaling cell --test_after_fit true"
     td(whole).ok()
     td_process(f"{whole} --config lattice-parallel --trainer.devices 2").ok()
     assert_same_weights(SECOND, FIRST, tolerance=1e-4)

@@ -7,6 +7,7 @@ import xarray
 
 import td_core
 from data_modules import ArraySource, SeriesDataModule
+from data_modules.batching.spec import DEFAULT_SPLIT
 from td_lightning import Forecaster
 from tests.td_lightning.fields import SMOOTH, briefly, predicted
 from tests.td_lightning.tasks.small import fitted, scores, table
@@ -125,3 +126,39 @@ def test_noise_moves_the_inputs_and_not_the_targets():
     assert torch.equal(noisy["targets"], batch["targets"])
     spread = (noisy["values"] - batch["values"]).std() / data.scaling.std[0, 0]
     assert float(spread) == pytest.approx(0.1, rel=0.25)
+
+
+def test_a_prediction_has_its_runs_own_times_and_another_step_is_refused():
+    task = briefly(
+        Forecaster(SMOOTH), data := module(waves().assign_coords(time=2 + np.arange(6) / 10))
+    )
+    assert table(task, data).time.unique() == pytest.approx([2.6])
+    np.testing.assert_allclose(predicted(task, data).time, np.full((8, 1), 2.6))
+    with pytest.raises(ValueError, match=r"0\.1"):
+        scores(task, module(waves().assign_coords(time=np.arange(6))))
+    days = xarray.date_range("2024-01-01", periods=7)
+    data = module(waves().assign_coords(time=days[:6]))
+    found = predicted(briefly(Forecaster(SMOOTH), data), data)
+    assert (found.time == days[6]).all() and (found.forecast_reference_time == days[5]).all()
+
+
+def test_files_named_for_splits_are_never_split_otherwise(task):
+    for name in ("train", "valid", "test", "eval"):
+        waves(3).to_netcdf(f"{name}.nc")
+    usual = {"split": DEFAULT_SPLIT}
+    assert scores(task, module("test.nc", **usual))["test/windows"] == 3
+    named = module(["test.nc", "valid.nc", "train.nc"], **usual)
+    assert named.info.runs.names[::3] == ("train.nc:0", "valid.nc:0", "test.nc:0")
+    with pytest.raises(ValueError, match="names give the split"):
+        module(["train.nc", "test.nc"]).setup()
+    with pytest.raises(ValueError, match=r"eval\.nc for none"):
+        module(["train.nc", "eval.nc"], **usual).setup()
+
+
+def test_runs_keep_their_surface_variables_and_what_is_left_out_is_named():
+    runs = waves().assign(z=waves().u.expand_dims(level=[850, 500], axis=2))
+    data = SeriesDataModule(ArraySource(runs, samples="run"), 1, 1)
+    assert data.info.targets == ("u", "z_850", "z_500") and "'rate'" in data.info.notes[0]
+    found = predicted(briefly(Forecaster(SMOOTH), data), data)
+    assert dict(found.z.sizes) == {"run": 8, "lead": 1, "level": 2, "x": 8}
+    assert "set samples: run" in ArraySource(runs).info.notes[0]

@@ -58,6 +58,8 @@ def test_other_units_are_refused_and_other_spellings_are_not(task):
     other.t2m.attrs["units"] = "degC"
     with pytest.raises(ValueError, match="'t2m' is in degC here, and was in K in training"):
         predicted(task, series(other))
+    for spellings in (("mm/day", "mm d-1"), ("meters/second", "m s**-1"), ("W/m²", "W m-2")):
+        assert len(set(map(canonical_unit, spellings))) == 1
     units = ["m/s", "m s-2", "mm/s", "Pa", "hPa", "kg m-2 s-1", "1e-3", "1e-6", "%", "1"]
     assert len(set(map(canonical_unit, units))) == len(units)
 

@@ -56,6 +56,7 @@ def test_the_wells_fields_parameters_and_boundaries_are_read_as_stored(tmp_path)
     for name, values in steps_of(source).items():
         assert (values.reshape(2, 5, 4, 6) == expected[name]).all(), name
     assert ArraySource(source.path, "velocity").info.targets == ("velocity_x", "velocity_y")
+    assert ArraySource(source.path, covariates=["forcing"]).info.past == ("forcing",)
     assert torch.equal(pickle.loads(pickle.dumps(source))[3:7], source[:10][3:7])
 
 

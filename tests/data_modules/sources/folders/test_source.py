@@ -63,10 +63,11 @@ def test_new_scans_are_resampled_to_the_spacing_of_training(tmp_path):
 
 def test_mri_is_scaled_by_each_scan_and_ct_is_not(tmp_path):
     scan(tmp_path / "mri.nii")
-    scan(tmp_path / "ct.nii", VOLUME - 1000)
+    scan(tmp_path / "ct_1.nii")  # It shows no air.
+    scan(tmp_path / "ct_2.nii", VOLUME - 1000)
     assert [
         SampleDataModule(FolderSource(tmp_path / name)).scales_each_sample
-        for name in ("mri.nii", "ct.nii")
+        for name in ("mri.nii", "ct_*.nii")
     ] == [True, False]
 
 
