@@ -6,11 +6,12 @@
 test_after_fit: true
 patience: null
 trainer:
-  max_epochs: 4
+  max_epochs: 75
+  check_val_every_n_epoch: 5
 model:
   class_path: td_lightning.Segmenter
   init_args:
-    backbone: {kind: s4_nd, d_model: 32, n_layers: 2, d_state: 8, stages: 3}
+    backbone: {kind: s4_nd, d_model: 32, n_layers: 2, d_state: 8, stages: 3, drop_path: 0.1}
     encoder: {kind: conv, size: {x: 2, y: 2, z: 2}, channels: [32]}
     loss: dice_ce
     optimizer: muon
@@ -25,3 +26,8 @@ data:
     split: [182, 26, 52]
     shuffle: false
     batch_size: 2
+    augment:
+      - {kind: flip, axes: [x]}
+      - {kind: crop, axes: [x, y, z], least: 0.7, p: 0.4}
+      - {kind: shift, by: {x: 2, y: 2, z: 2}, fill: reflect}
+      - {kind: intensity}

@@ -6,11 +6,12 @@
 test_after_fit: true
 patience: null
 trainer:
-  max_epochs: 40
+  max_epochs: 100
+  check_val_every_n_epoch: 50
 model:
   class_path: td_lightning.Classifier
   init_args:
-    backbone: {kind: mamba_nd, d_model: 64, n_layers: 2, d_state: 8, expand: 1, dropout: 0.1}
+    backbone: {kind: s4_nd, d_model: 96, n_layers: 2, d_state: 8, dropout: 0.1}
     label_smoothing: 0.1
     lr: 0.005
     weight_decay: 0.1
@@ -23,9 +24,9 @@ data:
     test_source:
       class_path: data_modules.TsSource
       init_args: {path: JapaneseVowels_TEST.ts}
-    split: [0.8, 0.2]
+    split: [0.9, 0.1]
     batch_size: 16
     augment:
       - {kind: crop, axes: [step], least: 0.7}
-      - {kind: noise, std: 0.2}
-      - {kind: intensity, per_feature: true}
+      - {kind: noise, std: 0.4}
+      - {kind: mixup, alpha: 0.4}

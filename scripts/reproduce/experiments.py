@@ -83,6 +83,7 @@ def _untuned(config: str, metrics: tuple[str, ...]) -> Experiment:
 
 def _short(name: str, config: str, metric: str, epochs: int, *flags: str) -> Experiment:
     """One short run of a config, which never sees the test split."""
+    flags += ("--trainer.check_val_every_n_epoch", str(epochs))
     flags += ("--trainer.max_epochs", str(epochs), "--test_after_fit", "false")
     return Experiment(name, config, flags, (metric,), (0,))
 
