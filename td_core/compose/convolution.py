@@ -80,6 +80,7 @@ class LocalConv(nn.Module):
     """A branch that convolves each channel with its neighbours, within a time step."""
 
     takes_shape = True
+    takes_padded = True
     is_mixer_layer = False
 
     def __init__(self, lattice: Lattice, d_model: int, taps: int) -> None:
@@ -94,5 +95,5 @@ class LocalConv(nn.Module):
             for axis in lattice.names
         )
 
-    def forward(self, x: Tensor, shape: Shape | None = None) -> Tensor:
+    def forward(self, x: Tensor, shape: Shape | None = None, padded: bool = False) -> Tensor:
         return self.grid.gather(self.conv(self.grid.scatter(x, shape)))

@@ -81,6 +81,7 @@ class FactorisedAttention(nn.Module):
 
     takes_mask = True
     takes_shape = True
+    takes_padded = True
 
     def __init__(self, lattice: Lattice, axes: Sequence[str], d_model: int, n_heads: int) -> None:
         super().__init__()
@@ -94,7 +95,13 @@ class FactorisedAttention(nn.Module):
         self.out_proj = nn.Linear(d_model, d_model)
         self.sweeps = (Sweep(tuple(axes), 0),)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None, shape: Shape | None = None) -> Tensor:
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        shape: Shape | None = None,
+        padded: bool = False,
+    ) -> Tensor:
         rows = x.flatten(0, -3)
         if mask is None and self.grid.cells is not None:
             mask = rows.new_ones(rows.shape[:2], dtype=torch.bool)

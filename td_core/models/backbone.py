@@ -234,6 +234,12 @@ class Backbone(nn.Module):
         """
         if padded and self._cells.periodic:
             raise ValueError(f"{self._cells.periodic[0]!r} is periodic, so it has no end to pad.")
+        for branch in self.stack.branches if padded else ():
+            if not getattr(branch, "takes_padded", False):
+                raise ValueError(
+                    f"{type(branch).__name__} does not declare `takes_padded = True`, so padding "
+                    "might change its answers. Use another backbone, or samples of one size."
+                )
         packed, cells = self.packer.pack(x, mask, self._cells.time), self._cells
         if gaps is not None:
             if (

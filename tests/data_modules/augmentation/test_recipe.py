@@ -209,5 +209,7 @@ def test_refusals(step, message):
 )
 def test_what_has_no_meaning_on_the_data_is_refused(step, info, message):
     source = source_of(numbered(SQUARE, 40), SQUARE.with_time(), targets=("a",), **info)
+    module = SampleDataModule if "time_axis" in info else SeriesDataModule
+    sizes = (torch.arange(40) % 2,) if "time_axis" in info else (2, 2)
     with pytest.raises(ValueError, match=message):
-        SeriesDataModule(source, 2, 2, augment=[step]).train_dataloader()
+        module(source, *sizes, augment=[step]).train_dataloader()

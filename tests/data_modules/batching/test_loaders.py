@@ -152,7 +152,8 @@ def test_a_filler_has_nothing_to_score():
         (SampleDataModule(x, torch.arange(10) % 2), "targets"),
         (SampleDataModule(x, torch.randn(10, 2)), "targets"),
     ]:
-        data.trainer = SimpleNamespace(global_rank=1, world_size=2, state=SimpleNamespace(fn=None))
+        strategy = SimpleNamespace(distributed_sampler_kwargs={"rank": 1, "num_replicas": 2})
+        data.trainer = SimpleNamespace(strategy=strategy, state=SimpleNamespace(fn=None))
         [filler] = data.val_dataloader()
         assert filler["index"].tolist() == [-1]
         assert filler[key].numel() and (filler[key].isnan() | (filler[key] == -1)).all()

@@ -121,7 +121,9 @@ def test_a_users_method_stands_level_with_ours():
 
     checks = set(td.testing.CHECKS) - {"compilation"}
     report = td.testing.check_block(build, ranks=[2], checks=checks)
-    assert set(report.passed) == checks - {"files", "inserted_cells"}, report
+    assert set(report.passed) == checks - {"files", "inserted_cells", "padding"}, report
+    with pytest.raises(ValueError, match="MeanOfCells does not declare `takes_padded"):
+        build(td.Lattice((3,), time=True), 4)(torch.ones(1, 2, 3, 4), padded=True)
 
 
 def test_a_lambda_factory_does_not_stop_pickle():

@@ -20,6 +20,7 @@ GEOMETRY = CHECKS[: CHECKS.index("gradients")]
 
 def assert_conforms(report, member, checks):
     expected = set(checks) - ({"inserted_cells"} if "skip" not in member else set())
+    expected -= {"padding"} if member == "folded" else set()  # It refuses any.
     assert set(report.passed) == expected, report
 
 

@@ -21,8 +21,14 @@ PYRAMID = {"kind": "pyramid", "coarser": [{"d_model": 4, "mlp_ratio": 1}]}
     "member, options, ranks",
     [
         ("gru-axial_scan-zero", {"stages": 3}, [2, 1, 4]),
-        ("mamba_nd-flatten-skip", {"stages": PYRAMID, "local_conv": 3}, [2]),
-        ("s4_nd", {"stages": 2, "drop_path": 0.3}, [3]),
+        pytest.param(
+            "mamba_nd-flatten-skip",
+            {"stages": PYRAMID, "local_conv": 3},
+            [2],
+            marks=pytest.mark.full,
+        ),
+        ("s4_nd", {"stages": 2, "drop_path": 0.3, "n_layers": 1}, [2]),
+        pytest.param("s4_nd", {"stages": 2, "drop_path": 0.3}, [3], marks=pytest.mark.full),
         ("axial_kernel", {"stages": PYRAMID}, [2]),
         ("tcn-axial_scan-zero", {"local_conv": 3, "n_layers": 2}, [2, 1, 5]),
     ],

@@ -93,7 +93,7 @@ def cifar10():
 def flow():
     for split in ("train", "valid", "test"):
         write_well(Path(f"flow/{split}.hdf5"))
-    return ""
+    return "--data.source.covariates [forcing]"
 
 
 def hippocampus():

@@ -32,10 +32,13 @@ def test_a_forecast_lines_up_with_the_files_next_steps(forecaster, tmp_path, suf
     assert forecast.sst.attrs == {"units": "degC"} and forecast.sst.dtype == "f8"
     for name in ("lat", "lon", "time"):
         expected = truth[name][44:46] if name == "time" else truth[name]
-        xarray.testing.assert_identical(forecast[name], expected)
+        xarray.testing.assert_identical(
+            forecast[name].drop_vars("forecast_reference_time"), expected
+        )
         assert forecast[name].dtype == expected.dtype
     assert forecast.time.encoding["units"] == truth.time.encoding["units"]
-    error = forecast.sst_mean - truth.sst
+    assert forecast.forecast_reference_time == truth.time[43]
+    error = forecast.sst_mean.drop_vars("forecast_reference_time") - truth.sst
     assert error.shape == (6, 2, 4)
     xarray.testing.assert_equal(error.isnull(), truth.sst[:, 44:46].isnull())
 

@@ -125,7 +125,11 @@ def test_a_checkpoint_of_another_model_task_or_window_is_refused():
         (lambda: Classifier(GRU), Segmenter, "use td_lightning.Segmenter"),
         (lambda: Segmenter(GRU), CellRegressor, "use td_lightning.CellRegressor"),
         (lambda: Classifier(GRU, readout="per_cell"), Classifier, "from: cross_attention, pool"),
-        (lambda: Forecaster(GRU, readout="impute"), Forecaster, "from: analog, fold, forecast"),
+        (
+            lambda: Forecaster(GRU, readout="impute"),
+            Forecaster,
+            "from: analog, change, fold, forecast",
+        ),
         (lambda: Forecaster(GRU, readout={"horizon": 1}), Forecaster, "follows from the data"),
         (lambda: Forecaster(GRU | {"dim": 2}), Forecaster, "backbone.dim follows from the data"),
         (lambda: Forecaster(GRU | {"layrs": 2}), Forecaster, "Unknown key backbone.layrs"),

@@ -60,6 +60,7 @@ def test_on_windows_ranks_start_by_our_name_and_wait_on_the_first_ones_handle(mo
     monkeypatch.setattr(sys.modules["__main__"], "__spec__", ModuleSpec("__main__", None))
     winapi = mock.Mock()
     with mock.patch.dict(os.environ), mock.patch.object(os, "_exit") as leave:
+        os.environ.pop("LOCAL_RANK", None)
         ranks.tie_to_first_rank()
         assert sys.modules["__main__"].__spec__.name == "td_lightning"
         os.environ["LOCAL_RANK"] = "1"
