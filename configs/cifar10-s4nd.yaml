@@ -1,4 +1,5 @@
 # The small S4ND of Nguyen et al. (2022) on CIFAR-10's pixels. It needs a GPU, and has not been run.
+# d_state is set to give about its 268,000 parameters. The paper reports 89.9%.
 # Data: uoft-cs/cifar10 on the Hugging Face hub (Alex Krizhevsky, Vinod Nair and Geoffrey Hinton).
 #
 #   td fit --config cifar10-s4nd

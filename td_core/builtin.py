@@ -8,7 +8,8 @@ from td_core.checkpoint import BUILTIN, load
 from td_core.checks import one_of
 from td_core.heads.pretrained import BLOCK_CELLS
 from td_core.lattice import Lattice
-from td_core.pipeline.model import Model, reshaped
+from td_core.pipeline.model import Model
+from td_core.pipeline.reshaping import reshaped
 from td_core.transforms.features import Features
 
 

@@ -23,7 +23,7 @@ from td_core.models.folded import Folded
 from td_core.models.stepping import State, part_of
 from td_core.pipeline import any_size, streaming, weight_sharing
 from td_core.pipeline.activation_checkpoint import recomputed
-from td_core.pipeline.build import Parts, build_parts, specs_of
+from td_core.pipeline.build import Parts
 from td_core.pipeline.exported_blocks import exported_blocks, untraced
 from td_core.pipeline.postprocess import Calibration, finished, from_neighbours
 from td_core.pipeline.validation import Checker, Inputs
@@ -486,20 +486,3 @@ class Model(nn.Module):
             return y
         after_cells = 2 + self.lattice.time
         return self.lattice.scatter(y.flatten(after_cells)).unflatten(-1, y.shape[after_cells:])
-
-
-def reshaped(
-    model: Model, lattice: Lattice, features: Features, seasons: Sequence[int], **readout: Any
-) -> Model:
-    """A model with the parameters of ``model`` itself, and other axes, columns and seasons.
-
-    ``readout`` gives that part's new options, such as ``input_len`` and ``horizon``.
-    """
-    backbone, encoder, head = specs_of(model.parts).values()
-    encoder, head = encoder | {"seasons": list(seasons)}, head | readout
-    weight = model.readout.norm.weight
-    with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
-        twin = Model(*build_parts(backbone, encoder, head, features, lattice.with_time()))
-        twin.to(weight.device, weight.dtype)
-    weight_sharing.share_weights(model, twin)
-    return twin.train(model.training)

@@ -7,7 +7,8 @@ from typing import cast
 from td_core.heads.pretrained import BLOCK_CELLS, PretrainedEncoder
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import Lattice
-from td_core.pipeline.model import Model, reshaped
+from td_core.pipeline.model import Model
+from td_core.pipeline.reshaping import reshaped
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from td_core.heads.analog.encoder import AnalogEncoder
 from td_core.heads.analog.readout import LEVELS
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import Lattice
-from td_core.pipeline.model import Model, reshaped
+from td_core.pipeline.model import Model
+from td_core.pipeline.reshaping import reshaped
 from td_core.wrapping import wrapped
 from td_lightning.evaluation.scores import Statistic
 from td_lightning.factory.design import Design, Spec

@@ -8,28 +8,32 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-import pyarrow as pa
 
 from data_modules.sources.arrays import hdf5
 from data_modules.sources.arrays.bare_zarr import ZarrRows, rows_of
-from data_modules.sources.arrays.files import File, Variables, holds_numbers
-from data_modules.sources.arrays.grid_axes import RUNS, grid_axes, is_vertical, notes_on_wrapping
+from data_modules.sources.arrays.files import File, Variables
+from data_modules.sources.arrays.grid_axes import grid_axes, is_vertical, notes_on_wrapping
 from data_modules.sources.arrays.layout import Layout
 from data_modules.sources.arrays.multi_file import Files, OneRow, is_list_of_paths, paths_of
+from data_modules.sources.arrays.variables import (
+    as_a_table_reads,
+    as_labels,
+    features_of,
+    in_a_calendar,
+    targets_in,
+    time_dimension,
+)
 from data_modules.sources.grids import Grid, GridSource, Rows, names_of, split_features
 from data_modules.sources.info import SourceInfo, numbered
 from data_modules.sources.paths import absolute
 from data_modules.sources.ragged import Ragged, is_ragged, of_any_size, with_times
-from data_modules.sources.table.time.dates import parse_times
 from data_modules.timelines.calendars import timeline_of
 from data_modules.timelines.inference import Hints
 from data_modules.timelines.timeline import Timeline, Trained
 from data_modules.timelines.units import parse_step
-from data_modules.utils import listed
 from td_core.checks import one_of, plain_arguments
 from td_core.data.source import as_tensor
-from td_core.lattice import TIME, Label, Lattice
-from td_core.lattice.matching import as_whole
+from td_core.lattice import TIME, Lattice
 
 _STEP = "step"
 
@@ -179,7 +183,7 @@ class ArraySource(GridSource):
         along = self.samples or self.time
         for file in files:
             dims = list(map(str, file.dataset.dims))
-            along = along or _time_dimension(file, dims, series=not self.sample_targets)
+            along = along or time_dimension(file, dims, series=not self.sample_targets)
         along = along or TIME
         for i, file in enumerate(files):
             if along in file.dataset.coords and not file.dataset[along].ndim:
@@ -230,47 +234,15 @@ class ArraySource(GridSource):
             grid = of_any_size(grid, array.shapes, per_cell)
         return grid, TIME, None if self.time is None else np.array(rows_of(self.time)[:])
 
-    def _targets_in(
-        self, file: File, others: Sequence[str]
-    ) -> tuple[tuple[str, ...], str | None, tuple[str, ...]]:
-        """The variables to read, any dimension whose levels become features, and notes."""
-        data = file.dataset
-        chosen = self.variables or _widest(data, others)
-        dims = set(max((data[name].dims for name in chosen), key=len))
-        series, within = not self.sample_targets, list(dims - {self.samples})
-        along = self.time or (series and _time_dimension(file, within, series))
-        numeric = _numeric(data, others)
-        timed = [name for name in numeric if along in data[name].dims]
-        lacking = [
-            dims - set(data[name].dims) for name in (self.variables if along else ()) or timed
-        ]
-        levels = {dim for own in lacking if len(own) == 1 for dim in own} - {along, self.samples}
-        levels = {dim for dim in levels if self.variables or is_vertical(dim, Layout(file, "", ()))}
-        level = levels.pop() if len(levels) == 1 else None
-        if level and not self.variables:
-            chosen = tuple(name for name in timed if set(data[name].dims) | {level} == dims)
-        varying = (name for name in numeric if {along, self.samples} & set(data[name].dims))
-        notes = []
-        if not self.variables and (left := [name for name in varying if name not in chosen]):
-            notes.append(
-                f"Left out, as they lie on another grid: {listed(left)}. To read one as an input, "
-                "list it in known_covariates or covariates."
-            )
-        if along and not self.samples:
-            notes += [
-                f"{dim!r} is read as an axis. If it lists independent runs, set samples: {dim}."
-                for dim in sorted(dims)
-                if dim.lower() in RUNS
-            ]
-        return chosen, level, tuple(notes)
-
     def _labelled_grid(self, file: File) -> tuple[Grid, str, np.ndarray | None]:
         data = file.dataset
         wanted = names_of(self.sample_targets or ())
         others = (*self.past, *self.known, *self.static, *wanted)
         for name in (*self.variables, *others):
             one_of("variable", name, map(str, data.variables))
-        targets, level, notes = self._targets_in(file, others)
+        targets, level, notes = targets_in(
+            file, self.variables, others, self.time, self.samples, not wanted
+        )
         dims = tuple(dim for dim in data[targets[0]].dims if dim != level)
         for name in (*targets, *others):
             own = set(data[name].dims) - {level}
@@ -279,7 +251,7 @@ class ArraySource(GridSource):
                     f"Variable {name!r} has the dimensions {data[name].dims}, and {targets[0]!r} "
                     f"has {dims}. List in variables only those on one grid."
                 )
-        along = self.samples or self.time or _time_dimension(file, dims, series=not wanted)
+        along = self.samples or self.time or time_dimension(file, dims, series=not wanted)
         one_of("dimension", along or dims[0], dims)
         first = along or dims[0]
         axes = [dim for dim in dims if dim != first]
@@ -291,7 +263,7 @@ class ArraySource(GridSource):
             notes += (f"No dimension is time, so the rows run along {first!r}.",)
         notes += file.notes((*targets, *others))
         roles = [
-            _features(file, names, level) for names in (targets, self.past, self.known, wanted)
+            features_of(file, names, level) for names in (targets, self.past, self.known, wanted)
         ]
         features = {name: place for role in roles for name, place in role.items()}
         units = {
@@ -315,7 +287,7 @@ class ArraySource(GridSource):
             names=names,
             layout=Layout(file, first, axes, level=level),
             labels={
-                n: _labels(file.coordinate(d, lenient=True))
+                n: as_labels(file.coordinate(d, lenient=True))
                 for n, d in zip(names, axes, strict=True)
                 if d in data.coords
             },
@@ -351,78 +323,13 @@ def _absolute(path: Any) -> Any:
     return absolute(path) if isinstance(path, str | os.PathLike) else path
 
 
-def _features(file: File, names: Sequence[str], level: str | None) -> dict[str, tuple[str, Any]]:
-    """The features that these variables give, as ``z_500``, with each one's variable and level."""
-    data = file.dataset
-    found: dict[str, tuple[str, Any]] = {}
-    for name in names:
-        if level is None or level not in data[name].dims:
-            found[name] = name, None
-            continue
-        labels = (
-            _labels(file.coordinate(level)) if level in data.coords else range(data.sizes[level])
-        )
-        found |= {f"{name}_{as_whole(str(label))}": (name, label) for label in labels}
-    return found
-
-
-def _numeric(data: Any, others: Sequence[str]) -> list[str]:
-    """The variables that hold numbers, less bounds and those that have another role."""
-    bounds = {variable.attrs.get("bounds") for variable in data.variables.values()}
-    named = data.data_vars.items()
-    return [str(name) for name, v in named if holds_numbers(v) and name not in (*others, *bounds)]
-
-
-def _widest(data: Any, others: Sequence[str]) -> tuple[str, ...]:
-    """The numeric variables on the largest grid, which leaves out bounds and other metadata."""
-    numeric = {name: (data[name].ndim, data[name].size) for name in _numeric(data, others)}
-    if not numeric:
-        raise ValueError(
-            f"No numeric variable is left among [{listed(data.data_vars)}]. Check the file. Groups "
-            "are read only in a file whose name ends in .h5 or .hdf5."
-        )
-    return tuple(name for name, size in numeric.items() if size == max(numeric.values()))
-
-
-def _time_dimension(file: File, dims: Sequence[str], series: bool) -> str | None:
-    """The dimension with standard dates or named time; failing that, a series' other dates."""
-    labels = {dim: file.coordinate(dim, lenient=True) for dim in dims if dim in file.dataset.coords}
-    standard = [dim for dim, values in labels.items() if values.dtype.kind == "M"]
-    dated = [dim for dim in dims if dim.lower() == TIME or dim in standard]
-    if series and not dated:
-        dated = [dim for dim, values in labels.items() if _in_a_calendar(values)]
-        named = (dim for dim in labels if dim.lower() == "date")
-        dated += [
-            dim
-            for dim in named
-            if labels[dim].dtype.kind in "iu" and _as_a_table_reads(labels[dim]).dtype.kind == "M"
-        ]
-    if len(dated) > 1:
-        raise ValueError(f"The dimensions {dated} could each be time. Name one as time.")
-    return dated[0] if dated else None
-
-
-def _in_a_calendar(values: np.ndarray) -> bool:
-    """Whether these are cftime dates."""
-    return len(values) > 0 and hasattr(values[0], "calendar")
-
-
-def _labels(values: np.ndarray) -> list[Label]:
-    if values.dtype.kind == "f":
-        # By way of text, so that a float32 0.1 is the label 0.1 and matches a float64 one.
-        return [float(str(value)) for value in values]
-    if values.dtype.kind == "M":
-        return np.datetime_as_string(values, unit="auto").tolist()
-    return values.tolist() if values.dtype.kind in "iu" else values.astype(str).tolist()
-
-
 def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, hints: Hints) -> Grid:
     """The grid with one row per step, in order; a step that the file skips is unobserved."""
     if stamps.shape != (grid.length,):
         raise ValueError(
             f"time has shape {stamps.shape}; it needs one stamp for each of {grid.length:,} rows."
         )
-    if _in_a_calendar(stamps):
+    if in_a_calendar(stamps):
         timeline, steps = timeline_of(stamps, hints)
     else:
         timeline = Timeline.following(whole := _whole(stamps, hints), hints)
@@ -452,12 +359,6 @@ def _on_timeline(grid: Grid, name: str, stamps: np.ndarray, hints: Hints) -> Gri
     return replace(grid, read=_Reordered(grid.read, row_of), length=len(row_of))
 
 
-def _as_a_table_reads(numbers: np.ndarray) -> np.ndarray:
-    """Whole numbers as dates, if they spell those as 20241201 and unix times do."""
-    texts = pa.array(numbers.astype(np.int64)).cast(pa.large_string())
-    return parse_times(texts, None, None).stamps if len(texts) else numbers.astype(np.int64)
-
-
 def _whole(stamps: np.ndarray, hints: Hints) -> np.ndarray:
     """Stamps as datetime64 or as integers."""
     if stamps.dtype.kind in "OU":
@@ -473,7 +374,7 @@ def _whole(stamps: np.ndarray, hints: Hints) -> np.ndarray:
     if (stamps % 1 == 0).all():
         step = hints.trained[0] if hints.trained else hints.step
         counts = step and parse_step(step)[0] == "count"
-        return stamps.astype(np.int64) if counts else _as_a_table_reads(stamps)
+        return stamps.astype(np.int64) if counts else as_a_table_reads(stamps)
     gaps = np.diff(stamps)
     if not ((gaps > 0).all() and np.allclose(gaps, gaps[:1], rtol=0.01, atol=0)):
         raise ValueError(
