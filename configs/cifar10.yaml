@@ -1,4 +1,5 @@
 # CIFAR-10 by a small convolutional stem and S4ND, with the usual recipe for images.
+# Its settings come from runs of four minutes.
 # Data: uoft-cs/cifar10 on the Hugging Face hub (Alex Krizhevsky, Vinod Nair and Geoffrey Hinton).
 #
 #   td fit --config cifar10                              # downloads it

@@ -133,7 +133,16 @@ TABLES = {
     "scans": Table(
         "Config",
         "test",
-        {"`hippocampus`": Experiment("hippocampus", "hippocampus", metrics=("dice",), seeds=(0,))},
+        {
+            "`hippocampus`": Experiment("hippocampus", "hippocampus", (), ("dice",), (0,)),
+            "`hippocampus`, 8 epochs": Experiment(
+                "hippocampus_short",
+                "hippocampus",
+                ("--trainer.max_epochs", "8", "--trainer.check_val_every_n_epoch", "8"),
+                ("dice",),
+                (0,),
+            ),
+        },
         commands=False,
     ),
     "stages": Table(
