@@ -86,10 +86,9 @@ def _step(
 ) -> tuple[Tensor, _Unadded]:
     """The stream with ``last`` added, and the next sublayer's output."""
     module: Any = branch.func if isinstance(branch, partial) else branch
-    plain = isinstance(branch, partial) and "gaps" not in branch.keywords
     if (
         isinstance(branch, partial)
-        and plain
+        and "gaps" not in branch.keywords
         and (is_bare(module, LineScan) or is_bare(module, TimeScan))
     ):
         lines, mix = module.in_slots(x, **branch.keywords)

@@ -18,6 +18,7 @@ from td_core.checks import one_of
 from td_core.compose import contract
 from td_core.compose.convolution import LocalConv
 from td_core.compose.grid import Grid
+from td_core.compose.indices import Indexed
 from td_core.compose.lines import lines_of
 from td_core.compose.pooling import Pooling
 from td_core.compose.scan import LineScan, TimeScan
@@ -183,8 +184,10 @@ class _Elsewhere(nn.Module):
         return _moved(self.back, _told(self.branch, mask, padded)(x), None)[0]
 
 
-class _HaloConv(nn.Module):
+class _HaloConv(Indexed):
     """A ``LocalConv`` on a slab and the cells beside it."""
+
+    own: Tensor
 
     def __init__(self, whole: LocalConv, cut: Slabs, group: ProcessGroup) -> None:
         super().__init__()
@@ -192,11 +195,11 @@ class _HaloConv(nn.Module):
         slab = cut.of(group.rank(), halo)
         self.conv, self.grid = whole.conv, Grid(slab.lattice)
         self.fetch = Exchange(cut.cells(), cut.cells(halo), group)
-        self.register_buffer("own", cut.own_in(slab, group.rank()).to(whole.conv.weight.device))
+        self.keep(own=cut.own_in(slab, group.rank()))
 
     def forward(self, x: Tensor) -> Tensor:
         y = self.grid.gather(self.conv(self.grid.scatter(self.fetch(x))))
-        return y.index_select(-2, self.get_buffer("own").to(x.device))
+        return y.index_select(-2, self.own.to(x.device))
 
 
 class _SeparableConv(nn.Module):

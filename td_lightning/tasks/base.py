@@ -159,12 +159,11 @@ class Task(ModelOwner[Data]):
 
     def _share(self, batch: Batch) -> Any:
         """The model of this rank's slab, if its loss needs no more. A user's loss may."""
-        model, is_ours = (
-            self._split(self._running),
-            type(self).__module__.startswith("td_lightning."),
-        )
-        local = self.training and is_ours and self._own_loss is None and "sizes" not in batch
-        return model.share if local and isinstance(model, SplitModel) else None
+        is_ours = type(self).__module__.startswith("td_lightning.") and self._own_loss is None
+        if not (self.training and is_ours) or "sizes" in batch:
+            return None
+        model = self._split(self._running)
+        return model.share if isinstance(model, SplitModel) else None
 
     def _over_slabs(self, batch: Batch) -> OverSlabs:
         """What completes a sum over the cells of ``batch``."""
