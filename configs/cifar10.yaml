@@ -6,17 +6,18 @@
 test_after_fit: true
 patience: null
 trainer:
-  max_epochs: 34
-  check_val_every_n_epoch: 2
+  max_epochs: 32
+  check_val_every_n_epoch: 8
 model:
   class_path: td_lightning.Classifier
   init_args:
-    backbone: {kind: s4_nd, d_model: 192, n_layers: 2, d_state: 8}
+    backbone: {kind: s4_nd, d_model: 192, n_layers: 2, d_state: 8, local_conv: 3}
     encoder:
       kind: conv
       size: {height: 8, width: 8}
       channels: [24, 64, 128, 128]
       strides: [1, 2, 2, 1, 2]
+    features: {mirror: [width]}
     optimizer: muon
     lr: 0.01
     weight_decay: 0.1

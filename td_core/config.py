@@ -11,6 +11,7 @@ from torch import nn
 from td_core import schema
 from td_core.checks import nearest
 from td_core.lattice import Lattice
+from td_core.pipeline import mirroring
 from td_core.pipeline.build import build_parts, specs_of
 from td_core.pipeline.language import model_class
 from td_core.pipeline.model import Model
@@ -66,6 +67,7 @@ def assemble(
     _, options = schema.split("model", backbone, path)
     lattice = _pop_lattice(options, path)
     kind = backbone["kind"] if isinstance(backbone, Mapping) else backbone
+    mirroring.check(features, lattice)
     parts = build_parts({"kind": kind, **options}, encoder, readout, features, lattice, path)
     return model_class(parts.encoder, parts.readout)(*parts)
 

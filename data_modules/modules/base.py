@@ -13,6 +13,7 @@ from lightning.pytorch.trainer.states import TrainerFn
 from torch import Tensor
 
 from data_modules.augmentation.base import Canvas
+from data_modules.augmentation.geometric import Flip
 from data_modules.augmentation.recipe import AugmentSpec, Recipe
 from data_modules.batching.blocks import lattices_of_blocks
 from data_modules.batching.draws import seeded
@@ -267,6 +268,12 @@ class LatticeDataModule(LightningDataModule, ABC):
         if not (self._recipe and self._training and self.trainer and self.trainer.training):
             return batch
         return self._augmented(batch, self._training.place)
+
+    @property
+    def flipped_axes(self) -> set[str]:
+        """The axes that ``augment`` mirrors with no change of sign."""
+        flips = [step for step in self._recipe.steps if isinstance(step, Flip)]
+        return {axis for flip in flips if not flip.negate for axis in flip.axes}
 
     def augmented(self, batch: Batch, seed: int = 0) -> Batch:
         """A batch of the training loader as ``augment`` changes it, to look at or to train on."""

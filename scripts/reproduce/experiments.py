@@ -87,10 +87,16 @@ def _short(name: str, config: str, metric: str, epochs: int, *flags: str) -> Exp
     return Experiment(name, config, flags, (metric,), (0,))
 
 
+def _timed(config: str, metric: str, epochs: int) -> Experiment:
+    """A config in about a peer's time. The peers look at a test sample once, and so does this."""
+    flags = ("--trainer.max_epochs", str(epochs), "--trainer.check_val_every_n_epoch", str(epochs))
+    return Experiment(f"{config}_short", config, flags + _NO_MIRROR, (metric,), (0,))
+
+
 def _recipe(name: str, *flags: str, **parts: Any) -> Experiment:
     """A smaller `cifar10` on a ninth of its images, with other flags or parts of the model."""
     small = {
-        "backbone": {"kind": "s4_nd", "d_model": 128, "n_layers": 2, "d_state": 8},
+        "backbone": {"kind": "s4_nd", "d_model": 128, "n_layers": 2, "d_state": 8, "local_conv": 3},
         "encoder": {"kind": "conv", "size": _TOKEN, "channels": [32, 64]},
     }
     own = ["--data.split", "[5000, 5000]", "--data.batch_size", "128"]
@@ -99,6 +105,7 @@ def _recipe(name: str, *flags: str, **parts: Any) -> Experiment:
     return _short(f"recipe_{name}", "cifar10", "accuracy", 12, *own, *flags)
 
 
+_NO_MIRROR = ("--model.features.mirror", "[]")
 _TOKEN = {"height": 8, "width": 8}
 _MAMBA: dict[str, Any] = {"kind": "mamba_nd", "d_state": 16}
 _BASE = _study("mamba2", **_MAMBA)
@@ -121,9 +128,7 @@ TABLES = {
         "test",
         {
             "`cifar10`": Experiment("cifar10", "cifar10", metrics=_ACCURACY, seeds=(0,)),
-            "`cifar10`, 4 epochs": Experiment(
-                "cifar10_short", "cifar10", ("--trainer.max_epochs", "4"), _ACCURACY, (0,)
-            ),
+            "`cifar10`, 4 epochs, no `mirror`": _timed("cifar10", "accuracy", 4),
         },
         commands=False,
     ),
@@ -136,7 +141,7 @@ TABLES = {
             "AdamW, not Muon": _recipe(
                 "adamw", "--model.optimizer", "adamw", "--model.lr", "0.005"
             ),
-            "No augmentation": _recipe("plain", "--data.augment", "[]"),
+            "No augmentation or `mirror`": _recipe("plain", "--data.augment", "[]", *_NO_MIRROR),
             "No label smoothing": _recipe("hard", "--model.label_smoothing", "0"),
             "One direction": _recipe("one_way", "--model.backbone.bidirectional", "false"),
             "No backbone": _recipe(
@@ -144,7 +149,8 @@ TABLES = {
                 *("--import", "scripts.reproduce.no_backbone"),
                 backbone={"kind": "no_backbone", "d_model": 128},
             ),
-            "With `local_conv`": _recipe("local_conv", "--model.backbone.local_conv", "3"),
+            "No `local_conv`": _recipe("global", "--model.backbone.local_conv", "0"),
+            "No `mirror`": _recipe("one_view", *_NO_MIRROR),
         },
     ),
     "recordings": Table(

@@ -21,7 +21,7 @@ from td_core.lattice.padding import sizes_of
 from td_core.lattice.partition import box_of, cut_into_blocks, cut_into_tiles, lines_of
 from td_core.models.folded import Folded
 from td_core.models.stepping import State, part_of
-from td_core.pipeline import any_size, streaming, weight_sharing
+from td_core.pipeline import any_size, mirroring, streaming, weight_sharing
 from td_core.pipeline.activation_checkpoint import recomputed
 from td_core.pipeline.build import Parts
 from td_core.pipeline.exported_blocks import exported_blocks, untraced
@@ -377,6 +377,12 @@ class Model(nn.Module):
             covariates = None if covariates is None else change.lined_up(covariates)
             lined_up = Inputs(change.lined_up(values), change.times(times), covariates, history)
             y = change.undone(self._answer_by_block(lined_up, leads))
+        elif self.features.mirror and not self.training:
+            answer, per_cell = (
+                partial(self._answer_by_block, leads=0),
+                self.readout.answers != "sample",
+            )
+            y = mirroring.mean_answer(answer, inputs, self.features, self.lattice, per_cell)
         else:
             y = self._answer_by_block(inputs, leads)
         if self.training or self.readout.answers != "values":

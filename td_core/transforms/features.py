@@ -41,6 +41,9 @@ class Features:
             padding, and changes no answer.
         usual_gap: For sequences of uneven steps, whose last feature is the time since the step
             before: the gap that counts as one step.
+        mirror: In evaluation mode, average the answers for a sample and its mirror images along
+            these axes, each of which doubles the time. Name only axes that training flipped, and
+            whose mirror changes no class and no value's sign.
     """
 
     values: int | tuple[str, ...] = 1
@@ -61,6 +64,7 @@ class Features:
     clock_step: int | None = None
     padded: bool = False
     usual_gap: float | None = None
+    mirror: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         positive(**{"features.values": self.n_values, "features.outputs": self.n_outputs})

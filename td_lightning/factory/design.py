@@ -28,7 +28,7 @@ else:  # jsonargparse reads this one, and a config holds no built module.
 DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
 FEATURE_OPTIONS = (
     *("calendar", "fill", "centre", "minimum", "floor_at_zero"),
-    *("block_cells", "crop", "overlap"),
+    *("block_cells", "crop", "overlap", "mirror"),
 )
 BLOCK_CELLS = 512  # A table with more series than this is run in blocks.
 # By the number of dimensions of a batch's targets.
@@ -95,6 +95,11 @@ class Design:
         elif per_cell and not (options | asked["features"]).get("block_cells"):
             options.setdefault("crop", default_crop(data, encoder.get("size")))
         features = schema.parse(Features, options | asked["features"], "features")
+        if unseen := [axis for axis in features.mirror if axis not in data.flipped_axes]:
+            raise ValueError(
+                f"features.mirror names {unseen}, so the model must train on such mirror images. "
+                f"Add {{kind: flip, axes: {unseen}}} to data.augment, with no negate."
+            )
         backbone = _backbone((self.backbone or {}) | asked["backbone"], data)
         return assemble(backbone, encoder, readout, features, "backbone")
 

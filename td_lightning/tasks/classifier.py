@@ -35,7 +35,7 @@ class Classifier(Task[SampleDataModule]):
             options laid over the default model.
         encoder: Options laid over the default, ``linear``, or another ``kind``.
         readout: Options laid over the task's own readout, or another ``kind``.
-        features: Can hold ``minimum`` and, for a ``Segmenter``, ``crop`` and ``overlap``.
+        features: Can hold ``mirror`` and, for a ``Segmenter``, ``crop`` and ``overlap``.
         lr: The peak learning rate.
         weight_decay: AdamW's decay, for matrices that declare none of their own.
         warmup_steps: By default a twentieth of the run, and at most 200.

@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional as F
 
 from data_modules import SampleDataModule
+from td_core import Lattice
 from td_core.data import TensorSource
 from td_lightning import Classifier, Run, Segmenter
 from tests.td_lightning.tasks.small import GRID, GRU, fitted, samples, scores
@@ -85,3 +86,18 @@ def test_rates_decay_from_the_readout_down_through_the_stages():
         task.model.encoder,
     ]
     assert [{rates[w] for w in part.parameters()} for part in parts] == [{0.5**n} for n in range(6)]
+
+
+@pytest.mark.parametrize("augment", [None, [RECIPE[0] | {"negate": ["0"]}]])
+def test_a_mirror_that_training_never_saw_is_refused(augment):
+    def built(augment):
+        labels = (X[:, 0, 0, 0] > 0).long()
+        task = Classifier(GRU, features={"mirror": ["class"]})
+        source = TensorSource(X, Lattice(GRID.shape, GRID.names))
+        task.build(SampleDataModule(source, labels, augment=augment))
+        return task.model.eval()
+
+    model = built(RECIPE)
+    torch.testing.assert_close(model(X), model(X.flip(1 + GRID.names.index("class"))))
+    with pytest.raises(ValueError, match="must train on such mirror images"):
+        built(augment)
