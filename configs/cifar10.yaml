@@ -6,8 +6,8 @@
 test_after_fit: true
 patience: null
 trainer:
-  max_epochs: 32
-  check_val_every_n_epoch: 8
+  max_epochs: 30
+  check_val_every_n_epoch: 10
 model:
   class_path: td_lightning.Classifier
   init_args:

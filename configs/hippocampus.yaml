@@ -11,8 +11,9 @@ trainer:
 model:
   class_path: td_lightning.Segmenter
   init_args:
-    backbone: {kind: s4_nd, d_model: 32, n_layers: 2, d_state: 8, stages: 3, drop_path: 0.1}
+    backbone: {kind: s4_nd, d_model: 32, n_layers: 2, d_state: 8, local_conv: 3, stages: 3, drop_path: 0.1}
     encoder: {kind: conv, size: {x: 2, y: 2, z: 2}, channels: [32]}
+    features: {mirror: [x]}
     loss: dice_ce
     optimizer: muon
     lr: 0.005
@@ -28,6 +29,7 @@ data:
     batch_size: 2
     augment:
       - {kind: flip, axes: [x]}
+      - {kind: rotate, axes: [x, y, z], degrees: 12, p: 0.5}
       - {kind: crop, axes: [x, y, z], least: 0.7, p: 0.4}
       - {kind: shift, by: {x: 2, y: 2, z: 2}, fill: reflect}
       - {kind: intensity}

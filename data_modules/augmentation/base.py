@@ -1,7 +1,7 @@
 """What an augmentation is, and the batch that it works on."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 import torch
@@ -31,6 +31,7 @@ class Canvas:
     std: Tensor
     names: Mapping[str, Sequence[str]]
     n_classes: int
+    _positions: dict[Lattice, Tensor] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.batch["values"])
@@ -62,7 +63,10 @@ class Canvas:
 
     def positions(self, lattice: Lattice | None = None) -> list[Tensor]:
         """For each axis, ``(1, N)``: every cell's position."""
-        return list(self.placed((lattice or self.lattice).coords.T.contiguous())[:, None])
+        lattice = lattice or self.lattice
+        if lattice not in self._positions:
+            self._positions[lattice] = self.placed(lattice.coords.T.contiguous())[:, None]
+        return list(self._positions[lattice])
 
     def size_of(self, axis: int) -> Tensor:
         """``(B, 1)``: each item's size along the axis with this number."""

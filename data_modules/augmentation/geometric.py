@@ -1,7 +1,9 @@
-"""Flips, quarter turns, shifts and crops. Each moves targets and gaps along with the values."""
+"""Flips, turns, shifts and crops. Each moves targets and gaps along with the values."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import combinations, product
 from typing import Literal
 
 import torch
@@ -152,29 +154,84 @@ class Crop(Augmentation):
             raise ValueError(f"A part of the periodic axis {axis!r} does not wrap. Use shift.")
 
     def __call__(self, canvas: Canvas) -> None:
-        count, rank = len(canvas), len(self.axes)
+        count, rank, chosen = len(canvas), len(self.axes), self.chosen(canvas)[:, None]
+        if not chosen.any():
+            return
         volume = torch.empty(count, 1).uniform_(self.least, 1)
         stretch = _MOST_STRETCH ** (torch.rand(count, rank) - 0.5)
         stretch = stretch / stretch.prod(1, keepdim=True) ** (1 / rank)
-        sides = (volume ** (1 / rank) * stretch).clamp(max=1).where(self.chosen(canvas)[:, None], 1)
+        sides = (volume ** (1 / rank) * stretch).clamp(max=1).where(chosen, 1)
         starts = torch.rand(count, rank) * (1 - sides)
         for name, side, start in zip(self.axes, sides.T, starts.T, strict=True):
             axis = canvas.lattice.names.index(name)
             size, centres = canvas.size_of(axis), canvas.positions()[axis] + 0.5
             at = centres * canvas.placed(side[:, None]) + size * canvas.placed(start[:, None]) - 0.5
-            _resample(canvas, axis, at.clamp(min=0).minimum(size - 1))
+            _resample(canvas, {axis: at})
 
 
-def _resample(canvas: Canvas, axis: int, at: Tensor) -> None:
-    """Read each cell at the fractional position ``at``. Beside a gap, the nearer cell serves."""
-    positions, inside, cells = canvas.positions(), canvas.inside(), []
-    for whole in (at.round(), at.floor(), at.ceil()):
-        positions[axis] = whole.long()
-        cells.append(canvas.locate(positions).where(inside, -1))
+@dataclass(frozen=True, kw_only=True)
+class Rotate(Augmentation):
+    """Rotates each item about its centre. Numbers are interpolated, and classes are not.
+
+    Cells count as square, and the corners repeat the nearest edge.
+
+    Args:
+        degrees: The largest angle, either way, in the plane of each pair of ``axes``.
+    """
+
+    axes: tuple[str, ...] = ()
+    degrees: float = 15
+
+    moves_cells = True
+    suits_series = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not 0 < self.degrees <= 180:
+            raise ValueError(f"degrees must be above 0 and at most 180, not {self.degrees}.")
+
+    def check(self, lattice: Lattice, info: SourceInfo) -> None:
+        super().check(lattice, info)
+        if not 2 <= len(self.axes) == len(set(self.axes)):
+            raise ValueError(f"A rotation needs two or more different axes, not {list(self.axes)}.")
+        for axis in set(self.axes) & {*lattice.periodic, info.time_axis}:
+            raise ValueError(f"{axis!r} is periodic or the samples' time, and cannot be rotated.")
+
+    def __call__(self, canvas: Canvas) -> None:
+        positions, chosen = canvas.positions(), self.chosen(canvas)[:, None]
+        if not chosen.any():
+            return
+        centres = {
+            i: (canvas.size_of(i) - 1) / 2 for i in map(canvas.lattice.names.index, self.axes)
+        }
+        at = {i: positions[i] - centre for i, centre in centres.items()}
+        for i, j in combinations(at, 2):
+            degrees = (2 * torch.rand(len(canvas), 1) - 1) * self.degrees * chosen
+            cos, sin = (canvas.placed(f(degrees.deg2rad())) for f in (torch.cos, torch.sin))
+            at[i], at[j] = cos * at[i] - sin * at[j], sin * at[i] + cos * at[j]
+        _resample(canvas, {i: at[i] + centre for i, centre in centres.items()})
+
+
+def _resample(canvas: Canvas, places: Mapping[int, Tensor]) -> None:
+    """Read each cell at fractional positions, by axis. Beside a gap, the nearest cell serves."""
+    at = {i: x.clamp(min=0).minimum(canvas.size_of(i) - 1) for i, x in places.items()}
+    positions, inside = canvas.positions(), canvas.inside()
+
+    def cells(whole: Iterable[Tensor]) -> Tensor:
+        moved = dict(zip(at, whole, strict=True))
+        sources = [moved.get(axis, own).long() for axis, own in enumerate(positions)]
+        return canvas.locate(sources).where(inside, -1)
+
+    nearest, corners = cells(x.round() for x in at.values()), []
+    for corner in product(*([(x.floor(), 1 - x % 1), (x.ceil(), x % 1)] for x in at.values())):
+        whole, shares = zip(*corner, strict=True)
+        corners.append((cells(whole), math.prod(shares)))
     for key in canvas.per_cell:
-        found = canvas.taken(key, cells[0])
+        found = canvas.taken(key, nearest)
         if found.is_floating_point() and key != "soft_targets":
-            low, high = canvas.taken(key, cells[1]), canvas.taken(key, cells[2])
-            between = low.lerp(high, canvas.lined_up(at % 1, low).to(low.dtype))
+            between = found.clone()
+            for corner_cells, share in corners:
+                step = canvas.taken(key, corner_cells) - found
+                between += step * canvas.lined_up(share, found).to(found.dtype)
             found = torch.where(between.isnan(), found, between)
         canvas.batch[key] = found

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from data_modules.augmentation.base import Augmentation, Canvas
-from data_modules.augmentation.geometric import Crop, Flip, Shift, Turn
+from data_modules.augmentation.geometric import Crop, Flip, Rotate, Shift, Turn
 from data_modules.augmentation.intensity import Erase, Intensity, Noise
 from data_modules.augmentation.mixing import CutMix, Mixup
 from data_modules.augmentation.user_transform import UserTransform
@@ -29,7 +29,7 @@ AugmentSpec = Sequence[Any] | None
 
 KINDS: dict[str, type[Augmentation]] = {
     kind.__name__.lower(): kind
-    for kind in (Flip, Turn, Shift, Crop, Intensity, Noise, Erase, Mixup, CutMix)
+    for kind in (Flip, Turn, Rotate, Shift, Crop, Intensity, Noise, Erase, Mixup, CutMix)
 }
 
 

@@ -81,9 +81,9 @@ class SampleDataModule(LatticeDataModule):
         new_cells: What to do with cells that a checkpoint does not know: ``keep``, ``error`` or
             ``drop``. By default as in training, and ``keep`` where the model allows.
         num_workers: Processes that read batches ahead. Data held in memory needs none.
-        augment: Random changes to each training batch, in order: ``flip``, ``turn``, ``shift``,
-            ``crop``, ``intensity``, ``noise``, ``erase``, ``mixup`` and ``cutmix``, each a ``kind``
-            with its options, or a transform of your own.
+        augment: Random changes to each training batch, in order: ``flip``, ``turn``, ``rotate``,
+            ``shift``, ``crop``, ``intensity``, ``noise``, ``erase``, ``mixup`` and ``cutmix``, each
+            a ``kind`` with its options, or a transform of your own.
         foreground: With the model's ``features.crop``, the share of the crops that train which are
             centred on a class other than the first. By default a third, for samples of any size.
     """

@@ -107,6 +107,23 @@ def test_a_crop_interpolates_numbers_and_never_classes():
     assert ((after["values"][..., 0].round() % 5) == after["targets"]).float().mean() > 0.99
 
 
+def test_a_rotation_keeps_distances_and_moves_the_targets():
+    cube = Lattice((9, 9, 9), ("x", "y", "z"))
+    x = (cube.coords - 4.0).expand(24, -1, -1)  # Each cell holds its own place.
+    rotate = {"kind": "rotate", "axes": ["z", "x", "y"], "degrees": 20, "p": 0.5}
+    data = SampleDataModule(source_of(x, cube), 2 * x, split=[24, 0, 0], augment=[rotate])
+    after, inner = data.augmented(data.items("train", range(24))), x[0].norm(dim=-1) <= 4
+    torch.testing.assert_close(after["targets"], 2 * after["values"])
+    old, new = x[:, inner], after["values"][:, inner]
+    torch.testing.assert_close(new @ new.mT, old @ old.mT, atol=1e-4, rtol=0)
+    moved = (new - old).norm(dim=-1).amax(1)
+    assert 6 < (moved > 0).sum() < 18 and 1 < moved.max() < 4 * 3 * np.radians(20)
+
+    _, after = before_and_after([{"kind": "rotate", "axes": ["y", "x"], "degrees": 1}], HOLED)
+    assert_same(after["targets"], (numbered(HOLED)[..., 0] % 5).long())
+    assert not after["values"].isnan().any()
+
+
 @pytest.mark.parametrize("kind", ["mixup", "cutmix"])
 def test_a_mixed_label_has_the_shares_of_its_values(kind):
     labels = torch.arange(24) % 3 - (torch.arange(24) == 6).long()
