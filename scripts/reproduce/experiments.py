@@ -171,13 +171,7 @@ TABLES = {
         "test",
         {
             "`hippocampus`": Experiment("hippocampus", "hippocampus", (), ("dice",), (0,)),
-            "`hippocampus`, 8 epochs": Experiment(
-                "hippocampus_short",
-                "hippocampus",
-                ("--trainer.max_epochs", "8", "--trainer.check_val_every_n_epoch", "8"),
-                ("dice",),
-                (0,),
-            ),
+            "`hippocampus`, 7 epochs, no `mirror`": _timed("hippocampus", "dice", 7),
         },
         commands=False,
     ),
@@ -185,12 +179,12 @@ TABLES = {
         "Backbone",
         "val",
         {
-            "A U of three stages, 4 epochs": _short("three_stages", "hippocampus", "dice", 4),
-            "One resolution, of four layers, 4 epochs": _short(
+            "A U of three stages": _short("three_stages", "hippocampus", "dice", 10),
+            "One resolution, of four layers": _short(
                 "one_stage",
                 "hippocampus",
                 "dice",
-                4,
+                10,
                 *("--model.backbone.stages", "null", "--model.backbone.n_layers", "4"),
             ),
         },
