@@ -6,8 +6,8 @@
 test_after_fit: true
 patience: null
 trainer:
-  max_epochs: 75
-  check_val_every_n_epoch: 5
+  max_epochs: 72
+  check_val_every_n_epoch: 8
 model:
   class_path: td_lightning.Segmenter
   init_args:
