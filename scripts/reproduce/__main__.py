@@ -10,16 +10,19 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scripts.reproduce import report, runs
-from scripts.reproduce.experiments import DATA, EXPERIMENTS, TABLES, Experiment
+from scripts.reproduce.experiments import DATA, TABLES, Experiment
+from scripts.reproduce.studies import COMPARISONS
 
 
 def main() -> int:
+    tables = {name: table.experiments for name, table in (TABLES | COMPARISONS).items()}
+    single = {each.name: [each] for group in tables.values() for each in group}
     parser = argparse.ArgumentParser(prog="python -m scripts.reproduce", description=__doc__)
     parser.add_argument(
         "names",
         nargs="*",
         metavar="NAME",
-        help=f"tables ({', '.join(TABLES)}) or experiments ({', '.join(EXPERIMENTS)}); default all",
+        help=f"tables ({', '.join(tables)}) or experiments ({', '.join(single)}); default all",
     )
     for name in dict.fromkeys(DATA.values()):
         parser.add_argument(f"--{name}", metavar="PATH", help=f"see `td configs {name}`")
@@ -29,11 +32,10 @@ def main() -> int:
     parser.add_argument("--page", type=Path, default=report.PAGE, help="the page to rewrite")
     arguments = parser.parse_args()
 
-    groups = {name: [experiment] for name, experiment in EXPERIMENTS.items()}
-    groups |= {name: list(table.rows.values()) for name, table in TABLES.items()}
+    groups = single | tables
     if unknown := set(arguments.names) - groups.keys():
         parser.error(f"no table or experiment is named {', '.join(sorted(unknown))}")
-    chosen = dict.fromkeys(each for name in arguments.names or TABLES for each in groups[name])
+    chosen = dict.fromkeys(each for name in arguments.names or tables for each in groups[name])
     shared = max(1, (os.cpu_count() or 1) // arguments.jobs)
     threads = int(os.environ.get("OMP_NUM_THREADS", shared))
     pool = ThreadPoolExecutor(arguments.jobs)

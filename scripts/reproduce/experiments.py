@@ -55,6 +55,11 @@ class Table:
     baselines: bool | tuple[str, ...] = False
     commands: bool = True
 
+    @property
+    def experiments(self) -> list[Experiment]:
+        """Row by row."""
+        return list(self.rows.values())
+
 
 def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
     """A short run of `beijing` with another backbone, which never sees the test split."""
@@ -90,7 +95,7 @@ def _short(name: str, config: str, metric: str, epochs: int, *flags: str) -> Exp
 def _timed(config: str, metric: str, epochs: int) -> Experiment:
     """A config in about a peer's time. The peers look at a test sample once, and so does this."""
     flags = ("--trainer.max_epochs", str(epochs), "--trainer.check_val_every_n_epoch", str(epochs))
-    return Experiment(f"{config}_short", config, flags + _NO_MIRROR, (metric,), (0,))
+    return Experiment(f"{config}_short", config, flags + NO_MIRROR, (metric,), (0,))
 
 
 def _recipe(name: str, *flags: str, **parts: Any) -> Experiment:
@@ -105,7 +110,7 @@ def _recipe(name: str, *flags: str, **parts: Any) -> Experiment:
     return _short(f"recipe_{name}", "cifar10", "accuracy", 12, *own, *flags)
 
 
-_NO_MIRROR = ("--model.features.mirror", "[]")
+NO_MIRROR = ("--model.features.mirror", "[]")
 _TOKEN = {"height": 8, "width": 8}
 _MAMBA: dict[str, Any] = {"kind": "mamba_nd", "d_state": 16}
 _BASE = _study("mamba2", **_MAMBA)
@@ -141,7 +146,7 @@ TABLES = {
             "AdamW, not Muon": _recipe(
                 "adamw", "--model.optimizer", "adamw", "--model.lr", "0.005"
             ),
-            "No augmentation or `mirror`": _recipe("plain", "--data.augment", "[]", *_NO_MIRROR),
+            "No augmentation or `mirror`": _recipe("plain", "--data.augment", "[]", *NO_MIRROR),
             "No label smoothing": _recipe("hard", "--model.label_smoothing", "0"),
             "One direction": _recipe("one_way", "--model.backbone.bidirectional", "false"),
             "No backbone": _recipe(
@@ -150,7 +155,7 @@ TABLES = {
                 backbone={"kind": "no_backbone", "d_model": 128},
             ),
             "No `local_conv`": _recipe("global", "--model.backbone.local_conv", "0"),
-            "No `mirror`": _recipe("one_view", *_NO_MIRROR),
+            "No `mirror`": _recipe("one_view", *NO_MIRROR),
         },
     ),
     "recordings": Table(
@@ -265,4 +270,3 @@ TABLES = {
         commands=False,
     ),
 }
-EXPERIMENTS = {each.name: each for table in TABLES.values() for each in table.rows.values()}

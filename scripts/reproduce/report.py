@@ -9,21 +9,25 @@ from pathlib import Path
 from scripts.reproduce import runs
 from scripts.reproduce.experiments import DATA, TABLES, Experiment, Table
 from scripts.reproduce.runs import Run
+from scripts.reproduce.studies import COMPARISONS, Comparison
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
+Cells = dict[str, dict[str, str]]  # By row, then by column.
 
 
 def rewrite(page: Path, root: Path) -> None:
-    """Replace each row of the tables in ``page`` that has a finished run under ``root``."""
+    """Replace each figure of the tables in ``page`` that has a finished run under ``root``."""
     text = page.read_text(encoding="utf-8")
-    for name, table in TABLES.items():
-        folders = {
-            label: [folder for seed in each.seeds if (folder := runs.find(each, seed, root))]
-            for label, each in table.rows.items()
+    for name, table in (TABLES | COMPARISONS).items():
+        finished = {
+            each: [runs.read(folder) for folder in found]
+            for each in table.experiments
+            if (found := [f for seed in each.seeds if (f := runs.find(each, seed, root))])
         }
-        finished = {label: list(map(runs.read, found)) for label, found in folders.items() if found}
-        if missing := len(table.rows) - len(finished):
-            print(f"In the table {name!r}, {missing} row(s) have no run and are left as they are.")
+        if missing := len(set(table.experiments) - finished.keys()):
+            print(
+                f"In the table {name!r}, {missing} experiment(s) have no run, and stay as they are."
+            )
         if not finished:
             continue
         place = re.search(rf"<!-- {name} -->\n(.*?)<!-- end -->", text, re.DOTALL)
@@ -33,19 +37,38 @@ def rewrite(page: Path, root: Path) -> None:
     page.write_text(text, encoding="utf-8")
 
 
-def markdown(table: Table, finished: dict[str, list[Run]], before: str) -> str:
-    """The table of each row's runs, and their hardware. Other rows are taken from ``before``."""
-    rows = {label: _row(label, table.rows[label], own, table) for label, own in finished.items()}
-    header = list(next(iter(rows.values())))
+def markdown(table: Table | Comparison, finished: dict[Experiment, list[Run]], before: str) -> str:
+    """The table of the experiments' runs, and their hardware. The rest is taken from ``before``."""
+    if isinstance(table, Table):
+        new = {
+            label: _row(label, each, finished[each], table)
+            for label, each in table.rows.items()
+            if each in finished
+        }
+        header = list(next(iter(new.values())))
+    else:
+        new = _compared(table, finished)
+        header = [table.heading, *next(iter(table.rows.values()))]
     old = [line[2:-2].split(" | ") for line in before.splitlines() if line.startswith("| ")]
-    cells = {label: [label, "Not run", *[""] * (len(header) - 2)] for label in table.rows}
-    if old[:1] == [header]:
-        cells |= {line[0]: line for line in old[2:] if line[0] in cells}
-    cells |= {label: list(row.values()) for label, row in rows.items()}
-    lines = [header, ["---"] * len(header), *cells.values()]
+    kept = {line[0]: dict(zip(header, line, strict=True)) for line in old if old[0] == header}
+    lines = [header, ["---"] * len(header)]
+    for label in table.rows:
+        cells = {header[0]: label, header[1]: "Not run"} | kept.get(label, {}) | new.get(label, {})
+        lines.append([cells.get(column, "") for column in header])
     hardware = sorted({run.hardware for own in finished.values() for run in own})
     body = "".join(f"| {' | '.join(line)} |\n" for line in lines)
     return f"\n{body}\nHardware: {'; '.join(hardware)}.\n\n"
+
+
+def _compared(table: Comparison, finished: dict[Experiment, list[Run]]) -> Cells:
+    def score(each: Experiment) -> str:
+        (metric,) = each.metrics
+        return spread([run.scores[f"val/{metric}"] for run in finished[each]], metric)
+
+    return {
+        label: {column: score(each) for column, each in row.items() if each in finished}
+        for label, row in table.rows.items()
+    }
 
 
 def spread(values: Sequence[float], metric: str) -> str:

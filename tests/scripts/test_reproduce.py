@@ -4,15 +4,19 @@ import re
 import statistics
 import sys
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from scripts.reproduce import __main__ as script
-from scripts.reproduce import report, runs
+from scripts.reproduce import budget, report, runs, studies
 from scripts.reproduce.experiments import TABLES, Experiment, Table
+from scripts.reproduce.studies import COMPARISONS, Comparison
+from td_lightning.training.optim.optimiser import Optimisation
 from tests.td_lightning.cli.conftest import project  # noqa: F401  (a fixture)
-from tests.td_lightning.cli.support import REPO, logged, read_wandb, scores
+from tests.td_lightning.cli.support import FIRST, REPO, logged, read_wandb, scores, td
 
 PAGE = "Before.\n<!-- tested -->\nold\n<!-- end -->\n<!-- study -->\n<!-- end -->\nAfter.\n"
 SALES = Experiment("sales", "sales.yaml", ("--test_after_fit", "true"), ("mse",), seeds=(0, 1))
@@ -25,6 +29,7 @@ def reproduce(monkeypatch):
         tables = {"tested": Table("Config", "test", rows, True), "study": Table("Row", "val", rows)}
         for module in (script, report):
             monkeypatch.setattr(module, "TABLES", tables)
+            monkeypatch.setattr(module, "COMPARISONS", {})
         monkeypatch.setattr(sys, "argv", ["reproduce", "--root=all", "--page=page.md", *flags])
         return script.main()
 
@@ -69,15 +74,33 @@ def test_a_failed_run_leaves_its_tables_alone(reproduce):
 
 
 def test_a_row_with_no_run_keeps_its_figures():
-    table = Table("Row", "val", dict.fromkeys("abc", SALES))
+    a, b, c = (replace(SALES, name=name) for name in "abc")
     first, second = ([runs.Run({"val/mse": mse}, 10, 60, "a CPU")] for mse in (1, 2))
-    before = report.markdown(table, {"a": first, "b": first}, "")
-    after = report.markdown(table, {"b": second}, before)
+
+    def rewritten(table):
+        return report.markdown(table, {b: second}, report.markdown(table, {a: first, b: first}, ""))
+
+    after = rewritten(Table("Row", "val", {"a": a, "b": b, "c": c}))
     found = re.findall(r"^\| ([abc]) \| (.*?) \|", after, re.MULTILINE)
     assert found == [("a", "1.0000"), ("b", "2.0000"), ("c", "Not run")]
+    compared = Comparison("Row", {"both": {"x": a, "y": b}, "one": {"x": c, "y": a}})
+    assert "| both | 1.0000 | 2.0000 |\n| one | Not run | 1.0000 |" in rewritten(compared)
 
 
-@pytest.mark.parametrize("name", TABLES)
+def test_a_budget_ends_the_schedule_and_validates_when_the_time_is_up(monkeypatch):
+    ticks = count(step=0.25)  # The clock is read once a step.
+    monkeypatch.setattr(budget, "time", SimpleNamespace(process_time=lambda: next(ticks)))
+    flags = replace(studies.TASKS[0], seconds=10).run("gru", {"kind": "gru"}).flags
+    rates = []
+    monkeypatch.setattr(Optimisation, "apply", lambda self, optimiser, share: rates.append(share))
+    td("fit --config sales.yaml", *flags).ok()
+    assert list(logged(FIRST, "val/loss")) == [42]  # 3 untimed steps and 40, counted from 0
+    assert rates[-1] < 0.01 < rates[-10]
+
+
+@pytest.mark.parametrize("name", TABLES | COMPARISONS)
 def test_the_manual_has_a_row_for_each_experiment(name):
     table = re.search(rf"<!-- {name} -->(.*?)<!-- end -->", report.PAGE.read_text(), re.DOTALL)
-    assert re.findall(r"^\| (.*?) \|", table[1], re.MULTILINE)[2:] == list(TABLES[name].rows)
+    assert re.findall(r"^\| (.*?) \|", table[1], re.MULTILINE)[2:] == list(
+        (TABLES | COMPARISONS)[name].rows
+    )
