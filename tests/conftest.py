@@ -19,6 +19,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Later collections then pass over all that has been imported.
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

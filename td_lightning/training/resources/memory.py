@@ -111,6 +111,10 @@ def _each_tensor_within(limit: int, what: str, remedy: str) -> Iterator[None]:
         def __torch_function__(
             self, function: Any, types: Any, args: Any = (), kwargs: Any = None
         ) -> Any:
+            if function in (torch.gru, torch.lstm) and args[-1] is True:  # Batch first.
+                # On the meta device each step takes milliseconds, and one shows the shapes.
+                y, *state = function(args[0][:, :1], *args[1:])
+                return y.repeat(1, args[0].shape[1], 1), *state
             result = function(*args, **(kwargs or {}))
             if isinstance(result, Tensor) and result._base is None:
                 require_room(result.nbytes, limit, what, remedy)

@@ -2,6 +2,8 @@ import os
 from contextlib import chdir
 
 import pytest
+from matplotlib.figure import Figure
+from PIL import Image
 
 from tests.td_lightning.cli.support import td, write_project
 
@@ -20,6 +22,13 @@ def project(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_project(tmp_path)
     return tmp_path
+
+
+@pytest.fixture(autouse=True)
+def blank_pictures(monkeypatch):
+    """Pictures are built, but saved blank, as rendering one takes longer than these fits."""
+    blank = Image.new("RGB", (8, 8))
+    monkeypatch.setattr(Figure, "savefig", lambda figure, path, **_: blank.save(path, "png"))
 
 
 @pytest.fixture(scope="session")

@@ -3,8 +3,10 @@
 from pathlib import Path
 
 import pytest
+import torch
 
-from td_lightning.training.resources import cgroups
+from td_core import mixers
+from td_lightning.training.resources import cgroups, memory
 from tests.td_lightning.cli.support import BRIEF, td
 
 IMPUTER = "--model td_lightning.Imputer --data.horizon 0 --data.input_len 6"
@@ -59,3 +61,11 @@ def test_a_containers_limit_is_found(line, file, tmp_path, monkeypatch):
     monkeypatch.setattr(cgroups, "_OWN_GROUPS", tmp_path / "proc/self/cgroup")
     monkeypatch.setattr(cgroups, "_GROUPS", tmp_path / "sys/fs/cgroup")
     assert cgroups.memory_limits() == [4096]
+
+
+@pytest.mark.parametrize("mixer", [mixers.GRUMixer, mixers.LSTMMixer])
+def test_every_step_of_a_long_recurrence_is_counted(mixer):
+    with torch.device("meta"):
+        model, x = torch.nn.Sequential(mixer(5), torch.nn.Linear(5, 1)), torch.ones(1, 10**6, 5)
+    with pytest.raises(ValueError, match=r"batch of 100 needs at least 4\.0 GB"):  # Two inputs.
+        memory.check_batch(model, lambda: model(x), 100, 10**9)

@@ -125,6 +125,11 @@ def own_cache_and_no_network(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
 
 
+@pytest.fixture
+def blank_pictures():
+    """Here they are rendered."""
+
+
 def test_configs_lists_and_prints_the_shipped_ones():
     listed = [line.split()[0] for line in td("configs").ok().out.splitlines()]
     assert {"quickstart", "ddp", "wandb", "bf16-mixed", "fsdp", "sweep"} <= set(listed)
