@@ -1,8 +1,8 @@
 """Flips, turns, shifts and crops. Each moves targets and gaps along with the values."""
 
-import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import combinations, product
 from typing import Literal
 
@@ -225,7 +225,7 @@ def _resample(canvas: Canvas, places: Mapping[int, Tensor]) -> None:
     nearest, corners = cells(x.round() for x in at.values()), []
     for corner in product(*([(x.floor(), 1 - x % 1), (x.ceil(), x % 1)] for x in at.values())):
         whole, shares = zip(*corner, strict=True)
-        corners.append((cells(whole), math.prod(shares)))
+        corners.append((cells(whole), reduce(torch.mul, shares)))
     for key in canvas.per_cell:
         found = canvas.taken(key, nearest)
         if found.is_floating_point() and key != "soft_targets":
