@@ -1,4 +1,4 @@
-"""The studies that compare backbones, and the depth memory with plain stacks."""
+"""The study that compares backbones at equal CPU seconds."""
 
 import json
 from dataclasses import dataclass
