@@ -378,10 +378,8 @@ class Model(nn.Module):
             lined_up = Inputs(change.lined_up(values), change.times(times), covariates, history)
             y = change.undone(self._answer_by_block(lined_up, leads))
         elif self.features.mirror and not self.training:
-            answer, per_cell = (
-                partial(self._answer_by_block, leads=0),
-                self.readout.answers != "sample",
-            )
+            answer = partial(self._answer_by_block, leads=0)
+            per_cell = self.readout.answers != "sample"
             y = mirroring.mean_answer(answer, inputs, self.features, self.lattice, per_cell)
         else:
             y = self._answer_by_block(inputs, leads)
