@@ -10,12 +10,12 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from scripts.reproduce import report, runs
-from scripts.reproduce.experiments import DATA, TABLES, Experiment
-from scripts.reproduce.studies import COMPARISONS
+from scripts.reproduce.experiments import DATA, Experiment
+from scripts.reproduce.tables import ALL_TABLES
 
 
 def main() -> int:
-    tables = {name: table.experiments for name, table in (TABLES | COMPARISONS).items()}
+    tables = {name: table.experiments for name, table in ALL_TABLES.items()}
     single = {each.name: [each] for group in tables.values() for each in group}
     parser = argparse.ArgumentParser(prog="python -m scripts.reproduce", description=__doc__)
     parser.add_argument(

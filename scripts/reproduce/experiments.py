@@ -1,4 +1,4 @@
-"""What is run: the shipped reproductions, and the studies that chose the defaults."""
+"""What is run: the shipped reproductions, and what each part of a recipe adds."""
 
 import json
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ from td_lightning.cli import configs
 
 # The flag of this script that gives each config's data.
 DATA = {name: name for name in ("etth1", "beijing", "ostia", "darcy", "era5")}
-DATA |= {name: name for name in ("cifar10", "hippocampus", "vowels", "flow")}
+DATA |= {name: name for name in ("cifar10", "hippocampus", "vowels", "flow", "austen")}
 SCALED = ("scaled_mse", "scaled_mae")
 
 
@@ -61,17 +61,22 @@ class Table:
         return list(self.rows.values())
 
 
-def _study(name: str, plain_head: bool = True, **backbone: Any) -> Experiment:
-    """A short run of `beijing` with another backbone, which never sees the test split."""
-    spec = {"d_model": 32, "n_layers": 5, "dropout": 0.2, **backbone}
-    flags = ["--data.stride", "5", "--test_after_fit", "false", "--data.scaling", "null"]
-    if backbone["kind"] == "no_backbone":
-        spec = {"kind": "no_backbone", "d_model": 32}
-        flags += ["--import", "scripts.reproduce.no_backbone"]
-    flags += ["--model.encoder.size", '{"time": 12}', "--model.backbone", json.dumps(spec)]
-    if plain_head:
-        flags += ["--model.readout", "linear"]
-    return Experiment(name, "beijing", tuple(flags))
+@dataclass(frozen=True)
+class Comparison:
+    """Validation scores, with an experiment for each row and column."""
+
+    heading: str
+    rows: dict[str, dict[str, Experiment]]
+
+    @property
+    def experiments(self) -> list[Experiment]:
+        """Row by row."""
+        return [each for row in self.rows.values() for each in row.values()]
+
+
+def as_flags(settings: dict[str, Any]) -> tuple[str, ...]:
+    """The flags of `td` that set these keys."""
+    return tuple(word for key, x in settings.items() for word in (f"--{key}", json.dumps(x)))
 
 
 def _untuned(config: str, metrics: tuple[str, ...], name: str = "", *own: str) -> Experiment:
@@ -85,17 +90,19 @@ def _untuned(config: str, metrics: tuple[str, ...], name: str = "", *own: str) -
     return Experiment(f"untuned_{config}{name}", config, flags + own, metrics, (0,))
 
 
+def _for_epochs(epochs: int) -> tuple[str, ...]:
+    return as_flags({"trainer.check_val_every_n_epoch": epochs, "trainer.max_epochs": epochs})
+
+
 def _short(name: str, config: str, metric: str, epochs: int, *flags: str) -> Experiment:
     """One short run of a config, which never sees the test split."""
-    flags += ("--trainer.check_val_every_n_epoch", str(epochs))
-    flags += ("--trainer.max_epochs", str(epochs), "--test_after_fit", "false")
+    flags += (*_for_epochs(epochs), "--test_after_fit", "false")
     return Experiment(name, config, flags, (metric,), (0,))
 
 
 def _timed(config: str, metric: str, epochs: int) -> Experiment:
     """A config in about a peer's time. The peers look at a test sample once, and so does this."""
-    flags = ("--trainer.max_epochs", str(epochs), "--trainer.check_val_every_n_epoch", str(epochs))
-    return Experiment(f"{config}_short", config, flags + NO_MIRROR, (metric,), (0,))
+    return Experiment(f"{config}_short", config, _for_epochs(epochs) + NO_MIRROR, (metric,), (0,))
 
 
 def _recipe(name: str, *flags: str, **parts: Any) -> Experiment:
@@ -112,8 +119,6 @@ def _recipe(name: str, *flags: str, **parts: Any) -> Experiment:
 
 NO_MIRROR = ("--model.features.mirror", "[]")
 _TOKEN = {"height": 8, "width": 8}
-_MAMBA: dict[str, Any] = {"kind": "mamba_nd", "d_state": 16}
-_BASE = _study("mamba2", **_MAMBA)
 _ACCURACY, _IN_UNITS = ("accuracy",), ("mse", "mae")
 
 TABLES = {
@@ -220,40 +225,6 @@ TABLES = {
         {"`era5`": Experiment("era5", "era5", metrics=("rmse", "acc"), seeds=(0,))},
         baselines=("last_value", "seasonal", "climatology", "ridge"),
         commands=False,
-    ),
-    "lattice": Table(
-        "Sweeps",
-        "val",
-        {
-            "Time, stations and pollutants": _BASE,
-            "Time alone": _study("time_alone", **_MAMBA, plan=["time+"] * 5),
-        },
-    ),
-    "mixers": Table(
-        "Model",
-        "val",
-        {
-            "Mamba-1": _study("mamba1", **_MAMBA, version=1),
-            "Mamba-2": _BASE,
-            "Mamba-3": _study("mamba3", **_MAMBA, version=3),
-            "GRU": _study("gru", kind="gru", plan="paired"),
-            "LSTM": _study("lstm", kind="lstm", plan="paired"),
-            "S4D": _study("s4d", kind="s4d", plan="paired"),
-            "S5": _study("s5", kind="s5", plan="paired"),
-            "TCN": _study("tcn", kind="tcn", plan="paired", levels=2),
-            "Transformer": _study("transformer", kind="transformer", mlp_ratio=2),
-            "S4ND": _study("s4nd", kind="s4_nd", d_state=8),
-            "Mamba-2 with `flatten`": _study("flatten", **_MAMBA, nd_method="flatten"),
-            "Mamba-2 with `cafa`": _study("cafa", **_MAMBA, nd_method="cafa"),
-            "Mamba-2 with `axial_attention`": _study(
-                "axial_attention", **_MAMBA, nd_method="axial_attention", n_layers=6
-            ),
-            "No backbone": _study("no_backbone", kind="no_backbone"),
-            "The usual head, Mamba-2": _study("usual_head", plain_head=False, **_MAMBA),
-            "The usual head, no backbone": _study(
-                "head_alone", plain_head=False, kind="no_backbone"
-            ),
-        },
     ),
     "untuned": Table(
         "Data",

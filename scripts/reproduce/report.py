@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from scripts.reproduce import runs
-from scripts.reproduce.experiments import DATA, TABLES, Experiment, Table
+from scripts.reproduce.experiments import DATA, Comparison, Experiment, Table
 from scripts.reproduce.runs import Run
-from scripts.reproduce.studies import COMPARISONS, Comparison
+from scripts.reproduce.tables import ALL_TABLES
 
 PAGE = Path(__file__).parents[2] / "docs" / "results.md"
 Cells = dict[str, dict[str, str]]  # By row, then by column.
@@ -18,7 +18,7 @@ Cells = dict[str, dict[str, str]]  # By row, then by column.
 def rewrite(page: Path, root: Path) -> None:
     """Replace each figure of the tables in ``page`` that has a finished run under ``root``."""
     text = page.read_text(encoding="utf-8")
-    for name, table in (TABLES | COMPARISONS).items():
+    for name, table in ALL_TABLES.items():
         finished = {
             each: [runs.read(folder) for folder in found]
             for each in table.experiments

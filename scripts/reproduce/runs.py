@@ -60,7 +60,9 @@ def fit(experiment: Experiment, seed: int, root: Path, path: str | None, threads
     print(f"{experiment.name}, seed {seed}: {outcome}", flush=True)
     if not status:
         folder = _latest(root)
+        import_modules(configs.imports_of(configs.read(folder / "config.yaml")))
         record = {"settings": experiment.settings(), "seconds": seconds, "on": _hardware(threads)}
+        record["parameters"] = sum(weight.numel() for weight in td.load(folder).parameters())
         (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
     return not status
 
@@ -90,9 +92,7 @@ def read(folder: Path) -> Run:
     for other in folder.glob(f"{_TESTS}/*"):
         found = json.loads((_latest(other) / "test_metrics.json").read_text())
         scores |= {key.replace("/", f"/{other.name}/", 1): x for key, x in found.items()}
-    import_modules(configs.imports_of(configs.read(folder / "config.yaml")))
-    size = sum(weight.numel() for weight in td.load(folder).parameters())
-    return Run(scores, size, record["seconds"], record["on"])
+    return Run(scores, record["parameters"], record["seconds"], record["on"])
 
 
 def _root(experiment: Experiment, seed: int, root: Path) -> Path:

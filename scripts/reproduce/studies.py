@@ -1,25 +1,11 @@
-"""The study that compares backbones at equal CPU seconds."""
+"""The studies on grids, which compare backbones and the depth memory at equal CPU seconds."""
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
-from scripts.reproduce.experiments import NO_MIRROR, Experiment
+from scripts.reproduce.experiments import NO_MIRROR, Comparison, Experiment, as_flags
 
 Spec = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Comparison:
-    """Validation scores, with an experiment for each row and column."""
-
-    heading: str
-    rows: dict[str, dict[str, Experiment]]
-
-    @property
-    def experiments(self) -> list[Experiment]:
-        """Row by row."""
-        return [each for row in self.rows.values() for each in row.values()]
 
 
 @dataclass(frozen=True)
@@ -50,16 +36,12 @@ class _Task:
             "trainer.val_check_interval": 10**9,
             "test_after_fit": False,
         }
-        flags = _flags(settings) + self.flags + own
+        flags = as_flags(settings) + self.flags + own
         return Experiment(f"{self.config}_{name}", self.config, flags, (self.metric,), (0, 1))
 
 
-def _flags(settings: Spec) -> tuple[str, ...]:
-    return tuple(word for key, x in settings.items() for word in (f"--{key}", json.dumps(x)))
-
-
 _STEM = {"kind": "conv", "size": {"height": 4, "width": 4}, "channels": [32]}
-_TOKENS = NO_MIRROR + _flags({"model.encoder": _STEM, "data.batch_size": 64})
+_TOKENS = NO_MIRROR + as_flags({"model.encoder": _STEM, "data.batch_size": 64})
 TASKS = (
     _Task("flow", "relative_l2", ("x", "y"), 90, 32),
     _Task("hippocampus", "dice", ("x", "y", "z"), 180, 32, NO_MIRROR),
@@ -67,6 +49,8 @@ TASKS = (
 )
 _MAMBA: Spec = {"kind": "mamba_nd", "d_state": 16}
 _S4ND: Spec = {"kind": "s4_nd", "d_state": 8, "n_layers": 3}
+_GRU: Spec = {"kind": "gru", "plan": "paired"}
+_ATTENTION: Spec = {"kind": "transformer", "mlp_ratio": 2}
 
 
 def _row(name: str, backbone: Spec) -> dict[str, Experiment]:
@@ -80,8 +64,18 @@ def _one_way(task: _Task) -> Experiment:
 def _one_line(task: _Task) -> Experiment:
     """All cells row by row, forward and back. Such a line cannot wrap around a torus."""
     plan = [f"{task.axes[-1]}{way}" for way in "+-" * len(task.axes)]
-    flat = _flags({"data.source.periodic": []}) if task.config == "flow" else ()
+    flat = as_flags({"data.source.periodic": []}) if task.config == "flow" else ()
     return task.run("one_line", _MAMBA | {"nd_method": "flatten", "plan": plan}, *flat)
+
+
+def _on_planes(name: str, backbone: Spec, **more: Any) -> dict[str, Experiment]:
+    return {task.title: task.run(name, backbone | more) for task in TASKS if len(task.axes) == 2}
+
+
+def _stopped_early(task: _Task) -> Experiment:
+    """Attention with no memory, for about the steps that it takes with one."""
+    steps = {"trainer.callbacks": [], "trainer.max_steps": 380, "trainer.val_check_interval": 380}
+    return task.run("attention_stopped", _ATTENTION, *as_flags(steps))
 
 
 COMPARISONS = {
@@ -92,11 +86,29 @@ COMPARISONS = {
             "S4ND with `local_conv`": _row("s4nd_local", _S4ND | {"local_conv": 3}),
             "Mamba-2": _row("mamba2", _MAMBA),
             "Mamba-3": _row("mamba3", _MAMBA | {"version": 3}),
-            "GRU": _row("gru", {"kind": "gru", "plan": "paired"}),
-            "Axial attention": _row("attention", {"kind": "transformer", "mlp_ratio": 2}),
+            "GRU": _row("gru", _GRU),
+            "GRU with an MLP": _row("gru_mlp", _GRU | {"mlp_ratio": 2}),
+            "Axial attention": _row("attention", _ATTENTION),
             "TCN": _row("tcn", {"kind": "tcn", "plan": "paired", "levels": 3}),
             "Mamba-2, each axis one way": {task.title: _one_way(task) for task in TASKS},
             "Mamba-2, one flattened line": {task.title: _one_line(task) for task in TASKS},
+        },
+    ),
+    "memory": Comparison(
+        "Backbone",
+        {
+            "GRU": _on_planes("gru", _GRU),
+            "GRU with the memory": _on_planes("gru_memory", _GRU, memory={}),
+            "Axial attention": _on_planes("attention", _ATTENTION),
+            "Axial attention with the memory": _on_planes(
+                "attention_memory", _ATTENTION, memory={}
+            ),
+            "The same, by the delta rule with a key of 4": _on_planes(
+                "attention_cheap", _ATTENTION, memory={"rule": "delta", "key_dim": 4}
+            ),
+            "Axial attention, for 380 steps": {
+                task.title: _stopped_early(task) for task in TASKS if len(task.axes) == 2
+            },
         },
     ),
 }

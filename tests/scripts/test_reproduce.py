@@ -12,8 +12,8 @@ import pytest
 
 from scripts.reproduce import __main__ as script
 from scripts.reproduce import budget, report, runs, studies
-from scripts.reproduce.experiments import TABLES, Experiment, Table
-from scripts.reproduce.studies import COMPARISONS, Comparison
+from scripts.reproduce.experiments import Comparison, Experiment, Table
+from scripts.reproduce.tables import ALL_TABLES
 from td_lightning.training.optim.optimiser import Optimisation
 from tests.td_lightning.cli.conftest import project  # noqa: F401  (a fixture)
 from tests.td_lightning.cli.support import FIRST, REPO, logged, read_wandb, scores, td
@@ -28,8 +28,7 @@ def reproduce(monkeypatch):
         rows = {"Sales": experiment}
         tables = {"tested": Table("Config", "test", rows, True), "study": Table("Row", "val", rows)}
         for module in (script, report):
-            monkeypatch.setattr(module, "TABLES", tables)
-            monkeypatch.setattr(module, "COMPARISONS", {})
+            monkeypatch.setattr(module, "ALL_TABLES", tables)
         monkeypatch.setattr(sys, "argv", ["reproduce", "--root=all", "--page=page.md", *flags])
         return script.main()
 
@@ -98,9 +97,7 @@ def test_a_budget_ends_the_schedule_and_validates_when_the_time_is_up(monkeypatc
     assert rates[-1] < 0.01 < rates[-10]
 
 
-@pytest.mark.parametrize("name", TABLES | COMPARISONS)
+@pytest.mark.parametrize("name", ALL_TABLES)
 def test_the_manual_has_a_row_for_each_experiment(name):
     table = re.search(rf"<!-- {name} -->(.*?)<!-- end -->", report.PAGE.read_text(), re.DOTALL)
-    assert re.findall(r"^\| (.*?) \|", table[1], re.MULTILINE)[2:] == list(
-        (TABLES | COMPARISONS)[name].rows
-    )
+    assert re.findall(r"^\| (.*?) \|", table[1], re.MULTILINE)[2:] == list(ALL_TABLES[name].rows)
