@@ -14,12 +14,11 @@ from lightning.pytorch.strategies.launchers import (
     _SubprocessScriptLauncher,
 )
 from lightning.pytorch.tuner.lr_finder import _ExponentialLR, _LinearLR
-from lightning.pytorch.utilities.model_helpers import _restricted_classmethod
 from torch.distributed.constants import default_pg_timeout
 from torch.nn.parallel import DistributedDataParallel
 
-# A classmethod that refuses a call on an instance, which would leave that instance as it was.
-only_on_the_class: Any = _restricted_classmethod
+# Without the wrapper that inspects the whole call stack, which takes longer than most loads.
+load_from_checkpoint: Any = vars(LightningModule)["load_from_checkpoint"].method
 
 
 def trainer_of(task: LightningModule) -> Trainer | None:

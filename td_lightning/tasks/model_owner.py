@@ -24,7 +24,7 @@ from td_lightning.factory.built_backbone import BuiltBackbone
 from td_lightning.factory.design import Design, plain_spec
 from td_lightning.factory.model_state import KEY, ModelState
 from td_lightning.factory.weights import design_from, freeze_parts, read_weights
-from td_lightning.internals import only_on_the_class, trainer_of
+from td_lightning.internals import load_from_checkpoint, trainer_of
 from td_lightning.training.distributed.fsdp import ShardedStrategy
 from td_lightning.training.distributed.lattice_parallel import lattice_group, ranks_per_lattice
 from td_lightning.training.optim.module import TrainingModule
@@ -33,6 +33,16 @@ from td_lightning.training.resources.memory import memory_limit
 
 Data = TypeVar("Data", bound=LatticeDataModule)
 Freeze = bool | str | Sequence[str]
+
+
+class _OnlyOnTheClass(classmethod):
+    """Refuses a call on an instance, which would leave that instance as it was."""
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        def refuse(*_: Any, **__: Any) -> None:
+            raise TypeError(f"{self.__name__} cannot be called on an instance. Use its class.")
+
+        return super().__get__(None, owner) if instance is None else refuse
 
 
 class ModelOwner(TrainingModule, ABC, Generic[Data]):
@@ -207,11 +217,11 @@ class ModelOwner(TrainingModule, ABC, Generic[Data]):
         """Whether the data's lattice, which may have outgrown the model's, is cut into blocks."""
         return len(self._running.blocks) > 1
 
-    @only_on_the_class
+    @_OnlyOnTheClass
     def load_from_checkpoint(cls: Any, checkpoint_path: Any, *arguments: Any, **named: Any) -> Any:
         """As Lightning's, but a damaged file is refused."""
         require_intact(checkpoint_path)
-        return super().load_from_checkpoint(checkpoint_path, *arguments, **named)
+        return load_from_checkpoint(cls, checkpoint_path, *arguments, **named)
 
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         """Take the checkpoint's model, and have the data served on its lattice."""
