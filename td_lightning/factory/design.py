@@ -1,7 +1,7 @@
 """From a task's arguments and its data to a whole model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
 from torch import nn
@@ -13,6 +13,7 @@ from td_core.config import assemble
 from td_core.heads.series_readouts import Forecasting
 from td_core.lattice import TIME
 from td_core.models.backbone import Backbone
+from td_core.models.named import MambaND
 from td_core.pipeline.model import Model
 from td_core.transforms.features import CYCLES, Features
 from td_lightning.factory.grids import default_crop, has_positions, with_coordinates
@@ -24,8 +25,9 @@ if TYPE_CHECKING:
     BackboneSpec = Spec | nn.Module
 else:  # jsonargparse reads this one, and a config holds no built module.
     BackboneSpec = Spec
-# For a task that names no kind. The studies in docs/results.md chose it.
+# For a task that names no kind. The study in docs/results.md chose the one for grids.
 DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
+GRID_BACKBONE = {"kind": "gru", "d_model": 32, "plan": "paired"}
 FEATURE_OPTIONS = (
     *("calendar", "fill", "centre", "minimum", "floor_at_zero"),
     *("block_cells", "crop", "overlap", "mirror"),
@@ -47,7 +49,7 @@ class Design:
         encoder: As in a config of ``td_core.build``, with its ``kind``.
         readout: The same.
         features: The ``features`` block, which names the columns that go in and come out.
-        backbone: The ``model`` block. By default a small ``MambaND``, or the user's ``kind``.
+        backbone: The ``model`` block. By default a small one for the data, or the user's ``kind``.
     """
 
     encoder: Spec
@@ -131,7 +133,7 @@ def _backbone(asked: Spec, data: LatticeDataModule) -> Spec:
                 f"model.backbone.{key} is {asked[key]:,}, and the limit is {MAX_LAYERS:,}. "
                 "Most data needs 4 to 8."
             )
-    spec = dict(asked) if "kind" in asked else DEFAULT_BACKBONE | asked
+    spec = dict(asked) if "kind" in asked else _default_backbone(asked, data) | asked
     model, options = schema.split("model", spec, "backbone")
     if isinstance(model, type) and issubclass(model, Backbone):
         if data.info.categorical_axes and "absent" not in spec and model.can_skip(options):
@@ -139,6 +141,14 @@ def _backbone(asked: Spec, data: LatticeDataModule) -> Spec:
         if schema.has_fields(model) and model.n_layers is None and "layers" not in spec:
             spec.setdefault("n_layers", "auto")
     return spec | {"lattice": data.lattice}
+
+
+def _default_backbone(asked: Spec, data: LatticeDataModule) -> Spec:
+    """An ``nd_method``, or an option such as ``d_state``, asks for a Mamba on a grid too."""
+    is_grid = data.lattice.rank > 1 and not data.info.categorical_axes
+    mambas_own = {each.name for each in fields(MambaND)} - {each.name for each in fields(Backbone)}
+    asks_for_mamba = asked.keys() & {"nd_method", *mambas_own}
+    return GRID_BACKBONE if is_grid and not asks_for_mamba else DEFAULT_BACKBONE
 
 
 def plain_spec(name: str, spec: Mapping[str, Any] | str | None) -> Spec:

@@ -9,11 +9,13 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from torch.testing import assert_close
 
+import td_core
 from td_core import registry
 from td_core.checkpoint import load, save
 from td_lightning import CellRegressor, Classifier, Forecaster, Imputer, Segmenter
 from td_lightning.factory.design import DEFAULT_BACKBONE
 from td_lightning.tasks.series import history_of
+from tests.td_lightning import fields
 from tests.td_lightning.tasks.small import (
     DATA,
     GRU,
@@ -54,6 +56,35 @@ def test_a_backbone_is_as_deep_as_the_lattice_needs_and_may_be_left_out(backbone
     assert registry.kind_of("model", type(built)) == expected["kind"]
     assert {"time", "town", "shop"} == set(built.plan.axes) and built.absent == "skip"
     assert built.d_model == (64 if "kind" in (backbone or {}) else expected["d_model"])
+
+
+@pytest.mark.parametrize("task", [Classifier, Segmenter, CellRegressor, Forecaster])
+def test_a_grid_gets_a_gru_unless_an_option_asks_for_a_mamba(task):
+    def built(backbone):
+        made = task(backbone)
+        made.build(fields.series(fields.sea()) if task is Forecaster else DATA[task]())
+        return made.model.backbone
+
+    default = built(None)
+    assert type(default) is td_core.GRU and type(built({"dropout": 0.1})) is td_core.GRU
+    assert default.plan == built({"version": 3}).plan
+    for options in ({"d_state": 4}, {"nd_method": "flatten"}):
+        assert type(built(options)) is td_core.MambaND
+
+
+def test_a_checkpoint_keeps_the_default_that_it_was_fitted_with(monkeypatch):
+    with monkeypatch.context() as earlier:
+        earlier.setattr("td_lightning.factory.design.GRID_BACKBONE", {"kind": "tcn", "levels": 1})
+        fitted(Classifier({"d_model": 4}), DATA[Classifier]()).save_checkpoint("then.ckpt")
+    resumed = Classifier({"d_model": 4})
+    trainer(max_epochs=2).fit(resumed, DATA[Classifier](), ckpt_path="then.ckpt")
+    for task in (resumed, Classifier.load_from_checkpoint("then.ckpt")):
+        assert type(task.model.backbone) is td_core.TCN
+
+
+def test_a_checkpoint_is_not_loaded_on_an_instance_which_would_stay_as_it_was():
+    with pytest.raises(TypeError, match="load_from_checkpoint cannot be called on an instance"):
+        Classifier().load_from_checkpoint("any.ckpt")
 
 
 @pytest.mark.parametrize("kind", registry.kinds("model"))
