@@ -3,6 +3,8 @@ import gc
 import pytest
 import torch
 
+gc.set_threshold(50_000)  # Imports and fits make many objects, and few of them are cycles.
+
 
 def pytest_addoption(parser):
     parser.addoption("--full", action="store_true", help="also run the tests marked `full`")
@@ -19,7 +21,6 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish():
     gc.freeze()  # Later collections then pass over all that has been imported.
-    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

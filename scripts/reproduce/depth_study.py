@@ -4,13 +4,13 @@ from typing import Any
 
 from scripts.reproduce.experiments import Comparison, Experiment, Table, as_flags
 
-STEPS = 1910  # These see all of the training text once.
 SEARCH_STEPS = 320
-# The share of the plain stack's throughput that each memory keeps, when their steps take turns.
-KEPT, KEPT_BY_LAYER = 0.85, 0.9
+STEPS = 1910  # These see all of the training text once.
+# The share of the plain stack's throughput that the memory keeps, when their steps take turns.
+KEPT = 0.85
 _PLAIN: dict[str, Any] = {"kind": "transformer", "d_model": 256, "n_layers": 6}
 _WIDENED = _PLAIN | {"d_model": 264}  # It has the parameters that the memory adds, and 1% more.
-_MEMORY = _PLAIN | {"memory": {}}
+_MEMORY: dict[str, Any] = _PLAIN | {"memory": {}}
 
 
 def _run(

@@ -66,6 +66,7 @@ def test_tables_come_from_the_runs_own_files_and_no_run_is_repeated(reproduce):
     assert runs.find(SALES, 0, Path("all")) is None
 
 
+@pytest.mark.full
 def test_a_failed_run_leaves_its_tables_alone(reproduce):
     assert reproduce(replace(SALES, flags=("--model.lr", "-1"), seeds=(0,))) == 1
     assert "lr must be a positive" in Path("all/sales/seed_0/output.txt").read_text()

@@ -185,6 +185,7 @@ def run_on_two_ranks(folder):
         getattr(trainer, command)(RankRecorder(), datamodule=series())
 
 
+@pytest.mark.full
 def test_two_ranks_under_a_plain_trainer_pad_and_repeat_nothing(tmp_path, monkeypatch):
     monkeypatch.setenv("PL_GLOBAL_SEED", "0")
     script = f"from {__name__} import *; run_on_two_ranks({str(tmp_path)!r})"

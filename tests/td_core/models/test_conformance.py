@@ -46,7 +46,9 @@ def test_ranks_0_to_2(member):
     assert_conforms(report, member, checks)
 
 
-@pytest.mark.parametrize("member", ["gru-axial_scan-skip", "axial_kernel"])
+@pytest.mark.parametrize(
+    "member", ["gru-axial_scan-skip", pytest.param("axial_kernel", marks=pytest.mark.full)]
+)
 def test_ranks_3_to_6(member):
     report = check_block(
         factory(member, n_layers=7), ranks=[3, 4, 5, 6], d_model=4, checks=GEOMETRY

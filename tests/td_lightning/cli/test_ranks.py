@@ -105,13 +105,14 @@ def test_two_slurm_tasks_equal_one_process(trained):
     assert_same_run(trained[0])
 
 
+@full  # The quick tests stop and resume two ranks in test_sharding.py.
 @pytest.mark.parametrize(
     ("harm", "rank", "hook", "flags"),
     [
-        pytest.param("terminate", 1, "on_train_batch_start", "", marks=full),
+        ("terminate", 1, "on_train_batch_start", ""),
         ("terminate_group", 0, "on_train_batch_start", "--data.num_workers 1"),
-        pytest.param("terminate", 0, "on_train_batch_start", "", marks=full),
-        pytest.param("terminate", 1, "on_validation_batch_start", "", marks=full),
+        ("terminate", 0, "on_train_batch_start", ""),
+        ("terminate", 1, "on_validation_batch_start", ""),
     ],
 )
 def test_sigterm_to_any_rank_saves_and_one_process_can_finish_the_run(

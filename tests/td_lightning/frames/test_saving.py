@@ -28,7 +28,7 @@ def visible(folder):
     return {path: data for path, data in contents(folder).items() if "/." not in str(path)}
 
 
-@pytest.mark.parametrize("earlier", [True, False])
+@pytest.mark.parametrize("earlier", [True, pytest.param(False, marks=pytest.mark.full)])
 def test_a_save_that_ends_at_any_point_is_whole_or_absent(fitted, other, monkeypatch, earlier):
     states, numbers = [], count()
     if earlier:

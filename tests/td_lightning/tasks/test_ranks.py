@@ -1,5 +1,6 @@
 """Every task on two real gloo ranks under a plain Trainer. As a script, it starts them."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -57,4 +58,5 @@ def test_two_ranks_reach_the_weights_and_scores_of_one_process():
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or each rank's collections would copy this process's pages.
     torch.save(outcomes(2), "ranks.pt")
