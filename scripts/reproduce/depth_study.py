@@ -32,7 +32,7 @@ def _run(
 
 
 def _search(name: str, backbone: dict[str, Any]) -> dict[str, Experiment]:
-    rates = (0.001, 0.002, 0.004)
+    rates = (0.0005, 0.001, 0.002)
     return {f"Rate {lr}": _run(f"{name}_{lr}", backbone, lr, SEARCH_STEPS, (0,)) for lr in rates}
 
 

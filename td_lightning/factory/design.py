@@ -25,9 +25,10 @@ if TYPE_CHECKING:
     BackboneSpec = Spec | nn.Module
 else:  # jsonargparse reads this one, and a config holds no built module.
     BackboneSpec = Spec
-# For a task that names no kind. The study in docs/results.md chose the one for grids.
+# For a task that names no kind. The study in docs/results.md chose the GRU. At this width its step
+# costs about what the Mamba's does, and under AdamW a narrower one learnt MNIST much more slowly.
 DEFAULT_BACKBONE = {"kind": "mamba_nd", "d_model": 32, "d_state": 16}
-GRID_BACKBONE = {"kind": "gru", "d_model": 32, "plan": "paired"}
+GRID_BACKBONE = {"kind": "gru", "d_model": 64, "plan": "paired"}
 FEATURE_OPTIONS = (
     *("calendar", "fill", "centre", "minimum", "floor_at_zero"),
     *("block_cells", "crop", "overlap", "mirror"),
