@@ -5,9 +5,6 @@ from typing import Any
 from scripts.reproduce.experiments import Comparison, Experiment, Table, as_flags
 
 SEARCH_STEPS = 320
-STEPS = 1910  # These see all of the training text once.
-# The share of the plain stack's throughput that the memory keeps, when their steps take turns.
-KEPT = 0.85
 _PLAIN: dict[str, Any] = {"kind": "transformer", "d_model": 256, "n_layers": 6}
 _WIDENED = _PLAIN | {"d_model": 264}  # It has the parameters that the memory adds, and 1% more.
 _MEMORY: dict[str, Any] = _PLAIN | {"memory": {}}
@@ -27,12 +24,11 @@ def _run(
         "test_after_fit": False,
         "predict_after_fit": False,
     }
-    imports = ("--import", "scripts.reproduce.layer_memory") * (backbone["kind"] == "layer_memory")
-    return Experiment(f"austen_{name}", "austen", imports + as_flags(settings), ("loss",), seeds)
+    return Experiment(f"austen_{name}", "austen", as_flags(settings), ("loss",), seeds)
 
 
 def _search(name: str, backbone: dict[str, Any]) -> dict[str, Experiment]:
-    rates = (0.0005, 0.001, 0.002)
+    rates = (0.0005, 0.001, 0.002, 0.004)
     return {f"Rate {lr}": _run(f"{name}_{lr}", backbone, lr, SEARCH_STEPS, (0,)) for lr in rates}
 
 
