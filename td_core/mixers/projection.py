@@ -12,7 +12,7 @@ from td_core.ops.dispatch.inner import Inner
 from td_core.ops.dispatch.op import Op, inputs_and_options, placeholder
 from td_core.ops.dispatch.stand_in import VECTORS, may_replace
 from td_core.ops.dispatch.tracing import are_plain, is_bare, is_watched, may_skip_call
-from td_core.ops.linear import MOST_WEIGHTS, linear
+from td_core.ops.linear import CACHED_WEIGHTS, linear
 
 # A GPU's fast products and wide loads need rows that start on 16 bytes.
 ALIGNED_COLUMNS = 8
@@ -55,7 +55,7 @@ def _may_join(first: nn.Linear, last: nn.Linear) -> bool:
     if not (may_skip_call(first, nn.Linear) and may_skip_call(last, nn.Linear)):
         return False
     pays = VECTORS in linear.vectors or requested_backend() == "numba"
-    return pays and first.bias is None and first.weight.numel() <= MOST_WEIGHTS
+    return pays and first.bias is None and first.weight.numel() <= CACHED_WEIGHTS
 
 
 def project(u: Tensor, layer: nn.Linear, sizes: Sequence[int]) -> list[Tensor]:

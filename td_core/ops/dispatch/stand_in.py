@@ -1,7 +1,7 @@
 """CPU kernels that stand in for torch's own layers, but only where that is safe and pays.
 
-- Linear layers: with AVX-512, up to 131,072 weights, at least 512 rows, and 2²⁵ products or 2²⁰
-  values in and out.
+- Linear layers: with AVX-512, up to 131,072 weights (524,288 on AMD's CPUs), at least 512 rows, and
+  2²⁵ products or 2²⁰ values in and out.
 - GRU: up to width 256, and at least 2¹⁵ values.
 - LSTM: widths 32 to 64, and at least 2¹⁷ values.
 

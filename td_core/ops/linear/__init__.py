@@ -1,12 +1,15 @@
-"""A narrow linear layer on many rows, with the GELU before it and the GLU after it, if any."""
+"""A linear layer on many rows, with the GELU before it and the GLU after it, if any."""
 
+import torch
 from torch import Tensor
 
 from td_core.ops.dispatch.stand_in import StandIn
 from td_core.ops.linear import reference, torch_backend
 
-# The weights must stay in cache, and a call must outweigh its fixed cost.
-MOST_WEIGHTS = 2**17
+CACHED_WEIGHTS = 2**17  # So many stay in a core's own cache.
+# On AMD's CPUs, known by SSE4a, torch's products are so slow that the kernel wins with more.
+MOST_WEIGHTS = 2**19 if torch.cpu.get_capabilities().get("sse4a") else CACHED_WEIGHTS
+# A call must outweigh its fixed cost.
 LEAST_ROWS = 512
 LEAST_PRODUCTS = 2**25
 LEAST_VALUES = 2**20  # in and out, which is enough even with few products

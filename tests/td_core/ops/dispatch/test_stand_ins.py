@@ -12,7 +12,7 @@ import td_core as td
 from td_core.mixers import LSTMMixer
 from td_core.models.folded import Folded
 from td_core.ops.dispatch import stand_in
-from td_core.ops.linear import linear
+from td_core.ops.linear import MOST_WEIGHTS, linear
 from td_core.ops.rnn import rnn
 from tests.td_core.ops.cpu.test_kernels import poisoned_and_threaded  # noqa: F401
 
@@ -48,6 +48,11 @@ def rnn_inputs(M, L, H, gates):
 def test_linear_equals_the_reference(rows, K, N, bias, gelu, glu):
     inputs = [2 * randn(1, rows, K), randn(N, K) / K**0.5, randn(N)][: 2 + bias]
     assert_matches_reference(linear, inputs, gelu=bool(gelu), glu=bool(glu))
+
+
+def test_linear_equals_the_reference_at_its_most_weights():
+    inputs = [randn(70, 2048), randn(256, 2048) / 45, randn(256)]
+    assert_matches_reference(linear, inputs, gelu=True)
 
 
 @pytest.mark.parametrize("size", [(1, 1, 1), (2, 70, 5), (17, 23, 17), (110, 5, 48), (4, 3, 70)])
@@ -99,6 +104,8 @@ def test_auto_takes_a_kernel_only_where_it_pays(monkeypatch):
     assert linear.select(x, weight) == rnn.select(*lstm) == "numba"
     assert [rnn.select(*rnn_inputs(256, 8, 128, gates)) for gates in (3, 4)] == ["numba", "torch"]
     assert linear.select(x[:8], weight) == rnn.select(*rnn_inputs(2, 8, 64, 4)) == "torch"
+    widest = [torch.empty(MOST_WEIGHTS // 64 + more, 64) for more in (0, 1)]
+    assert [linear.select(x, each) for each in widest] == ["numba", "torch"]
     assert linear.select(x.bfloat16(), weight) == linear.select(x.to("meta"), weight) == "torch"
     with torch.autocast("cpu"):
         assert linear.select(x, weight) == "torch"
