@@ -59,11 +59,8 @@ def fit(experiment: Experiment, seed: int, root: Path, path: str | None, threads
     outcome = f"failed; see {output.name}" if status else f"{seconds:.0f} s"
     print(f"{experiment.name}, seed {seed}: {outcome}", flush=True)
     if not status:
-        folder = _latest(root)
-        import_modules(configs.imports_of(configs.read(folder / "config.yaml")))
         record = {"settings": experiment.settings(), "seconds": seconds, "on": _hardware(threads)}
-        record["parameters"] = sum(weight.numel() for weight in td.load(folder).parameters())
-        (folder / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
+        (_latest(root) / _RECORD).write_text(json.dumps(record, indent=2) + "\n")
     return not status
 
 
@@ -92,7 +89,9 @@ def read(folder: Path) -> Run:
     for other in folder.glob(f"{_TESTS}/*"):
         found = json.loads((_latest(other) / "test_metrics.json").read_text())
         scores |= {key.replace("/", f"/{other.name}/", 1): x for key, x in found.items()}
-    return Run(scores, record["parameters"], record["seconds"], record["on"])
+    import_modules(configs.imports_of(configs.read(folder / "config.yaml")))
+    size = sum(weight.numel() for weight in td.load(folder).parameters())
+    return Run(scores, size, record["seconds"], record["on"])
 
 
 def _root(experiment: Experiment, seed: int, root: Path) -> Path:

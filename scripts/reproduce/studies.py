@@ -47,6 +47,7 @@ TASKS = (
     _Task("hippocampus", "dice", ("x", "y", "z"), 180, 32, NO_MIRROR),
     _Task("cifar10", "accuracy", ("height", "width"), 90, 64, _TOKENS),
 )
+_PLANES = [task for task in TASKS if len(task.axes) == 2]
 _MAMBA: Spec = {"kind": "mamba_nd", "d_state": 16}
 _S4ND: Spec = {"kind": "s4_nd", "d_state": 8, "n_layers": 3}
 _GRU: Spec = {"kind": "gru", "plan": "paired"}
@@ -69,7 +70,7 @@ def _one_line(task: _Task) -> Experiment:
 
 
 def _on_planes(name: str, backbone: Spec, **more: Any) -> dict[str, Experiment]:
-    return {task.title: task.run(name, backbone | more) for task in TASKS if len(task.axes) == 2}
+    return {task.title: task.run(name, backbone | more) for task in _PLANES}
 
 
 def _stopped_early(task: _Task) -> Experiment:
@@ -107,7 +108,7 @@ COMPARISONS = {
                 "attention_cheap", _ATTENTION, memory={"rule": "delta", "key_dim": 4}
             ),
             "Axial attention, for 380 steps": {
-                task.title: _stopped_early(task) for task in TASKS if len(task.axes) == 2
+                task.title: _stopped_early(task) for task in _PLANES
             },
         },
     ),
