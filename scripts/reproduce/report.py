@@ -53,7 +53,9 @@ def markdown(table: Table | Comparison, finished: dict[Experiment, list[Run]], b
     kept = {line[0]: dict(zip(header, line, strict=True)) for line in old if old[0] == header}
     lines = [header, ["---"] * len(header)]
     for label in table.rows:
-        cells = {header[0]: label, header[1]: "Not run"} | kept.get(label, {}) | new.get(label, {})
+        planned = header[1:2] if isinstance(table, Table) else table.rows[label]
+        cells = {header[0]: label} | dict.fromkeys(planned, "Not run")
+        cells |= kept.get(label, {}) | new.get(label, {})
         lines.append([cells.get(column, "") for column in header])
     hardware = sorted({run.hardware for own in finished.values() for run in own})
     body = "".join(f"| {' | '.join(line)} |\n" for line in lines)

@@ -85,6 +85,8 @@ def test_a_row_with_no_run_keeps_its_figures():
     assert found == [("a", "1.0000"), ("b", "2.0000"), ("c", "Not run")]
     compared = Comparison("Row", {"both": {"x": a, "y": b}, "one": {"x": c, "y": a}})
     assert "| both | 1.0000 | 2.0000 |\n| one | Not run | 1.0000 |" in rewritten(compared)
+    compared.rows["last"] = {"y": c}
+    assert "| last |  | Not run |" in rewritten(compared)
 
 
 def test_a_budget_ends_the_schedule_and_validates_when_the_time_is_up(monkeypatch):

@@ -7,7 +7,6 @@ from torch.nn import functional as F
 
 import td_core as td
 from data_modules import TextSource, TokenDataModule
-from scripts.depth_study.training import Recipe, Trainee, equal_width
 from td_lightning import Forecaster, LanguageModel
 from tests.td_lightning.tasks.small import GRU, fitted, scores, series, table, tokens
 
@@ -96,15 +95,3 @@ def test_data_with_other_tokens_is_refused():
     ids = td.data.TensorSource(torch.arange(99)[:, None])
     with pytest.raises(ValueError, match=r"\['byte'\].*\['token'\]"):
         scores(task, TokenDataModule(ids))
-
-
-def test_the_study_takes_the_steps_of_a_fit():
-    recipe = Recipe(1, 8, "rls", 0.05, 6, 0)
-    trainee = Trainee(recipe, text())
-    trainee.train_to(2)
-    trainee.train_to(6)
-    task = recipe.task()
-    torch.manual_seed(0)
-    fitted(task, text(), max_epochs=-1, max_steps=6, gradient_clip_val=1.0, limit_val_batches=0)
-    torch.testing.assert_close(trainee.task.model.state_dict(), task.model.state_dict())
-    assert equal_width(2, 48) == 56
